@@ -1,0 +1,34 @@
+# Defines pliant::llvm and pliant::torch, and picks ccache and lld where they exist.
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
+  add_compile_options("$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+endif()
+
+include(CheckLinkerFlag)
+check_linker_flag(CXX -fuse-ld=lld HAVE_LLD)
+if(HAVE_LLD)
+  add_link_options(-fuse-ld=lld)
+endif()
+
+find_package(Python 3.11 EXACT REQUIRED COMPONENTS Interpreter Development.Module)
+
+find_package(LLVM 19.1 REQUIRED CONFIG HINTS /usr/lib/llvm-19)
+llvm_map_components_to_libnames(LLVM_STATIC_LIBRARIES orcjit runtimedyld nativecodegen)
+add_library(pliant::llvm INTERFACE IMPORTED)
+target_include_directories(pliant::llvm INTERFACE ${LLVM_INCLUDE_DIRS})
+target_link_libraries(pliant::llvm INTERFACE ${LLVM_STATIC_LIBRARIES} ${CMAKE_DL_LIBS})
+
+# Torch's own CMake package wants a CUDA toolkit whenever the wheel has CUDA in it. Only the CPU
+# libraries are needed, and pybind11 must be the copy that torch was built with, which it ships.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+add_library(pliant::torch INTERFACE IMPORTED)
+target_include_directories(pliant::torch INTERFACE "${TORCH_ROOT}/include"
+                           "${TORCH_ROOT}/include/torch/csrc/api/include")
+target_link_libraries(pliant::torch INTERFACE "${TORCH_ROOT}/lib/libtorch_cpu.so"
+                      "${TORCH_ROOT}/lib/libc10.so")

@@ -1,0 +1,17 @@
+"""A compiler for PyTorch programs whose shapes keep changing."""
+
+from pliant._api import Stats, compile, explain, reset, stats
+from pliant._errors import CaptureError, FallbackWarning
+from pliant._marks import mark_dynamic, mark_static
+
+__all__ = [
+    "CaptureError",
+    "FallbackWarning",
+    "Stats",
+    "compile",
+    "explain",
+    "mark_dynamic",
+    "mark_static",
+    "reset",
+    "stats",
+]

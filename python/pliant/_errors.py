@@ -1,0 +1,19 @@
+"""What pliant raises and warns."""
+
+import warnings
+
+
+class CaptureError(RuntimeError):
+    """A function compiled with ``fullgraph=True`` does something that cannot be captured."""
+
+
+class FallbackWarning(UserWarning):
+    """A compiled function does something that cannot be captured, so it runs eagerly."""
+
+
+class MarkError(ValueError):
+    """A size is outside the range that its dimension was marked with."""
+
+
+def warn_of_fallback(name: str, reason: str) -> None:
+    warnings.warn(f"pliant runs {name} eagerly: {reason}", FallbackWarning, stacklevel=2)

@@ -1,0 +1,147 @@
+// The two places where capture enters torch's dispatcher.
+#include "capture/library.h"
+#include "capture/whole.h"
+
+namespace pliant::capture {
+namespace {
+
+/// Replaces each tensor in a value, which may be a list.
+c10::IValue map_tensors(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& change) {
+  if (value.isTensor() && value.toTensor().defined()) return change(value.toTensor());
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, change));
+  return list;
+}
+
+/// Leaves only this capture's tensors and wrapped numbers among the arguments.
+at::Tensor admit(Recorder& recorder, const at::Tensor& tensor) {
+  const Traced* traced = Traced::of(tensor);
+  if (traced != nullptr ? traced->recorder() == &recorder : tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+  // Torch's C++ makes these from numbers without asking the dispatcher.
+  if (traced == nullptr && tensor.dim() == 0 && !tensor.requires_grad() && tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr) {
+    return record_constant(recorder, tensor);
+  }
+  throw Refusal("it uses a tensor that came by a route that cannot be followed");
+}
+
+Stack pop_arguments(const c10::OperatorHandle& op, Stack& stack) { return torch::jit::pop(stack, op.schema().arguments().size()); }
+
+Stack admit_arguments(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {
+  Stack arguments = pop_arguments(op, stack);
+  for (c10::IValue& argument : arguments) argument = map_tensors(argument, [&](const at::Tensor& x) { return admit(recorder, x); });
+  return arguments;
+}
+
+void push(Stack& stack, Stack values) { std::ranges::move(values, std::back_inserter(stack)); }
+
+/// Notes the first failure, which ends the capture even if the program catches it.
+void noting_failure(Recorder& recorder, const std::function<void()>& action) {
+  try {
+    action();
+  } catch (...) {
+    if (!recorder.failure) recorder.failure = std::current_exception();
+    throw;
+  }
+}
+
+Stack read_item(Call& call) {
+  const at::Tensor& example = call.traced(0).example();
+  call.facts.require(ne(product(call.value(0).sizes()), 0));
+  const Expr hint = call.recorder.expr_of(at::native::_local_scalar_dense_cpu(example));
+  const Expr symbol = call.builder.read_number(call.value(0), hint.hint(), "item");
+  if (hint.type() == shape::Type::Bool) return {call.facts.guard(ne(symbol, 0))};
+  const c10::SymNode node = call.recorder.node_of(symbol);
+  if (hint.type() == shape::Type::Int) return {c10::SymInt(node)};
+  return {c10::SymFloat(call.recorder.host().wrap_float(node))};
+}
+
+void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+  Recorder& recorder = *Recorder::current();
+  noting_failure(recorder, [&] {
+    const std::string& name = op.schema().name();
+    // Autograd takes such an op apart, but it is passed over in inference mode.
+    if (decomposes(op)) {
+      op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+      return;
+    }
+    Call call(recorder, op, admit_arguments(recorder, op, *stack));
+    push(*stack, name == "aten::_local_scalar_dense" ? read_item(call) : record(call));
+  });
+}
+
+/// A traced tensor that is met outside its capture stands for its example.
+void run_leaked(const c10::OperatorHandle& op, Stack& stack) {
+  Stack arguments = pop_arguments(op, stack);
+  for (const c10::IValue& argument : arguments) {
+    stack.push_back(map_tensors(argument, [](const at::Tensor& x) { return Traced::of(x) != nullptr ? Traced::of(x)->example() : x; }));
+  }
+  op.callBoxed(stack);
+}
+
+void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  Recorder* recorder = Recorder::current();
+  if (recorder == nullptr) {
+    run_leaked(op, *stack);
+    return;
+  }
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAboveAutograd);
+  noting_failure(*recorder, [&] {
+    // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
+    if (op.schema().name() != "aten::lift_fresh") {
+      push(*stack, call_whole(*recorder, op, keys, admit_arguments(*recorder, op, *stack)));
+    } else if (Traced::of(stack->back().toTensor()) == nullptr) {
+      stack->back() = record_constant(*recorder, stack->back().toTensor());
+    }
+  });
+}
+
+}  // namespace
+
+bool decomposes(const c10::OperatorHandle& op) {
+  using c10::DispatchKey;
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) && !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
+         !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) &&
+         !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
+}
+
+const Rule* find_rule(const Call& call) {
+  static const Rules rules = [] {
+    Rules all;
+    for (const auto add : {add_pointwise_rules, add_reduction_rules, add_view_rules, add_movement_rules, add_factory_rules}) add(all);
+    return all;
+  }();
+  return find_entry(rules, call);
+}
+
+Stack record(Call& call) {
+  const Rule* rule = find_rule(call);
+  if (rule == nullptr) refuse_hidden_effects(call);
+  if (call.op.hasTag(at::Tag::inplace_view)) {
+    if (call.recorder.is_input(call[0].toTensor())) throw Refusal(call.name() + "_ changes the shape of an input");
+  } else {
+    for (const size_t i : call.written()) {
+      runtime::for_each_tensor(call[i], [&](const at::Tensor& target) { call.recorder.prepare_write(*Traced::of(target)); });
+    }
+  }
+  call.run_example();
+  if (!call.op.hasTag(at::Tag::inplace_view)) call.separate_writes_from_reads();
+  try {
+    if (rule != nullptr) {
+      (*rule)(call);
+      return call.results();
+    }
+  } catch (const Decline&) {
+    call.forget_results();
+    refuse_hidden_effects(call);
+  }
+  record_library_call(call);
+  return call.results();
+}
+
+// NOLINTBEGIN: torch's registration macros
+TORCH_LIBRARY_IMPL(_, DeferredInit, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&above_autograd>()); }
+TORCH_LIBRARY_IMPL(_, Fake, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&below_autograd>()); }
+// NOLINTEND
+
+}  // namespace pliant::capture

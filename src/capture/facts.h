@@ -1,0 +1,57 @@
+// The questions that a capture asks about sizes, and the checks that their answers cost.
+#pragma once
+
+#include <unordered_set>
+
+#include "ir/graph.h"
+
+namespace pliant::capture {
+
+using ir::Expr;
+using ir::Sizes;
+
+/// The program does something that cannot be captured.
+struct Refusal : std::runtime_error {
+  /// A passing refusal is due to this call's tensors, and says nothing about the next call's.
+  explicit Refusal(const std::string& cause, bool passing = false) : runtime_error(cause), passing(passing) {}
+  bool passing;
+};
+
+/// A rule does not cover this use of its op, which becomes a library call.
+struct Decline : std::exception {};
+
+class Facts {
+ public:
+  Facts(ir::Graph& graph, std::function<std::string()> where) : graph_(graph), where_(std::move(where)) {}
+
+  [[nodiscard]] Expr simplify(Expr e) const { return graph_.scope->simplify(e); }
+  [[nodiscard]] Sizes simplify(Sizes list) const;
+  [[nodiscard]] bool proves(Expr condition) const { return simplify(condition).is_true(); }
+
+  /// Whether the condition holds in this call. Later calls must agree to use this trace. Nothing is
+  /// learnt, so that both sides of a branch that changes nothing give the same graph.
+  bool guard(Expr condition);
+  /// Eager raises unless the condition holds. Throws Decline if it does not hold in this call.
+  void require(Expr condition, ir::Check::Kind kind = ir::Check::Kind::Error);
+  /// Fixes a number at its value in this call, and returns that as a constant.
+  Expr specialize(Expr e);
+
+  /// The sizes that two operands broadcast to, whichever of them is 1 at run time.
+  Sizes broadcast(const Sizes& a, const Sizes& b);
+  void require_broadcasts_to(const Sizes& from, const Sizes& to);
+  /// Fills in a size given as -1.
+  Sizes infer_sizes(Sizes sizes, Expr elements);
+
+  /// From now on the backward is traced. It cannot branch on what only it computes.
+  void begin_backward() { forward_symbols_ = graph_.scope->symbols().size(); }
+  [[nodiscard]] bool in_backward() const { return forward_symbols_.has_value(); }
+
+ private:
+  ir::Graph& graph_;
+  std::function<std::string()> where_;
+  std::unordered_set<Expr> guarded_;
+  bool branched_on_data_ = false;
+  std::optional<size_t> forward_symbols_;
+};
+
+}  // namespace pliant::capture

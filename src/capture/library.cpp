@@ -1,0 +1,174 @@
+#include "capture/library.h"
+
+namespace pliant::capture {
+namespace {
+
+using runtime::Argument;
+using Kind = Argument::Kind;
+using Prediction = std::vector<std::optional<Sizes>>;  // for the first few results
+
+Argument split(const Call& call, const c10::IValue& value, bool is_written, LibraryArguments& into) {
+  const auto number = [&](Kind kind) {
+    const Expr e = into.numbers.emplace_back(call.number_of(value));
+    return Argument{.kind = kind, .index = into.numbers.size() - 1, .type = e.type()};
+  };
+  if (value.isSymInt() || value.isSymFloat() || value.isSymBool()) return number(Kind::Number);
+  if (value.isTensor() && value.toTensor().defined()) {
+    Traced* traced = Traced::of(value.toTensor());
+    if (traced == nullptr) return number(Kind::WrappedNumber);
+    if (is_written) into.written.push_back(into.tensors.size());
+    into.tensors.push_back(value.toTensor());
+    into.operands.push_back(traced->read());
+    return {.kind = Kind::Tensor, .index = into.tensors.size() - 1};
+  }
+  if (!value.isList()) return {.constant = value};
+  Argument list;
+  for (const c10::IValue& item : value.toListRef()) list.items.push_back(split(call, item, is_written, into));
+  if (std::ranges::all_of(list.items, [](const Argument& item) { return item.kind == Kind::Constant; }) && !value.isSymIntList()) {
+    return {.constant = value};
+  }
+  list.kind = value.isSymIntList() ? Kind::Ints : Kind::Scalars;
+  if (value.isTensorList()) list.kind = Kind::Tensors;
+  if (value.isOptionalTensorList()) list.kind = Kind::OptionalTensors;
+  return list;
+}
+
+/// Sizes that follow from the operands'. Knowing them lets later ops fuse; a plan still verifies.
+Prediction predict_sizes(const Call& call, const LibraryArguments& split) {
+  using Predict = std::function<Prediction(const Call&)>;
+  static const auto table = [] {
+    std::unordered_map<std::string, Predict> rules;
+    const auto add = [&](std::initializer_list<const char*> names, const Predict& predict) {
+      for (const char* name : names) rules[name] = predict;
+    };
+    const auto like = [](const Call& c, size_t i) { return c.value(i).sizes(); };
+    const auto with_last = [=](const Call& c, Expr last) {
+      Sizes sizes = like(c, 0);
+      sizes.back() = last;
+      return Prediction{sizes};
+    };
+    add({"cumsum", "cumprod", "logcumsumexp", "roll", "bernoulli", "rand_like", "randn_like", "randint_like", "native_batch_norm",
+         "_native_batch_norm_legit_no_training", "native_group_norm", "index_put", "index_add", "index_copy", "index_fill",
+         "scatter", "scatter_add", "scatter_reduce", "masked_scatter"},
+        [=](const Call& c) { return Prediction{like(c, 0)}; });
+    add({"sort", "cummax", "cummin", "native_dropout"}, [=](const Call& c) { return Prediction(2, like(c, 0)); });
+    add({"rand", "randn"}, [](const Call& c) { return Prediction{c.numbers(0)}; });
+    add({"scaled_dot_product_attention"}, [=](const Call& c) { return with_last(c, like(c, 2).back()); });
+    add({"linear"}, [=](const Call& c) { return with_last(c, like(c, 1).front()); });
+    return rules;
+  }();
+  if (const Predict* predict = find_entry(table, call)) return (*predict)(call);
+  if (!call.op.hasTag(at::Tag::pointwise)) return {};
+  Sizes sizes;
+  for (const Val operand : split.operands) sizes = call.facts.broadcast(sizes, operand.sizes());
+  return Prediction(call.examples().size(), sizes);
+}
+
+}  // namespace
+
+void refuse_hidden_effects(const Call& call) {
+  const c10::FunctionSchema& schema = call.op.schema();
+  const std::string space = schema.name().substr(0, schema.name().find("::"));
+  const bool is_check = space == "aten" && (call.name().starts_with("_assert") || call.name() == "_linalg_check_errors");
+  if (space.find("c10d") != std::string::npos || (schema.returns().empty() && !schema.is_mutable() && !is_check)) {
+    throw Refusal(schema.name() + " has effects that cannot be replayed");
+  }
+  for (const c10::IValue& value : call.arguments()) {
+    if (value.isGenerator()) throw Refusal(call.name() + " is given a generator of its own");
+    if (value.isStorage() || value.isObject() || value.isPyObject()) throw Refusal(call.name() + " is given an object with state");
+  }
+  if (call.op.hasTag(at::Tag::inplace_view)) throw Refusal(call.name() + "_ changes a tensor's shape in place");
+  for (const c10::Argument& result : schema.returns()) {
+    if (!result.type()->isSubtypeOf(*c10::OptionalType::ofTensor()) && !result.type()->isSubtypeOf(*c10::ListType::ofTensors())) {
+      throw Refusal(call.name() + " returns " + result.type()->str() + ", which depends on a tensor's values");
+    }
+  }
+}
+
+LibraryArguments::LibraryArguments(const Call& call) {
+  const std::vector<size_t> positions = call.written();
+  for (size_t i = 0; i < call.arguments().size(); ++i) {
+    arguments.push_back(split(call, call[i], std::ranges::find(positions, i) != positions.end(), *this));
+  }
+}
+
+std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir::Library library, const std::vector<Val>& operands,
+                                const Tensors& examples, const Prediction& sizes) {
+  std::vector<ir::Value> values;
+  for (size_t k = 0; k < examples.size(); ++k) {
+    std::vector<std::optional<Expr>> known(examples[k].dim());
+    if (const auto predicted = k < sizes.size() ? sizes[k] : std::nullopt) {
+      if (std::ranges::equal(*predicted, examples[k].sizes(), {}, &Expr::hint)) known.assign(predicted->begin(), predicted->end());
+    }
+    const int producer = recorder.builder().next_producer();
+    values.push_back(recorder.describe(examples[k], name + std::to_string(producer), known,
+                                       [&](shape::Field field, int dim) { return shape::Computed{producer, field, dim}; }));
+  }
+  return recorder.builder().add_external(std::move(library), operands, std::move(values));
+}
+
+void record_library_call(Call& call) {
+  Recorder& recorder = call.recorder;
+  const LibraryArguments split(call);
+  Tensors examples;
+  Prediction sizes;
+  for (const size_t i : split.written) {
+    const Traced& target = *Traced::of(split.tensors[i]);
+    examples.push_back(target.example());
+    sizes.emplace_back(split.operands[i].sizes());
+    if (!std::ranges::equal(target.window().sizes, target.example().sizes(), {}, &Expr::hint)) {
+      throw Refusal(call.name() + " resizes its output");
+    }
+  }
+  // A result that is a written operand is not returned a second time.
+  const auto written_as = [&](const at::Tensor& example) {
+    return std::ranges::find_if(split.written, [&](size_t i) { return Traced::of(split.tensors[i])->example().is_same(example); });
+  };
+  std::ranges::copy_if(call.examples(), std::back_inserter(examples), [&](const at::Tensor& x) { return written_as(x) == split.written.end(); });
+  std::ranges::copy(predict_sizes(call, split), std::back_inserter(sizes));
+
+  const auto routine = std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
+  const std::vector<Val> results = record_routine(recorder, call.name(), {routine, split.numbers}, split.operands, examples, sizes);
+  size_t next = 0;
+  for (const size_t i : split.written) recorder.write(*Traced::of(split.tensors[i]), results[next++]);
+  Tensors neighbours = split.tensors;
+  for (const at::Tensor& example : call.examples()) {
+    if (const auto it = written_as(example); it != split.written.end()) {
+      call.yield(split.tensors[*it]);
+      continue;
+    }
+    const Val result = results[next++];
+    Window window = recorder.window_on(result);
+    for (const at::Tensor& neighbour : neighbours) {
+      const Traced& other = *Traced::of(neighbour);
+      if (!example.is_alias_of(other.example())) continue;
+      Memory& base = *other.window().memory;
+      call.builder.graph().values[result.id].is_alias = window.memory->aliases = base.has_opaque_alias = true;
+      window.memory->storage = base.storage;
+      window.memory->pending = base.pending;
+      recorder.settle(base);
+    }
+    call.yield(neighbours.emplace_back(recorder.make_tensor(std::move(window), runtime::alias_of(example))));
+  }
+}
+
+at::Tensor record_constant(Recorder& recorder, const at::Tensor& real) {
+  const DType dtype = dtype_of(real);
+  Builder& builder = recorder.builder();
+  at::Tensor constant;
+  at::Tensor example;
+  at::Scalar only;
+  run_for_real(recorder, [&] {
+    constant = real.clone();
+    example = real.clone();
+    if (real.numel() == 1) only = real.item();
+  });
+  const Sizes sizes(real.sizes().begin(), real.sizes().end());
+  if (real.numel() <= 1) return recorder.make_tensor(recorder.window_on(builder.fill(recorder.expr_of(only), dtype, sizes)), example);
+  const size_t digest = std::hash<std::string_view>()({static_cast<const char*>(constant.const_data_ptr()), constant.nbytes()});
+  const auto routine = std::make_shared<runtime::FunctionCall>(c10::str("constant_", std::hex, digest),
+                                                               [constant](Tensors&, at::IntArrayRef) { return Tensors{constant.clone()}; });
+  return recorder.make_tensor(recorder.window_on(record_routine(recorder, "constant", {routine}, {}, {example}, {sizes})[0]), example);
+}
+
+}  // namespace pliant::capture

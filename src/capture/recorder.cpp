@@ -1,0 +1,211 @@
+#include "capture/recorder.h"
+
+namespace pliant::capture {
+namespace {
+
+using c10::DispatchKey;
+
+thread_local Recorder* current_recorder = nullptr;
+
+constexpr c10::DispatchKeySet kEntrances({kAboveAutograd, kBelowAutograd});
+constexpr c10::DispatchKeySet kPython(DispatchKey::Python);
+
+c10::impl::LocalDispatchKeySet local_keys() { return c10::impl::tls_local_dispatch_key_set(); }
+
+int autocast_depth() {
+  at::autocast::increment_nesting();
+  return at::autocast::decrement_nesting();
+}
+
+}  // namespace
+
+DType dtype_of(const at::Tensor& example) {
+  if (!example.is_cpu()) throw Refusal(c10::str("a tensor is on ", example.device(), ", and pliant compiles for the CPU"));
+  if (!runtime::is_plain(example)) throw Refusal(c10::str("a tensor is not a plain dense one: it has ", example.key_set()));
+  const auto dtype = runtime::from_torch(example.scalar_type());
+  if (!dtype) throw Refusal(c10::str("a tensor has the dtype ", example.scalar_type()));
+  return *dtype;
+}
+
+Recorder* Recorder::current() { return current_recorder; }
+
+Recorder::Pause::Pause()
+    : paused_(std::exchange(current_recorder, nullptr)), keys_(local_keys().included_ - kEntrances, local_keys().excluded_ - kPython) {}
+
+Recorder::Pause::~Pause() { current_recorder = paused_; }
+
+Recorder::Recorder(const Host& host, Caution caution)
+    : host_(host),
+      caution_(caution),
+      builder_([&host] { return host.where(); }),
+      owner_(std::make_shared<Owner>(Owner{builder_.graph().scope})),
+      keys_(local_keys().included_ | kEntrances, local_keys().excluded_ | kPython),
+      autograd_(c10::AutogradState::get_tls_state()),
+      autocast_dtype_(at::autocast::get_autocast_dtype(at::kCPU)),
+      autocast_caches_(at::autocast::is_autocast_cache_enabled()),
+      autocast_depth_(autocast_depth()),
+      outer_(std::exchange(current_recorder, this)) {
+  // Otherwise the backward of a write to a view is written with as_strided.
+  c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
+}
+
+Recorder::~Recorder() {  // NOLINT(bugprone-exception-escape): it copies between tensors of one shape
+  {
+    const Pause pause;
+    const runtime::BelowAutograd below;
+    for (const Input& input : inputs_) {
+      if (input.backup.defined()) input.real.copy_(input.backup);
+    }
+    at::autocast::clear_cache();  // it may hold traced tensors
+  }
+  at::autocast::set_autocast_dtype(at::kCPU, autocast_dtype_);
+  at::autocast::set_autocast_cache_enabled(autocast_caches_);
+  while (autocast_depth() > autocast_depth_) at::autocast::decrement_nesting();
+  c10::AutogradState::set_tls_state(autograd_);
+  current_recorder = outer_;
+}
+
+Expr Recorder::expr_of(const c10::SymNode& node) {
+  if (const auto constant = node->constant_int()) return *constant;
+  const c10::SymNode ours = dynamic_cast<SizeNode*>(node.get()) != nullptr ? node : host_.unwrap(node);
+  if (!ours) throw Refusal("it uses a symbolic number from another tracer");
+  return static_cast<SizeNode&>(*ours).expr();
+}
+
+Expr Recorder::expr_of(const c10::SymInt& number) {
+  return number.is_heap_allocated() ? expr_of(number.toSymNode()) : Expr(number.as_int_unchecked());
+}
+
+Expr Recorder::expr_of(const at::Scalar& number) {
+  if (number.isSymInt()) return expr_of(number.toSymInt());
+  if (number.isSymFloat()) return expr_of(number.toSymFloat().toSymNodeImpl());
+  if (number.isSymBool()) return expr_of(number.toSymBool().toSymNodeImpl());
+  if (number.isComplex()) throw Refusal("it uses a complex number");
+  if (number.isBoolean()) return Expr::boolean(number.toBool());
+  return number.isFloatingPoint() ? Expr::real(number.toDouble()) : Expr(number.toLong());
+}
+
+Sizes Recorder::sizes_of(const at::Tensor& tensor) {
+  Sizes sizes;
+  for (const c10::SymInt& size : tensor.sym_sizes()) sizes.push_back(expr_of(size));
+  return sizes;
+}
+
+std::vector<c10::SymInt> Recorder::sym_ints(const Sizes& sizes) const {
+  std::vector<c10::SymInt> list;
+  for (const Expr e : sizes) list.push_back(e.is_constant() ? c10::SymInt(e.hint()) : c10::SymInt(node_of(e)));
+  return list;
+}
+
+Window Recorder::window_on(Val root) {
+  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU), nullptr, false);
+  storage->release_data_and_set_meta_custom_data_ptr_error_msg_("the memory of a tensor is read directly, which cannot be captured");
+  return {std::make_shared<Memory>(Memory{.contents = root, .storage = std::move(storage)}), {}, root.sizes(), builder_.layout(root)};
+}
+
+at::Tensor Recorder::make_tensor(Window window, at::Tensor example) {
+  return at::detail::make_tensor<Traced>(owner_, std::move(window), std::move(example));
+}
+
+ir::Value Recorder::describe(const at::Tensor& example, const std::string& name, const std::vector<std::optional<Expr>>& sizes,
+                             const std::function<shape::Origin(shape::Field, int)>& origin) {
+  ir::Value value{.dtype = dtype_of(example), .packing = runtime::classify(example)};
+  const auto declare = [&](shape::Field field, const char* what, int dim, int64_t hint, int64_t least) {
+    return owner_->scope->declare(origin(field, dim), name + what + std::to_string(dim) + ")", shape::Type::Int, hint, {.low = least});
+  };
+  for (int d = 0; d < example.dim(); ++d) {
+    value.sizes.push_back(sizes[d].has_value() ? sizes[d].value() : declare(shape::Field::Size, ".size(", d, example.size(d), 0));
+  }
+  for (int d = 0; d < static_cast<int>(value.packing.gaps.size()); ++d) {
+    const ir::Spacing spacing = value.packing.spacing[d];
+    if (spacing != ir::Spacing::Gapped && spacing != ir::Spacing::Overlapping) continue;
+    value.packing.gaps[d] = declare(shape::Field::Gap, ".gap(", d, value.packing.gaps[d].hint(), spacing == ir::Spacing::Gapped ? 1 : 0);
+  }
+  value.declared = value.sizes;
+  return value;
+}
+
+at::Tensor Recorder::add_input(const at::Tensor& real, const std::string& name, std::span<const DimensionSpec> dims) {
+  if (runtime::has_tangent(real)) throw Refusal(name + " has a forward-mode gradient", true);
+  dtype_of(real);
+  const int index = static_cast<int>(inputs_.size());
+  std::vector<std::optional<Expr>> fixed(real.dim());
+  for (size_t d = 0; d < fixed.size(); ++d) {
+    if (dims[d].is_static) fixed[d] = real.sizes()[d];
+  }
+  ir::Value value = describe(real, name, fixed, [&](shape::Field field, int dim) { return shape::InputField{index, field, dim}; });
+  const Val root = builder_.add_external(ir::Input{index}, {}, {value})[0];
+  Window window = window_on(root);
+  window.memory->input = index;
+  const at::Tensor traced = make_tensor(std::move(window), runtime::alias_of(real));
+  if (real.requires_grad()) {
+    const c10::InferenceMode mode(real.is_inference());
+    traced.set_requires_grad(true);
+  }
+  inputs_.push_back({real, traced});
+  for (size_t d = 0; d < fixed.size(); ++d) {
+    // Not learnt, so that a marked tensor and an unmarked one give the same graph.
+    if (const auto& range = dims[d].range) {
+      const Expr inside = ge(value.sizes[d], range->low) && le(value.sizes[d], range->high);
+      if (!inside.is_true()) builder_.graph().checks.push_back({inside, ir::Check::Kind::Range, builder_.where()});
+    }
+  }
+  return traced;
+}
+
+bool Recorder::is_input(const at::Tensor& traced) const {
+  const int index = Traced::of(traced)->window().memory->input;
+  return index >= 0 && inputs_[index].traced.is_same(traced);
+}
+
+c10::SymNode Recorder::add_number(Expr value, const std::string& name) {
+  const shape::InputNumber origin{static_cast<int>(numbers_.size())};
+  return node_of(numbers_.emplace_back(owner_->scope->declare(origin, name, value.type(), value.hint())));
+}
+
+void Recorder::settle(const Memory& memory) {
+  for (const PendingCopy& copy : std::exchange(*memory.pending, {})) {
+    if (copy.eager_aliases) throw Retry(&Caution::exact_aliasing);
+    for (const Expr reason : copy.reasons) facts().guard(reason);
+  }
+}
+
+void Recorder::prepare_write(const Traced& target) {
+  Memory& memory = *target.window().memory;
+  if (memory.aliases || memory.has_opaque_alias) {
+    throw Refusal("it writes to memory that is also seen through as_strided, or a like view");
+  }
+  settle(memory);
+  memory.written = true;
+  if (memory.input < 0 || inputs_[memory.input].backup.defined()) return;
+  Input& input = inputs_[memory.input];
+  const auto& spacing = builder_.graph()[memory.contents.id].packing.spacing;
+  if (std::ranges::any_of(spacing, [](ir::Spacing s) { return s == ir::Spacing::Repeated || s == ir::Spacing::Overlapping; })) {
+    throw Refusal("it writes to an input whose elements share memory");
+  }
+  for (const Input& other : inputs_) {
+    if (other.backup.defined() && runtime::may_overlap(other.real, input.real)) refuse_overlap(other.real, input.real);
+  }
+  const Pause pause;
+  const runtime::BelowAutograd below;
+  input.backup = input.real.clone();
+}
+
+void Recorder::refuse_overlap(const at::Tensor& a, const at::Tensor& b) const {
+  if (a.is_same(b) && !caution_.tie_inputs) throw Retry(&Caution::tie_inputs);
+  throw Refusal("it writes to an input that overlaps another", true);
+}
+
+void Recorder::write(Traced& target, Val value) {
+  const Window& window = target.window();
+  Val& contents = window.memory->contents;
+  if (window.steps.empty()) {
+    const ir::Order order = builder_.graph()[contents.id].packing.order;
+    contents = builder_.copy(builder_.expand(value, window.sizes), contents.dtype(), order);
+    return;
+  }
+  if (std::ranges::any_of(window.steps, &ViewStep::overlaps)) throw Refusal("it writes through expand or unfold");
+  contents = builder_.write(contents, target.read(), builder_.expand(value.to(contents.dtype()), window.sizes));
+}
+
+}  // namespace pliant::capture

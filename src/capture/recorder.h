@@ -1,0 +1,132 @@
+// One capture: the graph being recorded, and the transaction that undoes the run.
+#pragma once
+
+#include "capture/traced.h"
+#include "runtime/executable.h"
+
+namespace pliant::capture {
+
+/// What the language that runs the program must supply.
+class Host {
+ public:
+  virtual ~Host() = default;
+  /// The user's file and line.
+  [[nodiscard]] virtual std::string where() const = 0;
+  /// A host may pass a symbolic number in a wrapper of its own, or as a tensor that only labels it.
+  [[nodiscard]] virtual c10::SymNode unwrap(const c10::SymNode& node) const = 0;
+  [[nodiscard]] virtual c10::SymNode number_behind(const at::Tensor& wrapped) const = 0;
+  [[nodiscard]] virtual c10::SymNode wrap_float(const c10::SymNode& node) const = 0;
+};
+
+/// A capture first makes the guesses that cost no guard. If one shows, it is tried again without.
+struct Caution {
+  bool exact_aliasing = false;  // `reshape` and `contiguous` alias whenever eager's do
+  bool tie_inputs = false;      // a tensor that arrives twice is one input
+  bool plain_numbers = false;   // the host's numbers are constants, since some op needs that
+};
+
+struct Retry : std::runtime_error {
+  explicit Retry(bool Caution::* needed) : runtime_error("the capture must start again"), needed(needed) {}
+  bool Caution::* needed;
+};
+
+struct DimensionSpec {
+  bool is_static = false;
+  std::optional<shape::Range> range;
+};
+
+/// While it lives, the ops of this thread are recorded. Its destructor restores written inputs, the
+/// random generator and torch's thread-local state.
+class Recorder {
+ public:
+  Recorder(const Host& host, Caution caution);
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+  ~Recorder();
+
+  /// The recorder of this thread, unless it is paused.
+  static Recorder* current();
+
+  /// While it lives, ops run for real and are not recorded.
+  class Pause {
+   public:
+    Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+    ~Pause();
+
+   private:
+    Recorder* paused_;
+    c10::impl::ForceDispatchKeyGuard keys_;
+  };
+
+  at::Tensor add_input(const at::Tensor& real, const std::string& name, std::span<const DimensionSpec> dims);
+  [[nodiscard]] bool is_input(const at::Tensor& traced) const;
+  c10::SymNode add_number(Expr value, const std::string& name);
+
+  /// Ends the capture, and traces the backward. `positions` gets the handout of each tensor.
+  runtime::Trace finish(const runtime::Tensors& escaping, std::vector<Expr> numbers, std::vector<size_t>& positions);
+  /// A trace with no results that holds only what is checked on entry so far.
+  runtime::Trace entry_conditions();
+
+  Builder& builder() { return builder_; }
+  Facts& facts() { return builder_.facts(); }
+  [[nodiscard]] const Host& host() const { return host_; }
+  [[nodiscard]] const Caution& caution() const { return caution_; }
+  [[nodiscard]] const std::shared_ptr<const Owner>& owner() const { return owner_; }
+
+  Expr expr_of(const c10::SymNode& node);
+  Expr expr_of(const c10::SymInt& number);
+  Expr expr_of(const at::Scalar& number);
+  Sizes sizes_of(const at::Tensor& tensor);
+  [[nodiscard]] c10::SymNode node_of(Expr e) const { return c10::make_intrusive<SizeNode>(owner_, e); }
+  [[nodiscard]] std::vector<c10::SymInt> sym_ints(const Sizes& sizes) const;
+
+  /// A window on all of a new memory.
+  Window window_on(Val root);
+  at::Tensor make_tensor(Window window, at::Tensor example);
+  /// Describes a tensor that comes from outside the plan, with a new symbol for each size not given.
+  ir::Value describe(const at::Tensor& example, const std::string& name, const std::vector<std::optional<Expr>>& sizes,
+                     const std::function<shape::Origin(shape::Field, int)>& origin);
+
+  /// To be called before eager writes to the tensor's example.
+  void prepare_write(const Traced& target);
+  void write(Traced& target, Val value);
+  /// Turns the guesses about this memory's aliases into guards.
+  void settle(const Memory& memory);
+
+  /// The first reason to stop that an op met. Torch or the program may swallow the exception itself.
+  std::exception_ptr failure;
+  /// Whether that came from running an op for real, so that eager fails there too.
+  bool eager_fails = false;
+
+ private:
+  friend class Finisher;
+  struct Input {
+    at::Tensor real;
+    at::Tensor traced;
+    at::Tensor backup;  // of its contents, once they are written
+  };
+
+  runtime::Trace start_trace();
+  [[noreturn]] void refuse_overlap(const at::Tensor& a, const at::Tensor& b) const;
+
+  const Host& host_;
+  Caution caution_;
+  Builder builder_;
+  std::shared_ptr<const Owner> owner_;
+  std::vector<Input> inputs_;
+  std::vector<Expr> numbers_;
+  runtime::GeneratorRollback generator_;
+  c10::impl::ForceDispatchKeyGuard keys_;
+  c10::AutogradState autograd_;
+  at::ScalarType autocast_dtype_;
+  bool autocast_caches_;
+  int autocast_depth_;
+  Recorder* outer_;
+};
+
+/// The dtype of a tensor that a plan can hold. Refuses any other tensor.
+DType dtype_of(const at::Tensor& example);
+
+}  // namespace pliant::capture

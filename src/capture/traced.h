@@ -1,0 +1,101 @@
+// The tensors that a program holds while it is captured.
+#pragma once
+
+#include "capture/builder.h"
+#include "capture/sym_node.h"
+
+namespace pliant::capture {
+
+/// Capture enters the dispatcher twice. Above autograd it keeps some ops whole; below, it records.
+constexpr c10::DispatchKey kAboveAutograd = c10::DispatchKey::DeferredInit;
+constexpr c10::DispatchKey kBelowAutograd = c10::DispatchKey::Fake;
+
+/// `reshape` and `contiguous` copy unless they provably need not, though eager would return an alias
+/// at some sizes. That is a guess, and costs a guard only if the program could tell.
+struct PendingCopy {
+  std::vector<Expr> reasons;  // why eager copies, or does not, in this call
+  bool eager_aliases;
+};
+
+/// One storage.
+struct Memory {
+  Val contents;  // its latest version, as a root of the graph
+  int input = -1;
+  bool written = false;
+  c10::Storage storage;  // has no data; it lets torch tell which tensors alias
+  /// Shared by the memories that may be one in eager.
+  std::shared_ptr<std::vector<PendingCopy>> pending = std::make_shared<std::vector<PendingCopy>>();
+  /// A view that a library call made counts as a memory of its own. No write may reach either.
+  bool aliases = false;
+  bool has_opaque_alias = false;
+};
+
+struct ViewStep {
+  std::optional<ir::IndexMap> map;  // none for a reshape
+  Sizes sizes;
+  bool overlaps = false;  // it may show one element twice
+};
+
+/// What a traced tensor shows of its memory.
+struct Window {
+  std::shared_ptr<Memory> memory;
+  std::vector<ViewStep> steps;
+  Sizes sizes;
+  ir::Affine layout;
+
+  [[nodiscard]] Window through(ir::IndexMap map, Sizes new_sizes) const;
+};
+
+class Traced final : public c10::TensorImpl {
+ public:
+  /// `example` is the real tensor that eager has here, in the call being captured.
+  Traced(std::shared_ptr<const Owner> owner, Window window, at::Tensor example);
+
+  static Traced* of(const at::Tensor& tensor) { return dynamic_cast<Traced*>(tensor.unsafeGetTensorImpl()); }
+
+  [[nodiscard]] Recorder* recorder() const { return owner_->recorder(); }
+  [[nodiscard]] const Window& window() const { return window_; }
+  [[nodiscard]] const at::Tensor& example() const { return example_; }
+  void set_window(Window window);
+
+  /// Its value now: the views replayed on the memory's latest version.
+  Val read();
+
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version, bool allow_change) const override;
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version, bool allow_change) const override;
+  void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) override;
+
+ private:
+  // Code that asks for plain numbers gets them, under guards.
+  c10::IntArrayRef sizes_custom() const override;
+  c10::IntArrayRef strides_custom() const override;
+  int64_t size_custom(int64_t dim) const override;
+  int64_t numel_custom() const override;
+  int64_t storage_offset_custom() const override;
+  int64_t dim_custom() const override { return static_cast<int64_t>(window_.sizes.size()); }
+  c10::SymIntArrayRef sym_sizes_custom() const override { return sym_sizes_; }
+  c10::SymIntArrayRef sym_strides_custom() const override { return sym_strides_; }
+  c10::SymInt sym_numel_custom() const override { return wrap(product(window_.sizes)); }
+  c10::SymInt sym_storage_offset_custom() const override { return wrap(window_.layout.offset); }
+  c10::SymBool sym_is_contiguous_custom(at::MemoryFormat format) const override;
+  c10::SymBool sym_is_non_overlapping_and_dense_custom() const override;
+  bool is_strides_like_custom(at::MemoryFormat format) const override;
+  const char* tensorimpl_type_name() const override { return "pliant::Traced"; }
+
+  [[nodiscard]] c10::SymInt wrap(Expr e) const;
+  [[nodiscard]] c10::SymBool is_packed_in(const ir::Order& order) const;
+  void specialize(std::span<const Expr> list) const;
+
+  std::shared_ptr<const Owner> owner_;
+  Window window_;
+  at::Tensor example_;
+  std::vector<c10::SymInt> sym_sizes_;
+  std::vector<c10::SymInt> sym_strides_;
+  Val value_;
+  ir::ValueId value_is_of_ = ir::kNoValue;  // the version of the memory that `value_` shows
+};
+
+/// The order of a memory format, or nothing if it has none at this rank.
+std::optional<ir::Order> order_of(at::MemoryFormat format, size_t rank);
+
+}  // namespace pliant::capture

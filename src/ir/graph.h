@@ -1,0 +1,163 @@
+// The graph: a list of nodes in SSA form. A view is an index map, and a write yields a new version.
+#pragma once
+
+#include <memory>
+#include <variant>
+
+#include "ir/layout.h"
+#include "ir/scalar_ops.h"
+#include "shape/scope.h"
+
+namespace pliant::ir {
+
+using ValueId = int32_t;
+constexpr ValueId kNoValue = -1;
+
+/// The most dimensions that a value may have.
+constexpr size_t kMaxRank = 16;
+
+struct Value {
+  DType dtype = DType::F32;
+  Sizes sizes;
+  /// The layout that eager gives it, which it has whenever it is stored. Unused for a view.
+  Packing packing;
+  /// For a tensor that comes from outside the plan: the sizes to bind or verify when it arrives.
+  /// Unlike `sizes`, these are never simplified.
+  Sizes declared;
+  /// A library result that shares memory with an operand, in a way that no index map describes.
+  bool is_alias = false;
+};
+
+/// What a library call runs. The runtime defines the kinds.
+class Callee {
+ public:
+  virtual ~Callee() = default;
+  /// The call as text, given that of its tensors and numbers.
+  [[nodiscard]] virtual std::string print(std::span<const std::string> tensors,
+                                          std::span<const std::string> numbers) const = 0;
+};
+
+/// The tensor at this position among the arguments of a plan.
+struct Input {
+  int index;
+};
+/// One number everywhere, converted to the result's type.
+struct Fill {
+  Expr value;
+};
+/// An int64 function of the index.
+struct Iota {
+  Affine index;
+};
+/// Element by element. An operand has the result's sizes, or no dimensions.
+struct Map {
+  PointOp op;
+};
+/// Combines along `dims`, which stay in the result with size 1.
+struct Reduce {
+  PointOp op;
+  std::vector<int> dims;
+};
+/// `result[i] = operand[map(i)]`, in the operand's memory.
+struct View {
+  IndexMap map;
+};
+/// The same elements in row-major order, where no index map can say so.
+struct Reshape {};
+struct Concat {
+  int dim;
+};
+/// As View, with operand `k + 1` added to coordinate `dims[k]`. The indices must be in range.
+struct Gather {
+  IndexMap map;
+  std::vector<int> dims;
+};
+/// Operands: a base, a view of it, and a value. Yields the base with the value in that view.
+struct Write {};
+/// `[..., m, k] x [..., k, n]`, or `[..., k] x [k, n]`.
+struct Matmul {};
+struct Library {
+  std::shared_ptr<const Callee> callee;
+  std::vector<Expr> numbers;
+};
+/// Gives a symbol the value of a tensor with one element.
+struct Bind {
+  Expr symbol;
+};
+
+using Op = std::variant<Input, Fill, Iota, Map, Reduce, View, Reshape, Concat, Gather, Write, Matmul,
+                        Library, Bind>;
+
+struct Node {
+  Op op;
+  std::vector<ValueId> operands;
+  std::vector<ValueId> results;
+  std::string where;  // the user's file and line
+
+  template <class... Ops>
+  [[nodiscard]] bool is() const {
+    return (std::holds_alternative<Ops>(op) || ...);
+  }
+  template <class T>
+  [[nodiscard]] const T* as() const {
+    return std::get_if<T>(&op);
+  }
+};
+
+/// A condition that the graph relies on. A plan tests it as soon as its symbols are known.
+struct Check {
+  enum class Kind : uint8_t {
+    Branch,  // otherwise the program does something else, so another trace is needed
+    Error,   // otherwise eager raises
+    Range,   // otherwise a size is outside the range that the user marked
+  };
+  Expr condition;
+  Kind kind;
+  std::string where;
+};
+
+struct Graph {
+  std::shared_ptr<shape::Scope> scope = std::make_shared<shape::Scope>();
+  std::vector<Value> values;  // passes keep the numbering, so some are no longer defined
+  std::vector<Node> nodes;
+  std::vector<Check> checks;
+  std::vector<ValueId> outputs;  // each is handed out in memory of its own
+  std::vector<ValueId> saved;    // kept for backward, in whichever memory they have
+
+  const Value& operator[](ValueId id) const { return values[id]; }
+  ValueId add_value(Value value);
+  /// Appends a node with one result, dense in `order` (contiguous if that is empty).
+  ValueId add(Op op, std::vector<ValueId> operands, DType dtype, Sizes sizes, Order order = {},
+              std::string where = {});
+  /// The same graph with no nodes, for a pass to fill.
+  [[nodiscard]] Graph without_nodes() const;
+  /// For each value, the position of its node, or -1.
+  [[nodiscard]] std::vector<int> producers() const;
+};
+
+/// Calls `visit` on each expression among a node's attributes, other than a symbol that it binds.
+void for_each_expr(Op& op, const std::function<void(Expr&)>& visit);
+
+/// A value's place in the memory of a root: a value that is not a view.
+struct Placement {
+  ValueId root = kNoValue;
+  Affine layout;
+};
+
+/// The placement of a result of `node`, given its first operand's. A reshape may have none.
+std::optional<Placement> place(const Graph& graph, const Node& node, ValueId result,
+                               const Placement& operand);
+/// The placement of every value of a graph in which each reshape has one.
+std::vector<Placement> place_all(const Graph& graph);
+
+/// Whether a node must run even if nothing reads its results: it may raise, draw or bind.
+inline bool has_effect(const Node& node) { return node.is<Input, Library, Bind>(); }
+
+template <class... Functions>
+struct Overloaded : Functions... {
+  using Functions::operator()...;
+};
+template <class... Functions>
+Overloaded(Functions...) -> Overloaded<Functions...>;
+
+}  // namespace pliant::ir

@@ -1,0 +1,196 @@
+#include "ir/layout.h"
+
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+namespace pliant::ir {
+
+using shape::Kind;
+
+Affine Affine::unit(size_t rank, size_t dim) {
+  Affine result = zero(rank);
+  result.strides[dim] = 1;
+  return result;
+}
+
+IndexMap IndexMap::identity(size_t rank) { return following(rank, contiguous_order(rank)); }
+
+IndexMap IndexMap::following(size_t rank, const std::vector<int>& coordinates) {
+  IndexMap map{.rank = rank};
+  for (const int i : coordinates) map.dims.push_back(i < 0 ? Affine::zero(rank) : Affine::unit(rank, i));
+  return map;
+}
+
+Affine compose(const Affine& outer, const IndexMap& inner) {
+  Affine result{outer.offset, Sizes(inner.rank)};
+  const auto add = [](Expr& total, Expr a, Expr b) {
+    if (a != 0 && b != 0) total = total + a * b;
+  };
+  for (size_t d = 0; d < inner.dims.size(); ++d) {
+    add(result.offset, outer.strides[d], inner.dims[d].offset);
+    for (size_t i = 0; i < inner.rank; ++i) {
+      add(result.strides[i], outer.strides[d], inner.dims[d].strides[i]);
+    }
+  }
+  return result;
+}
+
+IndexMap compose(const IndexMap& outer, const IndexMap& inner) {
+  IndexMap result{.rank = inner.rank};
+  for (const Affine& dim : outer.dims) result.dims.push_back(compose(dim, inner));
+  return result;
+}
+
+IndexMap broadcast_map(const Sizes& from, const Sizes& to) {
+  IndexMap map{to.size(), std::vector(from.size(), Affine::zero(to.size()))};
+  for (size_t d = 0, i = to.size() - from.size(); d < from.size(); ++d, ++i) {
+    map.dims[d].strides[i] = from[d] == to[i] ? Expr(1) : select(eq(from[d], 1), 0, 1);
+  }
+  return map;
+}
+
+std::optional<IndexMap> split_map(const Sizes& from, const Sizes& to) {
+  IndexMap map{to.size(), std::vector(from.size(), Affine::zero(to.size()))};
+  size_t next = to.size();
+  for (size_t d = from.size(); d-- > 0;) {
+    for (Expr covered = 1; covered != from[d]; covered = covered * to[next]) {
+      if (next == 0) return std::nullopt;
+      if (to[--next] != 1) map.dims[d].strides[next] = covered;
+    }
+  }
+  if (shape::product(std::span(to).first(next)) != 1) return std::nullopt;
+  return map;
+}
+
+Order contiguous_order(size_t rank) {
+  Order order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+Affine layout_of(const Packing& packing, const Sizes& sizes) {
+  Affine layout = Affine::zero(sizes.size());
+  Expr inner = 1;
+  Expr end = 1;
+  for (size_t i = sizes.size(); i-- > 0;) {
+    const int d = packing.order[i];
+    switch (packing.is_dense() ? Spacing::Packed : packing.spacing[d]) {
+      case Spacing::Repeated: continue;
+      case Spacing::Packed: inner = end; break;
+      case Spacing::Gapped: inner = end + packing.gaps[d]; break;
+      case Spacing::Overlapping: inner = inner + packing.gaps[d]; break;
+    }
+    layout.strides[d] = inner;
+    end = inner * sizes[d];
+  }
+  return layout;
+}
+
+double magnitude(Expr e) {
+  constexpr double kLarge = 4096;
+  const auto operands = e.operands();
+  switch (e.kind()) {
+    case Kind::Constant: return std::abs(static_cast<double>(e.hint()));
+    case Kind::Select: return std::max(magnitude(operands[1]), magnitude(operands[2]));
+    case Kind::Product: {
+      double total = 1;
+      for (const Expr factor : operands) total *= magnitude(factor);
+      return total;
+    }
+    case Kind::Sum: {
+      double total = magnitude(e.term()->coefficients.back());
+      for (size_t i = 0; i < operands.size(); ++i) {
+        total += magnitude(operands[i]) * magnitude(e.term()->coefficients[i]);
+      }
+      return total;
+    }
+    default: return kLarge;
+  }
+}
+
+Order pointwise_order(const Sizes& sizes, const std::vector<std::vector<Expr>>& strides) {
+  // Positive if `a` belongs outside `b`, and zero if no operand can tell.
+  const auto compare = [&](int a, int b) {
+    if (sizes[a] == 1 || sizes[b] == 1) return 0;
+    for (const std::vector<Expr>& operand : strides) {
+      const double x = magnitude(operand[a]);
+      const double y = magnitude(operand[b]);
+      if (x != 0 && y != 0 && x != y) return x > y ? 1 : -1;
+    }
+    return 0;
+  };
+  // The relation is not transitive, so the result depends on the sort: TensorIterator's is by
+  // insertion, innermost first, and passes over the pairs that it cannot tell apart.
+  Order order = contiguous_order(sizes.size());
+  const int rank = static_cast<int>(order.size());
+  for (int start = rank - 2; start >= 0; --start) {
+    for (int moving = start, other = start + 1; other < rank; ++other) {
+      const int relation = compare(order[other], order[moving]);
+      if (relation < 0) break;
+      if (relation > 0) std::swap(order[other], order[std::exchange(moving, other)]);
+    }
+  }
+  return order;
+}
+
+std::optional<Affine> reshape_layout(const Affine& layout, const Sizes& from, const Sizes& to,
+                                     const Oracle& holds) {
+  if (const auto map = split_map(from, to)) return compose(layout, *map);
+  if (holds(eq(shape::product(from), 0))) return layout_of({contiguous_order(to.size())}, to);
+
+  // A run of dimensions that follow each other in memory may be cut up in any way.
+  struct Run {
+    Expr stride, length;
+  };
+  std::vector<Run> runs;
+  for (size_t d = from.size(); d-- > 0;) {
+    const auto continues = [&](const Oracle& ask) {
+      return !runs.empty() && ask(eq(layout.strides[d], runs.back().stride * runs.back().length));
+    };
+    if (!continues(provable) && holds(eq(from[d], 1))) continue;
+    if (!continues(holds)) runs.push_back({layout.strides[d], 1});
+    runs.back().length = runs.back().length * from[d];
+  }
+  Affine result{layout.offset, Sizes(to.size(), 1)};
+  size_t next = to.size();
+  for (const Run& run : runs) {
+    const bool last = &run == &runs.back();  // the sizes multiply up, so it takes all that is left
+    for (Expr covered = 1; last ? next > 0 : !holds(eq(covered, run.length));) {
+      if (next == 0) return std::nullopt;
+      result.strides[--next] = run.stride * covered;
+      covered = covered * to[next];
+    }
+  }
+  return result;
+}
+
+Expr is_packed(const Affine& layout, const Sizes& sizes, const Order& order) {
+  const Affine packed = layout_of({order}, sizes);
+  Expr all = Expr::boolean(true);
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    all = all && (eq(layout.strides[d], packed.strides[d]) || eq(sizes[d], 1));
+  }
+  return all || eq(shape::product(sizes), 0);
+}
+
+std::string to_string(const Affine& affine) {
+  std::string text;
+  for (size_t i = 0; i < affine.strides.size(); ++i) {
+    const Expr stride = affine.strides[i];
+    if (stride == 0) continue;
+    text += (text.empty() ? "i" : " + i") + std::to_string(i);
+    if (stride == 1) continue;
+    text += stride.kind() == Kind::Sum ? " * (" + to_string(stride) + ")" : " * " + to_string(stride);
+  }
+  if (text.empty()) return to_string(affine.offset);
+  return affine.offset == 0 ? text : text + " + " + to_string(affine.offset);
+}
+
+std::string to_string(const IndexMap& map) {
+  std::string text;
+  for (const Affine& dim : map.dims) text += (text.empty() ? "" : ", ") + to_string(dim);
+  return "[" + text + "]";
+}
+
+}  // namespace pliant::ir

@@ -1,0 +1,182 @@
+#include "ir/verifier.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "ir/printer.h"
+
+namespace pliant::ir {
+namespace {
+
+struct Fault {
+  const char* message;
+};
+
+void expect(bool condition, const char* message) {
+  if (!condition) throw Fault{message};
+}
+
+/// Checks one node, whose operands are known to be defined.
+struct NodeVerifier {
+  const Graph& graph;
+  const Node& node;
+  const std::vector<int>& producers;
+
+  [[nodiscard]] const Value& operand(size_t i) const { return graph[node.operands[i]]; }
+  [[nodiscard]] const Value& result() const { return graph[node.results[0]]; }
+
+  void arity(size_t count) const {
+    expect(node.operands.size() == count, "wrong number of operands");
+    expect(node.results.size() == 1, "expected one result");
+  }
+
+  // Sizes that a check ties together need not look alike, but they agreed when captured.
+  static bool agree(const Sizes& a, const Sizes& b) {
+    return std::ranges::equal(a, b, {}, &Expr::hint, &Expr::hint);
+  }
+
+  void elementwise(size_t i, const Sizes& sizes) const {
+    expect(operand(i).sizes.empty() || agree(operand(i).sizes, sizes), "an operand's sizes differ");
+  }
+
+  void reads_through(const IndexMap& map) const {
+    expect(operand(0).dtype == result().dtype, "the dtype changes");
+    expect(map.rank == result().sizes.size() && map.dims.size() == operand(0).sizes.size(),
+           "the index map has the wrong rank");
+  }
+
+  void operator()(const Input& /*op*/) const { arity(0); }
+  void operator()(const Fill& /*op*/) const { arity(0); }
+  void operator()(const Library& op) const { expect(op.callee != nullptr, "no callee"); }
+
+  void operator()(const Iota& op) const {
+    arity(0);
+    expect(result().dtype == DType::I64, "an iota is int64");
+    expect(op.index.strides.size() == result().sizes.size(), "the index has the wrong rank");
+  }
+
+  void operator()(const Map& op) const {
+    const PointOpInfo about = info(op.op);
+    arity(about.arity);
+    const DType dtype = operand(about.arity - 1).dtype;
+    for (size_t i = 0; i < about.arity; ++i) {
+      elementwise(i, result().sizes);
+      const bool condition = op.op == PointOp::Select && i == 0;
+      expect(operand(i).dtype == (condition ? DType::Bool : dtype), "the operands' dtypes differ");
+    }
+    const DType yields = about.signature == Signature::Compare ? DType::Bool : dtype;
+    expect(op.op == PointOp::Cast || result().dtype == yields, "the result has the wrong dtype");
+    expect(about.signature == Signature::Move || !is_half(dtype), "arithmetic in half precision");
+    expect(about.signature != Signature::Bitwise || !is_float(dtype), "a bitwise op on floats");
+    const bool real = about.signature == Signature::Rounding || about.signature == Signature::Maths;
+    expect(!real || is_float(dtype), "a float op on integers");
+  }
+
+  void operator()(const Reduce& op) const {
+    arity(1);
+    expect(operand(0).dtype == result().dtype && is_accumulator(result().dtype),
+           "not an accumulator's dtype");
+    Sizes sizes = operand(0).sizes;
+    for (const int dim : op.dims) {
+      expect(static_cast<size_t>(dim) < sizes.size(), "no such dimension");
+      sizes[dim] = 1;
+    }
+    expect(agree(sizes, result().sizes), "the result has the wrong sizes");
+  }
+
+  void operator()(const View& op) const {
+    arity(1);
+    reads_through(op.map);
+  }
+
+  void operator()(const Reshape& /*op*/) const {
+    arity(1);
+    expect(operand(0).dtype == result().dtype, "the dtype changes");
+    expect(agree({shape::product(operand(0).sizes)}, {shape::product(result().sizes)}),
+           "the number of elements changes");
+  }
+
+  void operator()(const Concat& op) const {
+    arity(node.operands.size());
+    Expr total = 0;
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      Sizes sizes = operand(i).sizes;
+      expect(static_cast<size_t>(op.dim) < std::min(sizes.size(), result().sizes.size()),
+             "no such dimension");
+      total = total + std::exchange(sizes[op.dim], result().sizes[op.dim]);
+      expect(operand(i).dtype == result().dtype && agree(sizes, result().sizes), "a piece does not fit");
+    }
+    expect(agree({total}, {result().sizes[op.dim]}), "the pieces do not add up");
+  }
+
+  void operator()(const Gather& op) const {
+    arity(1 + op.dims.size());
+    reads_through(op.map);
+    for (size_t i = 1; i < node.operands.size(); ++i) {
+      elementwise(i, result().sizes);
+      expect(operand(i).dtype == DType::I64, "an index is int64");
+    }
+  }
+
+  void operator()(const Write& /*op*/) const {
+    arity(3);
+    ValueId target = node.operands[1];
+    while (graph.nodes[producers[target]].is<View, Reshape>()) {
+      target = graph.nodes[producers[target]].operands[0];
+    }
+    expect(target == node.operands[0], "the target is not a view of the base");
+    elementwise(2, operand(1).sizes);
+    expect(operand(0).dtype == result().dtype && operand(2).dtype == result().dtype, "the dtype changes");
+    expect(agree(operand(0).sizes, result().sizes), "the result has the wrong sizes");
+  }
+
+  void operator()(const Matmul& /*op*/) const {
+    arity(2);
+    const Sizes& a = operand(0).sizes;
+    const Sizes& b = operand(1).sizes;
+    expect(!a.empty() && (b.size() == 2 || (b.size() > 2 && b.size() == a.size())), "wrong ranks");
+    expect(agree({a.back()}, {b[b.size() - 2]}), "the inner sizes differ");
+  }
+
+  void operator()(const Bind& op) const {
+    expect(node.operands.size() == 1 && node.results.empty(), "wrong number of operands");
+    expect(op.symbol.kind() == shape::Kind::Symbol && !is_known_on_entry(op.symbol),
+           "only a computed symbol can be bound");
+  }
+};
+
+}  // namespace
+
+void verify(const Graph& graph) {
+  const std::vector<int> producers = graph.producers();
+  std::vector<bool> defined(graph.values.size());
+  const auto is_defined = [&](ValueId id) { return static_cast<bool>(defined.at(id)); };
+  const auto owned = [&](Expr e) {
+    expect(e.is_constant() || e.term()->scope == graph.scope.get(), "a size of another capture");
+  };
+  for (const Node& node : graph.nodes) {
+    try {
+      expect(std::ranges::all_of(node.operands, is_defined), "an operand is not defined yet");
+      for (const ValueId id : node.results) {
+        expect(!is_defined(id), "a value is defined twice");
+        defined[id] = true;
+        const Value& value = graph[id];
+        std::ranges::for_each(value.sizes, owned);
+        expect(std::ranges::is_permutation(value.packing.order, contiguous_order(value.sizes.size())),
+               "the order is not a permutation");
+      }
+      Op op = node.op;
+      for_each_expr(op, owned);
+      std::visit(NodeVerifier{graph, node, producers}, node.op);
+    } catch (const Fault& fault) {
+      throw std::logic_error((node.where.empty() ? "" : node.where + ": ") +
+                             to_string(node, value_names(graph)) + ": " + fault.message);
+    }
+  }
+  if (!std::ranges::all_of(graph.outputs, is_defined) ||
+      !std::ranges::all_of(graph.saved, is_defined)) {
+    throw std::logic_error("an output is not defined");
+  }
+}
+
+}  // namespace pliant::ir

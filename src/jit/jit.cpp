@@ -1,0 +1,130 @@
+#include "jit/jit.h"
+
+#include <llvm/ExecutionEngine/Orc/CompileUtils.h>
+#include <llvm/ExecutionEngine/RuntimeDyld.h>
+#include <llvm/ExecutionEngine/SectionMemoryManager.h>
+#include <llvm/IR/Module.h>
+#include <llvm/IR/Verifier.h>
+#include <llvm/MC/MCSubtargetInfo.h>
+#include <llvm/MC/TargetRegistry.h>
+#include <llvm/Object/ObjectFile.h>
+#include <llvm/Support/TargetSelect.h>
+#include <llvm/Target/TargetMachine.h>
+#include <llvm/TargetParser/Host.h>
+#include <llvm/TargetParser/SubtargetFeature.h>
+#include <pthread.h>
+
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+
+#include "jit/emit.h"
+
+namespace pliant::jit {
+namespace {
+
+constexpr const char* kEntryName = "pliant_kernel";
+
+template <class T>
+T unwrap(llvm::Expected<T> result) {
+  if (!result) throw std::runtime_error("LLVM: " + llvm::toString(result.takeError()));
+  return std::move(*result);
+}
+
+/// One loaded object, which owns its pages.
+struct LoadedCode final : Code, llvm::SectionMemoryManager {
+  explicit LoadedCode(const llvm::MemoryBuffer& object) {
+    llvm::RuntimeDyld linker(*this, *this);
+    linker.loadObject(*unwrap(llvm::object::ObjectFile::createObjectFile(object.getMemBufferRef())));
+    linker.finalizeWithMemoryManagerLocking();
+    if (linker.hasError()) throw std::runtime_error("LLVM: " + linker.getErrorString().str());
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the linker reports addresses as integers
+    function = reinterpret_cast<kernel::Function>(linker.getSymbol(kEntryName).getAddress());
+  }
+
+  uint64_t getSymbolAddress(const std::string& name) override {
+    return reinterpret_cast<uint64_t>(find_maths_symbol(name));
+  }
+};
+
+class Compiler {
+ public:
+  static Compiler& instance() {
+    static auto* const compiler = new Compiler;  // never destroyed: other threads may outlive exit
+    return *compiler;
+  }
+
+  std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant) {
+    const std::string key = kernel::to_string(body) + std::to_string(variant.bits());
+    const std::lock_guard lock(mutex_);
+    if (auto code = loaded_[key].lock()) return code;
+    std::shared_ptr<const Code> code = generate(body, variant);
+    loaded_[key] = code;
+    if (++count % 64 == 0) std::erase_if(loaded_, [](const auto& entry) { return entry.second.expired(); });
+    return code;
+  }
+
+  static inline std::atomic<int64_t> count = 0;
+
+ private:
+  Compiler() {
+    llvm::InitializeNativeTarget();
+    llvm::InitializeNativeTargetAsmPrinter();
+    const std::string triple = llvm::sys::getProcessTriple();
+    std::string error;
+    const llvm::Target* backend = llvm::TargetRegistry::lookupTarget(triple, error);
+    if (backend == nullptr) throw std::runtime_error("LLVM: " + error);
+
+    // Tests name an older processor here, to run the code that it would get.
+    const char* chosen = std::getenv("_PLIANT_TEST_CPU");  // NOLINT(concurrency-mt-unsafe)
+    llvm::SubtargetFeatures features;
+    if (chosen == nullptr) {
+      for (const auto& feature : llvm::sys::getHostCPUFeatures()) features.AddFeature(feature.first(), feature.second);
+    }
+    llvm::TargetOptions options;
+    options.AllowFPOpFusion = llvm::FPOpFusion::Strict;  // eager rounds after every operation
+    machine_.reset(backend->createTargetMachine(triple, chosen != nullptr ? chosen : llvm::sys::getHostCPUName(),
+                                                features.getString(), options, llvm::Reloc::PIC_,
+                                                llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less, true));
+    target_ = describe(*machine_);
+    // A child of fork must not inherit the lock from a thread that it does not have.
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  }
+
+  static Target describe(const llvm::TargetMachine& machine) {
+    if (!machine.getTargetTriple().isX86()) return {.has_fma = true};
+    const auto has = [&](const char* features) { return machine.getMCSubtargetInfo()->checkFeatures(features); };
+    if (has("+avx512f") && has("+avx512bw") && has("+avx512dq")) return {512, 'e', true};
+    if (has("+avx2")) return {256, 'd', has("+fma")};
+    return {128, 'b', has("+fma")};
+  }
+
+  std::shared_ptr<const Code> generate(const kernel::Body& body, kernel::Variant variant) {
+    llvm::LLVMContext context;
+    context.setDiscardValueNames(true);
+    llvm::Module module("kernel", context);
+    module.setDataLayout(machine_->createDataLayout());
+    module.setTargetTriple(machine_->getTargetTriple().str());
+    emit(module, kEntryName, body, variant, target_);
+    std::string problems;
+    llvm::raw_string_ostream stream(problems);
+    if (llvm::verifyModule(module, &stream)) throw std::logic_error("a malformed kernel: " + problems);
+    return std::make_shared<LoadedCode>(*unwrap(llvm::orc::SimpleCompiler(*machine_)(module)));
+  }
+
+  std::mutex mutex_;
+  std::unique_ptr<llvm::TargetMachine> machine_;
+  Target target_;
+  std::unordered_map<std::string, std::weak_ptr<const Code>> loaded_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant) {
+  return Compiler::instance().compile(body, variant);
+}
+
+int64_t compiled_count() { return Compiler::count; }
+
+}  // namespace pliant::jit

@@ -1,0 +1,47 @@
+#include "passes/legalize.h"
+
+#include <unordered_set>
+
+namespace pliant::passes {
+
+using namespace ir;  // NOLINT(google-build-using-namespace)
+
+Graph insert_copies(const Graph& graph) {
+  Graph out = graph.without_nodes();
+  std::vector<Placement> places(graph.values.size());
+  const auto copy = [&](ValueId id, const Order& order) {
+    const ValueId result = out.add(Map{PointOp::Copy}, {id}, out[id].dtype, out[id].sizes, order);
+    places.push_back({result, layout_of(out[result].packing, out[result].sizes)});
+    return result;
+  };
+
+  std::unordered_set<ValueId> taken;
+  for (Node node : graph.nodes) {
+    for (const ValueId result : node.results) {
+      const auto attempt = [&] {
+        return place(out, node, result, places[node.operands.empty() ? 0 : node.operands[0]]);
+      };
+      auto found = attempt();
+      while (!found) {
+        node.operands[0] = copy(node.operands[0], {});
+        found = attempt();
+      }
+      places[result] = std::move(*found);
+      if (node.is<Input>() || out[result].is_alias) taken.insert(result);
+    }
+    out.nodes.push_back(std::move(node));
+  }
+
+  for (ValueId& id : out.outputs) {
+    const Placement at = places[id];
+    const Order order = pointwise_order(out[id].sizes, {at.layout.strides});
+    const bool whole = id == at.root || (is_packed(at.layout, out[id].sizes, order).is_true() &&
+                                         product(out[id].sizes) == product(out[at.root].sizes));
+    if (!whole || !taken.insert(at.root).second) {
+      id = copy(id, id == at.root ? Order(out[id].packing.order) : order);
+    }
+  }
+  return out;
+}
+
+}  // namespace pliant::passes

@@ -1,0 +1,170 @@
+#include "passes/loop.h"
+
+#include <algorithm>
+
+namespace pliant::passes {
+
+using namespace ir;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+constexpr size_t kMaxInstructions = 128;
+constexpr size_t kMaxMergedStreams = 16;  // more would not fit the address registers
+
+/// From the loops, which skip dimensions of size 1, to the domain.
+IndexMap loops_to_domain(const Assignment& assignment) {
+  std::vector<int> coordinates(assignment.domain.size(), -1);
+  int rank = 0;
+  for (const int d : assignment.order) {
+    if (assignment.domain[d] != 1) coordinates[d] = rank++;
+  }
+  return IndexMap::following(rank, coordinates);
+}
+
+/// Makes maps that visit the same elements look the same.
+IndexMap normalized(IndexMap map, const Sizes& sizes) {
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] == 1) map.dims[d] = Affine::zero(map.rank);
+  }
+  return map;
+}
+
+}  // namespace
+
+Loop::Loop(const Analysis& analysis, const Assignment& assignment) : analysis_(&analysis), first_(assignment) {
+  for (const int d : assignment.order) {
+    if (assignment.domain[d] != 1) extents_.push_back(assignment.domain[d]);
+  }
+  parallel_depth_ = extents_.size();
+  assign(assignment);
+}
+
+bool Loop::can_absorb(const Loop& other) const {
+  if (extents_ != other.extents_ || body_.size() + other.body_.size() > kMaxInstructions ||
+      accesses_.size() + other.accesses_.size() > kMaxMergedStreams) {
+    return false;
+  }
+  // Whatever it reads of this loop's results must be the element that is in a register just then.
+  return std::ranges::all_of(other.accesses_, [&](const Access& access) {
+    const ValueId buffer = access.stream.buffer;
+    const auto produces = [&](const Access& own) { return own.writes && own.stream.buffer == buffer; };
+    if (std::ranges::none_of(accesses_, produces)) return true;
+    const auto held = computed_.find(buffer);
+    return !access.writes && held != computed_.end() && held->second.front().first == access.coordinates;
+  });
+}
+
+void Loop::assign(const Assignment& assignment) {
+  const Value& buffer = analysis_->graph[assignment.buffer];
+  const IndexMap map = loops_to_domain(assignment);
+  const int value = assignment.defines ? compute(assignment.source, map) : operand(assignment.source, map);
+  Access access{{assignment.buffer, compose(assignment.address, map)}, std::nullopt, true};
+  if (assignment.coordinates) access.coordinates = normalized(compose(*assignment.coordinates, map), buffer.sizes);
+  if (assignment.defines) computed_[assignment.buffer].emplace_back(map, value);
+  if (assignment.combine) {
+    const std::vector<Expr>& strides = access.stream.address.strides;
+    parallel_depth_ = std::min<size_t>(parallel_depth_, std::ranges::find(strides, Expr(0)) - strides.begin());
+  }
+  stream({.code = assignment.combine ? Code::Accumulate : Code::Store,
+          .dtype = buffer.dtype,
+          .op = assignment.combine.value_or(PointOp::Copy),
+          .operands = {value}},
+         std::move(access));
+}
+
+int Loop::operand(ValueId id, const IndexMap& map) {
+  return read(id, analysis_->graph[id].sizes.empty() ? IndexMap{.rank = map.rank} : map);
+}
+
+int Loop::read(ValueId id, IndexMap map) {
+  const Value& value = analysis_->graph[id];
+  map = normalized(std::move(map), value.sizes);
+  for (const auto& [known, position] : computed_[id]) {
+    if (known == map) return position;
+  }
+  int position = 0;
+  if (analysis_->realization.is_realized[id] || analysis_->producer(id).is<Reshape>()) {
+    const Placement& place = analysis_->places[id];
+    position = stream({Code::Load, value.dtype},
+                      {{place.root, compose(place.layout, map)}, place.root == id ? std::optional(map) : std::nullopt});
+  } else {
+    position = compute(id, map);
+  }
+  computed_[id].emplace_back(std::move(map), position);
+  return position;
+}
+
+int Loop::compute(ValueId id, const IndexMap& map) {
+  const Node& node = analysis_->producer(id);
+  const DType dtype = analysis_->graph[id].dtype;
+  if (const auto* view = node.as<View>()) return read(node.operands[0], compose(view->map, map));
+  if (const auto* fill = node.as<Fill>()) return scalar(fill->value, dtype);
+  if (const auto* iota = node.as<Iota>()) return stream({Code::Index, dtype}, {{kNoValue, compose(iota->index, map)}});
+  if (node.is<Gather>()) return gather(node, map);
+  std::vector<int> operands;
+  operands.reserve(node.operands.size());
+  for (const ValueId input : node.operands) operands.push_back(operand(input, map));
+  return apply(node.as<Map>()->op, dtype, std::move(operands));
+}
+
+int Loop::gather(const Node& node, const IndexMap& map) {
+  const Gather& op = *node.as<Gather>();
+  const Placement& source = analysis_->places[node.operands[0]];
+  std::vector<int> offset;
+  for (size_t k = 0; k < op.dims.size(); ++k) {
+    const int index = operand(node.operands[k + 1], map);
+    const int term = apply(PointOp::Mul, DType::I64, {index, scalar(source.layout.strides[op.dims[k]], DType::I64)});
+    offset = {offset.empty() ? term : apply(PointOp::Add, DType::I64, {offset[0], term})};
+  }
+  return stream({.code = Code::Load, .dtype = analysis_->graph[node.results[0]].dtype, .operands = offset},
+                {{source.root, compose(source.layout, compose(op.map, map))}});
+}
+
+int Loop::scalar(Expr value, DType dtype) {
+  const DType passed = value.type() == shape::Type::Float ? DType::F64 : DType::I64;
+  body_.push_back({.code = Code::Scalar, .dtype = passed, .slot = static_cast<int>(scalars_.size())});
+  scalars_.push_back(value);
+  return apply(PointOp::Cast, dtype, {static_cast<int>(body_.size() - 1)});
+}
+
+int Loop::apply(PointOp op, DType dtype, std::vector<int> operands) {
+  if ((op == PointOp::Copy || op == PointOp::Cast) && body_[operands[0]].dtype == dtype) return operands[0];
+  body_.push_back({.code = Code::Apply, .dtype = dtype, .op = op, .operands = std::move(operands)});
+  return static_cast<int>(body_.size() - 1);
+}
+
+int Loop::stream(kernel::Instruction instruction, Access access) {
+  instruction.slot = static_cast<int>(accesses_.size());
+  accesses_.push_back(std::move(access));
+  body_.push_back(std::move(instruction));
+  return static_cast<int>(body_.size() - 1);
+}
+
+Stage Loop::finish(const std::function<bool(ValueId)>& is_needed,
+                   const std::function<Affine(const Access&)>& address) const {
+  std::vector<bool> live(body_.size());
+  for (size_t i = body_.size(); i-- > 0;) {
+    if (body_[i].writes()) live[i] = is_needed(accesses_[body_[i].slot].stream.buffer);
+    if (!live[i]) continue;
+    for (const int input : body_[i].operands) live[input] = true;
+  }
+  Stage stage{.extents = extents_};
+  std::vector<int> moved(body_.size());
+  for (size_t i = 0; i < body_.size(); ++i) {
+    if (!live[i]) continue;
+    moved[i] = static_cast<int>(stage.body.size());
+    kernel::Instruction& step = stage.body.emplace_back(body_[i]);
+    for (int& input : step.operands) input = moved[input];
+    if (step.has_stream()) {
+      stage.streams.push_back({accesses_[step.slot].stream.buffer, address(accesses_[step.slot])});
+      step.slot = static_cast<int>(stage.streams.size() - 1);
+    } else if (step.code == Code::Scalar) {
+      stage.scalars.push_back(scalars_[step.slot]);
+      step.slot = static_cast<int>(stage.scalars.size() - 1);
+    }
+  }
+  if (stage.streams.size() > kernel::kMaxStreams) throw std::logic_error("a loop has too many streams");
+  return stage;
+}
+
+}  // namespace pliant::passes

@@ -1,0 +1,49 @@
+// What fusion produces: the order of work in a plan.
+#pragma once
+
+#include "ir/graph.h"
+#include "kernel/body.h"
+
+namespace pliant::passes {
+
+/// The elements that a stream visits, as a function of the loop's index.
+struct Stream {
+  ir::ValueId buffer = ir::kNoValue;  // none for an index
+  ir::Affine address;
+};
+
+/// One loop nest.
+struct Stage {
+  ir::Sizes extents;  // outermost first
+  kernel::Body body;
+  std::vector<Stream> streams;
+  std::vector<ir::Expr> scalars;
+};
+
+/// A value that only one kernel touches. It lives in a thread's cache, a block of rows at a time.
+struct Scratch {
+  ir::ValueId value;
+  ir::Expr row_elements;
+};
+
+/// Stages whose outer `shared` loops are the same, and in which no row depends on another. A thread
+/// takes a block of rows through all the stages before it starts the next.
+struct Kernel {
+  size_t shared = 0;
+  std::vector<Stage> stages;
+  std::vector<Scratch> scratch;
+  /// The buffers that it is first to write, each with a dead one to take over, or kNoValue.
+  std::vector<std::pair<ir::ValueId, ir::ValueId>> results;
+};
+
+/// A node that is not fused: an input, a matmul, a library call or a bind.
+struct Unfused {
+  size_t node;
+};
+
+using Schedule = std::vector<std::variant<Kernel, Unfused>>;
+
+/// One line for each step, with values named as the graph's printer does.
+std::string to_string(const Schedule& schedule, const ir::Graph& graph);
+
+}  // namespace pliant::passes

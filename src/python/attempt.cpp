@@ -1,0 +1,154 @@
+#include "python/attempt.h"
+
+#include "python/observer.h"
+
+namespace pliant::python {
+namespace {
+
+using capture::Caution;
+using capture::Refusal;
+using Outcome = Captured::Outcome;
+using Route = Source::Route;
+
+/// Keeps out of the run whatever would otherwise outlast it, or happen inside it by chance.
+class Isolation {
+ public:
+  Isolation() : context_(steal(PyContext_CopyCurrent())), handled_(py::reinterpret_steal<object>(PyErr_GetHandledException())) {
+    check(PyContext_Enter(context_.ptr()));
+  }
+  Isolation(const Isolation&) = delete;
+  Isolation& operator=(const Isolation&) = delete;
+  ~Isolation() {
+    PyContext_Exit(context_.ptr());
+    // Giving up inside an `except` block skips the instruction that would do this.
+    PyErr_SetHandledException(handled_ ? handled_.ptr() : Py_None);
+    if (collected_ != 0) PyGC_Enable();
+  }
+
+ private:
+  object context_;
+  object handled_;
+  int collected_ = PyGC_Disable();  // finalizers would be taken for part of the program
+};
+
+class Attempt {
+ public:
+  Attempt(const Invocation& call, const CaptureSettings& settings, Caution caution)
+      : call_(call), settings_(settings), recorder_(observer_, caution), outside_(recorder_, settings.outside) {}
+  Attempt(const Attempt&) = delete;
+  Attempt& operator=(const Attempt&) = delete;
+  ~Attempt() { outside_.restore(); }  // NOLINT(bugprone-exception-escape): it only undoes stores
+
+  /// Throws Retry.
+  Captured run() {
+    try {
+      return trace();
+    } catch (const Refusal& refusal) {
+      if (observer_.raised) return raised(*observer_.raised);
+      return stop(Outcome::Refused, refusal.what(), !refusal.passing);
+    } catch (const capture::Retry&) {
+      throw;
+    } catch (const py::error_already_set& error) {
+      if (!error.matches(PyExc_Exception) || error.matches(settings_.mark_error)) throw;
+      return failed(error.what());
+    } catch (const c10::Error& error) {
+      return failed(error.what_without_backtrace());
+    } catch (const std::exception& error) {
+      return failed(error.what());
+    }
+  }
+
+ private:
+  Captured trace() {
+    // Operators look these classes up without an instruction that says so.
+    for (const handle type : {THPVariableClass, ParameterClass}) outside_.pin(type);
+    const object function = outside_.adopt({Route::Function}, call_.function, settings_.function_name);
+    py::tuple arguments(call_.positional);
+    py::dict keywords;
+    for (size_t i = 0; i < call_.count(); ++i) {
+      const handle keyword = i < call_.positional ? nullptr : PyTuple_GET_ITEM(call_.keywords, i - call_.positional);
+      const std::vector<std::string>& names = settings_.argument_names;
+      std::string name = i < names.size() ? names[i] : "args[" + std::to_string(i - names.size()) + "]";
+      const object value = outside_.adopt({Route::Argument, -1, static_cast<Py_ssize_t>(i)}, call_.arguments[i], keyword ? keyword.cast<std::string>() : name);
+      if (keyword) {
+        keywords[keyword] = value;
+      } else {
+        arguments[i] = value;
+      }
+    }
+
+    const runtime::Mode mode = runtime::Mode::current();
+    const object result = observer_.run(recorder_, outside_, function, arguments, keywords);
+    if (!result) std::rethrow_exception(observer_.failure);
+    if (runtime::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
+    Recipe recipe(outside_, result, outside_.effects());
+    outside_.seal();
+
+    Captured captured;
+    std::vector<size_t> positions;
+    {
+      const runtime::Tensors tensors = recipe.take_tensors();
+      const py::gil_scoped_release for_autograd;
+      captured.trace = recorder_.finish(tensors, recipe.take_numbers(), positions);
+    }
+    recipe.locate_tensors(positions, captured.trace->handouts, outside_.tensor_sources);
+    captured.entry = make_entry();
+    captured.entry->recipe = std::move(recipe);
+    return captured;
+  }
+
+  std::shared_ptr<Entry> make_entry() {
+    return std::make_shared<Entry>(Entry{mode_, call_.positional, borrow(call_.keywords), outside_.guards, outside_.tensor_sources, outside_.number_sources});
+  }
+
+  Captured stop(Outcome outcome, const std::string& cause, bool is_repeatable) {
+    const std::string& where = observer_.failed_at;
+    Captured captured{outcome, (where.empty() ? "" : where + ": ") + cause.substr(0, cause.find('\n'))};
+    if (is_repeatable) {
+      captured.entry = make_entry();
+      captured.trace = recorder_.entry_conditions();
+    }
+    return captured;
+  }
+
+  Captured raised(const py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception) && !observer_.raised_on_purpose) throw error;  // an interrupt
+    if (!observer_.raised_on_purpose) return failed(error.what());
+    return stop(Outcome::Failed, std::string("it raised ") + error.what(), true);
+  }
+
+  Captured failed(const std::string& cause) {
+    if (recorder_.eager_fails) return stop(Outcome::EagerFails, "it catches an error from a tensor op: " + cause, false);
+    if (!outside_.number_sources.empty()) throw capture::Retry(&Caution::plain_numbers);
+    return stop(Outcome::Failed, cause, true);
+  }
+
+  const Invocation& call_;
+  const CaptureSettings& settings_;
+  runtime::Mode mode_ = runtime::Mode::current();
+  Isolation isolation_;
+  Observer observer_;
+  capture::Recorder recorder_;
+  Outside outside_;
+};
+
+}  // namespace
+
+Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
+  const runtime::Mode mode = runtime::Mode::current();
+  if (const char* obstacle = mode.obstacle()) {
+    return {Outcome::Refused, obstacle, std::make_shared<Entry>(Entry{mode, call.positional, borrow(call.keywords)})};
+  }
+  Caution caution;
+  for (int attempts = 1;; ++attempts) {
+    try {
+      Captured captured = Attempt(call, settings, caution).run();
+      captured.attempts = attempts;
+      return captured;
+    } catch (const capture::Retry& retry) {
+      if (std::exchange(caution.*retry.needed, true)) return {.outcome = Outcome::Refused, .reason = "its aliasing cannot be followed", .attempts = attempts};
+    }
+  }
+}
+
+}  // namespace pliant::python

@@ -1,0 +1,33 @@
+// One capture of a call, from running its Python to rolling it back.
+#pragma once
+
+#include "python/entry.h"
+
+namespace pliant::python {
+
+struct CaptureSettings {
+  Outside::Settings outside;
+  const std::vector<std::string>& argument_names;
+  std::string function_name;
+  handle mark_error;
+};
+
+struct Captured {
+  enum class Outcome : uint8_t {
+    Traced,
+    Refused,     // the program does something that cannot be captured
+    Failed,      // something raised, perhaps only because it was being captured
+    EagerFails,  // an op raised when it was run for real
+  };
+  Outcome outcome = Outcome::Traced;
+  std::string reason;
+  /// Lacks its executable. Null if the failure says nothing about other calls.
+  std::shared_ptr<Entry> entry;
+  std::optional<runtime::Trace> trace;
+  int attempts = 0;
+};
+
+/// Leaves no trace of the call in Python or in torch. Throws only an interrupt, or a bad mark.
+Captured capture_call(const Invocation& call, const CaptureSettings& settings);
+
+}  // namespace pliant::python

@@ -1,0 +1,31 @@
+// Python's attribute protocol, followed step by step so that each step can be guarded.
+#pragma once
+
+#include "python/outside.h"
+
+namespace pliant::python {
+
+/// If a read yields the object `real`, the program should see `stand_in` instead.
+struct Swap {
+  object real;
+  object stand_in;
+
+  [[nodiscard]] object apply(object value) const { return real && value.is(real) ? stand_in : std::move(value); }
+};
+
+/// To be called before `owner.name` is read. With `directly`, the read is by `object.__getattribute__`.
+Swap before_attribute_read(Outside& outside, handle owner, handle name, bool directly = false);
+
+/// To be called before `owner.name` is set or deleted. With `directly`, that is by `object.__setattr__`.
+void before_attribute_write(Outside& outside, handle owner, handle name, bool deletes, bool directly = false);
+
+/// To be called before `container[key]` is read.
+Swap before_item_read(Outside& outside, handle container, handle key);
+void before_item_write(Outside& outside, handle container, handle key, bool deletes);
+
+/// Whether one key of this dict can be guarded without the others.
+inline bool is_simple_lookup(handle dict, handle key) {
+  return (PyDict_CheckExact(dict.ptr()) || PyODict_CheckExact(dict.ptr())) && (PyType_Check(key.ptr()) || (is_constant(key) && !PySlice_Check(key.ptr())));
+}
+
+}  // namespace pliant::python

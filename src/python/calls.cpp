@@ -1,0 +1,180 @@
+// Works out what a callable really is, down to Python code or a C function with a model.
+#include "python/native.h"
+#include "python/numbers.h"
+
+namespace pliant::python {
+namespace {
+
+using capture::Refusal;
+
+object call_plainly(handle callee, const py::tuple& arguments, const py::dict& keywords) {
+  return steal(PyObject_Call(callee.ptr(), arguments.ptr(), keywords.empty() ? nullptr : keywords.ptr()));
+}
+
+py::tuple prepend(handle first, const py::tuple& rest) { return py::make_tuple(first) + rest; }
+
+object run_model(NativeCall call) {
+  static const Models models = [] {
+    Models all;
+    add_builtin_models(all);
+    add_torch_models(all);
+    return all;
+  }();
+  auto it = models.find(call.owner + "." + call.name);
+  if (it == models.end()) it = models.find(call.owner + ".*");
+  if (it == models.end()) refuse(call);
+  return it->second(call);
+}
+
+/// The class in which a bound method is defined.
+PyTypeObject* definer_of(handle receiver, const char* name) {
+  PyTypeObject* type = PyType_Check(receiver.ptr()) && lookup(as_type(receiver), name) ? as_type(receiver) : type_of(receiver);
+  for (const object& base : keys_of(type->tp_mro)) {
+    const handle found = get_item(as_type(base)->tp_dict, py::str(name));
+    if (found && categorize(found) == Category::Routine && !PyFunction_Check(found.ptr())) return as_type(base);
+  }
+  return type;
+}
+
+object call_builtin(Observer& observer, handle callee, const py::tuple& arguments, const py::dict& keywords) {
+  const auto* function = reinterpret_cast<PyCFunctionObject*>(callee.ptr());
+  NativeCall call{observer, observer.outside(), callee, "", function->m_ml->ml_name, arguments, keywords};
+  const handle self = function->m_self;
+  if (self && PyModule_Check(self.ptr())) {
+    call.owner = py::str(self.attr("__name__"));
+  } else if (self && std::string_view(type_of(self)->tp_name).starts_with("pybind11")) {
+    call.owner = py::str(callee.attr("__module__"));
+  } else if (self) {
+    call.owner = definer_of(self, function->m_ml->ml_name)->tp_name;
+    call.is_bound = !PyType_Check(self.ptr()) || call.owner == "type";
+    if (call.is_bound) call.operands = prepend(self, arguments);
+  }
+  return run_model(std::move(call));
+}
+
+object call_descriptor(Observer& observer, handle descriptor, const py::tuple& arguments, const py::dict& keywords) {
+  return run_model({observer, observer.outside(), descriptor, PyDescr_TYPE(descriptor.ptr())->tp_name, py::str(PyDescr_NAME(descriptor.ptr())), arguments, keywords});
+}
+
+object instantiate(Observer& observer, handle callee, const py::tuple& arguments, const py::dict& keywords) {
+  PyTypeObject* type = as_type(callee);
+  PyTypeObject* base = native_base(type);
+  NativeCall call{observer, observer.outside(), callee, "class", base->tp_name, arguments, keywords};
+  if (base != type) {
+    observer.outside().pin(callee);
+    if (PyFunction_Check(lookup(type, "__del__") ? lookup(type, "__del__").ptr() : Py_None)) {
+      throw Refusal(std::string("it makes a ") + type->tp_name + ", which has a __del__");
+    }
+    // The observer will see whatever these pass on to the base class.
+    const bool initializes_itself = PyFunction_Check(lookup(type, "__init__").ptr());
+    if (base == &PyBaseObject_Type || (initializes_itself && (PyType_IsSubtype(base, &PyDict_Type) != 0 || base == &PyList_Type))) return call.run();
+    if (base == &PyTuple_Type && !PyCFunction_Check(lookup(type, "__new__").ptr())) return call.run();
+  }
+  if (PyExceptionClass_Check(callee.ptr())) return call.run();
+  if (PyType_IsSubtype(base, &PyTuple_Type) != 0) call.name = "tuple";
+  return run_model(std::move(call));
+}
+
+object call_partial(Observer& observer, handle partial, const py::tuple& arguments, const py::dict& keywords) {
+  const auto part = [&](const char* name) { return before_attribute_read(observer.outside(), partial, py::str(name), true).apply(partial.attr(name)); };
+  const object stored = part("keywords");
+  observer.outside().open(stored);
+  py::dict merged = steal(PyDict_Copy(stored.ptr()));
+  check(PyDict_Update(merged.ptr(), keywords.ptr()));
+  return observer.call(part("func"), part("args") + arguments, merged);
+}
+
+/// A cached function runs for real, since its cache is what keeps its effects from repeating. The
+/// trace holds for as long as the cache keeps the entries that it has now.
+object call_cached(Observer& observer, handle function, const py::tuple& arguments, const py::dict& keywords) {
+  constexpr Py_ssize_t kMostEntries = 256;
+  Outside& outside = observer.outside();
+  const auto refuse = [&] { return Refusal("it calls " + std::string(py::str(function.attr("__qualname__"))) + ", whose results are cached"); };
+  if (!outside.knows(function)) throw refuse();
+  std::vector<object> given = keys_of(arguments);
+  std::ranges::copy(contents_of(keywords), std::back_inserter(given));
+  for (const object& argument : given) {
+    const Category category = categorize(argument);
+    if (category != Category::Constant && category != Category::Class && !(outside.knows(argument) && !is_container(category))) throw refuse();
+    outside.expose(argument, Depth::All);
+  }
+  object result;
+  {
+    const Untraced untraced;
+    const capture::Recorder::Pause pause;
+    result = call_plainly(function, arguments, keywords);
+  }
+  const handle cache = field_at(function, lru_cache_offset());
+  if (PyDict_GET_SIZE(cache.ptr()) == 0 || PyDict_GET_SIZE(cache.ptr()) > kMostEntries) throw refuse();
+  outside.guard_entries(function, lru_cache_offset());
+  return outside.adopt({Source::Route::Pinned, -1, 0, result}, result, std::string(py::str(function.attr("__name__"))) + "()");
+}
+
+/// An operator's Python, on either side of the dispatcher, is part of the operator.
+bool is_operator(handle callee) {
+  static const std::array classes = {import_name("torch._ops", "OpOverload"), import_name("torch._ops", "OpOverloadPacket"), import_name("torch.library", "CustomOpDef")};
+  return std::ranges::any_of(classes, [&](handle type) { return is_a(callee, as_type(type)); });
+}
+
+PyObject* intercepted_call(PyObject* state, PyObject* arguments, PyObject* keywords) {
+  const handle callee = PyTuple_GET_ITEM(state, 0);
+  Observer* observer = Observer::current();
+  if (observer == nullptr) return PyObject_Call(callee.ptr(), arguments, keywords);
+  object result;
+  const bool done = observer->shield([&] {
+    result = observer->call(callee, borrow(arguments), keywords != nullptr ? py::dict(borrow(keywords)) : py::dict());
+    if (PyTuple_GET_ITEM(state, 1) == Py_True) observer->outside().expose(result, Depth::All);
+  });
+  return done ? result.release().ptr() : nullptr;
+}
+
+}  // namespace
+
+void NativeCall::expose(Depth depth, size_t first) const {
+  for (size_t i = first; i < size(); ++i) outside.expose((*this)[i], depth);
+  for (const auto& [key, value] : keywords) outside.expose(value, depth);
+}
+
+object NativeCall::run() const { return call_plainly(callee, is_bound ? py::tuple(operands[py::slice(1, std::ssize(*this), 1)]) : operands, keywords); }
+
+Model exposing(Depth depth) {
+  return [depth](NativeCall& call) {
+    call.expose(depth);
+    return call.run();
+  };
+}
+
+void refuse(const NativeCall& call) {
+  const bool is_bare = call.owner.empty() || call.owner == "builtins" || call.owner == "class";
+  throw Refusal("it calls `" + (is_bare ? "" : call.owner + ".") + call.name + "`, whose effects cannot be followed");
+}
+
+object Observer::intercept(handle callee, bool exposes_result) {
+  static PyMethodDef definition = {"intercepted_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(intercepted_call)), METH_VARARGS | METH_KEYWORDS, nullptr};
+  return steal(PyCFunction_New(&definition, py::make_tuple(callee, exposes_result).ptr()));
+}
+
+object Observer::call(handle callee, const py::tuple& arguments, const py::dict& keywords) {
+  static const handle partial = import_name("functools", "partial");
+  static const handle cached = import_name("functools", "_lru_cache_wrapper");
+  PyObject* const raw = callee.ptr();
+  PyTypeObject* type = type_of(callee);
+  if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0) return call_plainly(callee, arguments, keywords);
+  if (PyMethod_Check(raw)) return call(PyMethod_GET_FUNCTION(raw), prepend(PyMethod_GET_SELF(raw), arguments), keywords);
+  if (PyCFunction_Check(raw)) return call_builtin(*this, callee, arguments, keywords);
+  if (type == &PyMethodDescr_Type || type == &PyWrapperDescr_Type || type == &PyClassMethodDescr_Type) return call_descriptor(*this, callee, arguments, keywords);
+  if (const auto bound = unbind_method_wrapper(callee)) return call_descriptor(*this, bound->first, prepend(bound->second, arguments), keywords);
+  if (const object wrapped = unwrap_compiled(outside(), callee)) return call(wrapped, arguments, keywords);
+  if (is_operator(callee)) {
+    outside().expose(callee, Depth::All);
+    return run_model({*this, outside(), callee, "torch.ops", "call", arguments, keywords});
+  }
+  const object method = outside().class_attribute(type, py::str("__call__"));
+  if (!Py_IS_TYPE(method.ptr(), &PyWrapperDescr_Type)) return call(method, type_of(method)->tp_descr_get != nullptr ? prepend(callee, arguments) : arguments, keywords);
+  if (PyType_Check(raw)) return instantiate(*this, callee, arguments, keywords);
+  if (is_a(callee, as_type(partial))) return call_partial(*this, callee, arguments, keywords);
+  if (is_a(callee, as_type(cached))) return call_cached(*this, callee, arguments, keywords);
+  return call_descriptor(*this, method, prepend(callee, arguments), keywords);
+}
+
+}  // namespace pliant::python

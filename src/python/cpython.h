@@ -1,0 +1,119 @@
+// Everything that depends on the insides of CPython 3.11: frames, bytecode and version tags.
+#pragma once
+
+#include "python/python.h"
+
+namespace pliant::python {
+
+/// Changes whenever the dict does, and is never shared by two dicts.
+inline uint64_t dict_version(PyObject* dict) { return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
+
+/// Likewise for a class and its bases. Zero if it has none at present.
+inline unsigned current_tag(PyTypeObject* type) { return type->tp_version_tag; }
+unsigned assign_tag(PyTypeObject* type);
+
+/// The attribute of a class or its bases, without running descriptors. May be null.
+inline handle lookup(PyTypeObject* type, handle name) { return _PyType_Lookup(type, name.ptr()); }
+handle lookup(PyTypeObject* type, const char* name);
+
+/// An object's `__dict__` if it has made one, else null.
+inline PyObject* existing_dict(PyObject* value) {
+  PyObject** dict = _PyObject_GetDictPtr(value);
+  return dict != nullptr ? *dict : nullptr;
+}
+
+/// The offset of the dict in which a `functools.lru_cache` keeps its entries.
+Py_ssize_t lru_cache_offset();
+
+/// The slot wrapper and the object behind a bound one, such as `x.__setattr__`.
+std::optional<std::pair<handle, handle>> unbind_method_wrapper(handle value);
+
+/// What the next instruction of a frame is about to do, to the values on top of its stack.
+struct Instruction {
+  enum class Action : uint8_t {
+    Harmless,
+    Unsupported,
+    LoadGlobal,    // `name`
+    StoreGlobal,   // `name`; also a deletion, as for the other stores
+    LoadCell,      // `cell`
+    StoreCell,     // `cell`
+    LoadAttribute, // `name` of the top
+    StoreAttribute,
+    LoadItem,      // the container, then the key on top
+    StoreItem,
+    Import,
+    Operate,       // on the top `count`, which it may look into
+    Compare,       // the top two, at any depth
+    Identity,      // of the top two
+    Contains,      // the item, then the container on top
+    Test,          // the truth of the top
+    Iterate,       // over the top
+    Advance,       // the iterator `count` below the top
+    Inspect,       // hashes or formats `count` values: from `first` below the top, every `stride`
+    Call,          // `count` below the top
+    CallUnpacking, // likewise, with the arguments in the containers above it
+    MakeFunction,
+    Raise,
+  };
+  Action action = Action::Harmless;
+  bool deletes = false;
+  int count = 0;
+  int first = 0;
+  int stride = 1;
+  handle name;
+  handle cell;
+};
+
+/// A frame that is stopped in the trace function.
+class Frame {
+ public:
+  explicit Frame(PyFrameObject* frame) : frame_(frame) {}
+
+  /// Asks for an event before each instruction, or for none.
+  void trace_instructions(bool on) const;
+  /// `bytecode` is what `PyCode_GetCode` gives for its code.
+  [[nodiscard]] Instruction decode(const char* bytecode) const;
+  [[nodiscard]] handle peek(int depth) const;
+  void replace(int depth, handle value) const;
+
+  [[nodiscard]] PyCodeObject* code() const;
+  [[nodiscard]] handle function() const;
+  [[nodiscard]] handle globals() const;
+  [[nodiscard]] handle builtins() const;
+  [[nodiscard]] handle local(int index) const;
+  /// The generator that it belongs to, or null.
+  [[nodiscard]] handle generator() const;
+  /// Whether C code called it, and so will receive what it returns.
+  [[nodiscard]] bool returns_to_c() const;
+  [[nodiscard]] int line() const;
+
+ private:
+  PyFrameObject* frame_;
+};
+
+/// Installs a trace function on this thread, and puts the previous one back.
+class TraceFunction {
+ public:
+  explicit TraceFunction(Py_tracefunc function);
+  TraceFunction(const TraceFunction&) = delete;
+  TraceFunction& operator=(const TraceFunction&) = delete;
+  ~TraceFunction() { PyEval_SetTrace(previous_, previous_argument_.ptr()); }
+
+  /// False inside another trace function, such as at a debugger's prompt.
+  static bool can_trace() { return PyThreadState_Get()->tracing == 0; }
+
+ private:
+  Py_tracefunc previous_;
+  object previous_argument_;
+};
+
+/// While it lives, Python code on this thread raises no events.
+class Untraced {
+ public:
+  Untraced() { PyThreadState_EnterTracing(PyThreadState_Get()); }
+  Untraced(const Untraced&) = delete;
+  Untraced& operator=(const Untraced&) = delete;
+  ~Untraced() { PyThreadState_LeaveTracing(PyThreadState_Get()); }
+};
+
+}  // namespace pliant::python

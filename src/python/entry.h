@@ -1,0 +1,38 @@
+// One trace of a function: when it applies, and what to do then.
+#pragma once
+
+#include "python/recipe.h"
+#include "runtime/mode.h"
+
+namespace pliant::python {
+
+struct Entry {
+  runtime::Mode mode;
+  size_t positional = 0;
+  object keywords;  // their names, or null
+  Guards guards;
+  std::vector<int> tensor_sources;
+  std::vector<int> number_sources;
+  std::optional<runtime::Executable> executable;
+  Recipe recipe;
+  /// If not empty, why calls that match must run eagerly. The executable then only checks sizes.
+  std::string refusal;
+  /// Why the entries before it did not serve.
+  std::string cause;
+
+  struct Mismatch {
+    enum class Stage : uint8_t { Mode, Signature, Guard, Plan };
+    Stage stage;
+    int guard = -1;
+    std::optional<runtime::Miss> miss;
+    bool is_spent = false;  // no later call can match either
+  };
+
+  /// Serves the call, or says why not. With `why`, also in words.
+  std::optional<Mismatch> run(const Invocation& call, const runtime::Mode& current, handle read_marks, object& result, std::string* why) const;
+
+ private:
+  [[nodiscard]] std::string describe_miss(const runtime::Miss& miss, const Values& values) const;
+};
+
+}  // namespace pliant::python

@@ -1,0 +1,101 @@
+#include "python/guards.h"
+
+namespace pliant::python {
+namespace {
+
+using Route = Source::Route;
+using Kind = Expectation::Kind;
+
+bool has_keys(PyObject* container, PyObject* keys) {
+  if (length_of(container) != PyTuple_GET_SIZE(keys)) return false;
+  return std::ranges::equal(keys_of(container), std::span(PySequence_Fast_ITEMS(keys), PyTuple_GET_SIZE(keys)), same_constant, address);
+}
+
+bool fits_64_bits(PyObject* value) {
+  int overflow = 0;
+  PyLong_AsLongLongAndOverflow(value, &overflow);
+  return overflow == 0;
+}
+
+}  // namespace
+
+int Guards::add(Source source, Expectation expectation, Label label) {
+  guards_.push_back({std::move(source), std::move(expectation)});
+  labels_.push_back(std::move(label));
+  return static_cast<int>(guards_.size() - 1);
+}
+
+inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const Values& values) {
+  const Source& source = guard.source;
+  PyObject* const parent = source.parent >= 0 ? values[source.parent] : nullptr;
+  switch (source.route) {
+    case Route::Function: return call.function;
+    case Route::Argument: return call.arguments[source.index];
+    case Route::Pinned: return source.key.ptr();
+    case Route::WeaklyPinned: return PyWeakref_GET_OBJECT(source.key.ptr());
+    case Route::Itself: return parent;
+    case Route::Item:
+      if (dict_version(parent) != guard.version) {
+        guard.item = get_item(parent, source.key).ptr();
+        guard.version = dict_version(parent);
+      }
+      return guard.item;
+    case Route::Element: return source.index < Py_SIZE(parent) ? PySequence_Fast_ITEMS(parent)[source.index] : nullptr;
+    case Route::Attributes:
+      if (PyObject* dict = existing_dict(parent)) return dict;
+      return steal(PyObject_GenericGetDict(parent, nullptr)).ptr();  // the parent keeps it
+    case Route::ClassAttribute: return lookup(as_type(parent), source.key).ptr();
+    case Route::Field: return field_at(parent, source.index);
+    case Route::Context: {
+      PyObject* value = nullptr;
+      python::check(PyContextVar_Get(parent, nullptr, &value));
+      Py_XDECREF(value);  // the context keeps it
+      return value;
+    }
+    case Route::Query: guard.answer = parent != nullptr ? source.key(handle(parent), *source.arguments) : source.key(*source.arguments); return guard.answer.ptr();
+  }
+  return nullptr;
+}
+
+inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& values, size_t position) {
+  const auto& [kind, number, expected] = guard.expectation;
+  if (value == nullptr) return kind == Kind::Absent;
+  switch (kind) {
+    case Kind::Absent: return false;
+    case Kind::Constant: return value == expected.ptr() || same_constant(value, expected.ptr());
+    case Kind::Identical: return value == expected.ptr();
+    case Kind::Same: return value == values[number];
+    case Kind::Instance: return current_tag(Py_TYPE(value)) == number;
+    case Kind::Class: return PyType_Check(value) && current_tag(as_type(value)) == number;
+    case Kind::Tensor: return THPVariable_CheckExact(value);
+    case Kind::Int: return PyLong_CheckExact(value) && fits_64_bits(value);
+    case Kind::Float: return PyFloat_CheckExact(value);
+    case Kind::Length: return length_of(value) == number;
+    case Kind::Filled: return length_of(value) > 0;
+    case Kind::Keys:
+      // An OrderedDict can change its order and keep its version.
+      if (!PyDict_CheckExact(value)) return has_keys(value, expected.ptr());
+      if (dict_version(value) != guard.version && !has_keys(value, expected.ptr())) return false;
+      guard.version = dict_version(value);
+      return true;
+    case Kind::Occurrences: return std::count(values.begin(), values.begin() + position, value) == number;
+  }
+  return false;
+}
+
+int Guards::check(const Invocation& call, Values& values) const {
+  values.resize_for_overwrite(guards_.size());
+  for (size_t i = 0; i < guards_.size(); ++i) {
+    values[i] = fetch(guards_[i], call, values);
+    if (!holds(guards_[i], values[i], values, i)) return static_cast<int>(i);
+  }
+  return -1;
+}
+
+bool Guards::is_spent(int failed, const Values& values) const {
+  const Guard& guard = guards_[failed];
+  // A pinned object has died, or its class has been changed and will never have that tag again.
+  return guard.source.route == Route::WeaklyPinned && (values[failed] == Py_None || guard.expectation.kind != Kind::Same);
+}
+
+}  // namespace pliant::python

@@ -1,0 +1,60 @@
+// The kinds of Python object that capture tells apart, and plain access to the containers among
+// them. Nothing here runs a subclass's overrides.
+#pragma once
+
+#include "python/cpython.h"
+
+namespace pliant::python {
+
+enum class Category : uint8_t {
+  Constant,  // immutable at every depth, and compared by value
+  Number,    // a symbolic one
+  Tensor,
+  Tuple,
+  List,
+  Dict,
+  Set,
+  Class,
+  Routine,  // a function or a method, in Python or in C
+  Plain,    // all its state is in attributes, and all its behaviour in Python
+  Opaque,   // C code keeps state in it
+};
+
+Category categorize(handle value);
+inline bool is_tensor(handle value) { return is_a(value, as_type(THPVariableClass)); }
+bool is_constant(handle value);
+bool same_constant(PyObject* a, PyObject* b);
+inline bool is_container(Category category) { return category >= Category::List && category <= Category::Set; }
+
+/// The nearest base that is not written in Python.
+PyTypeObject* native_base(PyTypeObject* type);
+
+inline Py_ssize_t length_of(PyObject* container) {
+  if (PyDict_Check(container)) return PyDict_GET_SIZE(container);
+  return PyAnySet_Check(container) ? PySet_GET_SIZE(container) : Py_SIZE(container);
+}
+
+/// In order: a list's, a tuple's or a set's items, or a dict's keys.
+std::vector<object> keys_of(handle container);
+/// As `keys_of`, but with each key of a dict followed by its value.
+std::vector<object> contents_of(handle container);
+/// Adds such contents to a list, a dict or a set.
+void extend(handle container, std::span<const object> contents);
+void clear(handle container);
+/// Deletes the item if the value is null.
+void set_item(handle dict, handle key, handle value);
+handle get_item(handle dict, handle key);
+/// A tuple, or an instance of a subclass of tuple.
+object tuple_of(PyTypeObject* type, std::span<const object> items);
+
+/// Whether `mark_dynamic` or one of its siblings may have been called on a tensor.
+inline bool has_marks(PyObject* tensor) {
+  static const handle flag = PyUnicode_InternFromString("_has_dynamo_dim_marking");
+  PyObject* attributes = existing_dict(tensor);
+  return attributes != nullptr && PyDict_GetItem(attributes, flag.ptr()) != nullptr;
+}
+
+/// A few words for a message. It runs none of the user's code.
+std::string describe(handle value);
+
+}  // namespace pliant::python

@@ -1,0 +1,89 @@
+// Watches the Python that runs during a capture, instruction by instruction. It tells Outside of
+// each read and write, swaps in stand-ins, and sends every call of C code through `call`.
+#pragma once
+
+#include "python/attributes.h"
+
+namespace pliant::python {
+
+class Observer final : public capture::Host {
+ public:
+  Observer() = default;
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+
+  /// The observer of this thread, or null.
+  static Observer* current();
+
+  /// Runs the function under observation. Returns null, with no Python error set, if that failed.
+  object run(capture::Recorder& recorder, Outside& outside, handle function, const py::tuple& arguments, const py::dict& keywords);
+
+  /// Calls anything, following what it does. In calls.cpp.
+  object call(handle callee, const py::tuple& arguments, const py::dict& keywords);
+  /// A callable that does `call`. If C code is to receive its result, that is exposed.
+  static object intercept(handle callee, bool exposes_result);
+
+  Outside& outside() { return *outside_; }
+  capture::Recorder& recorder() { return *recorder_; }
+
+  /// Why the run was given up, if it was, and where.
+  std::exception_ptr failure;
+  std::string failed_at;
+  /// What the function raised, if it did.
+  std::optional<py::error_already_set> raised;
+  bool raised_on_purpose = false;
+
+  [[nodiscard]] std::string where() const override;
+  [[nodiscard]] c10::SymNode unwrap(const c10::SymNode& node) const override;
+  [[nodiscard]] c10::SymNode number_behind(const at::Tensor& wrapped) const override;
+  [[nodiscard]] c10::SymNode wrap_float(const c10::SymNode& node) const override;
+
+  /// Runs an action from a Python callback. If it throws, sets a Python error and returns false.
+  bool shield(const std::function<void()>& action);
+
+ private:
+  struct Code {
+    object code;
+    object bytecode;
+    std::string file;
+    bool is_torch;
+    bool is_import;
+  };
+
+  struct Activation {
+    Frame frame;
+    const Code* code;
+    Instruction::Action last = Instruction::Action::Harmless;
+    Swap swap;             // for the result of the last instruction
+    handle advancing;      // the iterator of the last instruction
+    bool on_tensors = false;  // the last instruction may have run a tensor op
+  };
+
+  static int trace(PyObject* unused, PyFrameObject* frame, int event, PyObject* argument);
+  void on_call(Frame frame);
+  void on_return(handle value);
+  void on_exception(handle error);
+  void on_instruction();
+  void finish_instruction(Activation& active);
+  void begin_instruction(Activation& active, const Instruction& instruction);
+  Swap load_global(Frame frame, handle name);
+  void compare_identity(Frame frame);
+  void test_membership(handle item, handle container);
+  void give_up(std::exception_ptr reason);
+  void close_generators();
+  const Code& code_of(PyCodeObject* code);
+
+  capture::Recorder* recorder_ = nullptr;
+  Outside* outside_ = nullptr;
+  std::vector<Activation> stack_;
+  std::unordered_map<PyCodeObject*, Code> codes_;
+  std::unordered_map<PyObject*, object> born_functions_;
+  std::vector<object> generators_;  // weak references
+  int ignored_frames_ = 0;
+  std::optional<capture::Recorder::Pause> pause_;  // while those frames run
+};
+
+/// Defined in compiled.cpp: the function that a compiled one wraps, or null for anything else.
+object unwrap_compiled(Outside& outside, handle callee);
+
+}  // namespace pliant::python

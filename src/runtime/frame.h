@@ -1,0 +1,46 @@
+#pragma once
+
+#include "runtime/torch.h"
+
+namespace pliant::runtime {
+
+/// The memory of one value. An input is borrowed, because copying a tensor that Python also holds
+/// takes the GIL.
+struct Slot {
+  at::Tensor owned;
+  const at::Tensor* borrowed = nullptr;
+  char* data = nullptr;
+
+  [[nodiscard]] const at::Tensor& tensor() const { return borrowed != nullptr ? *borrowed : owned; }
+
+  void own(at::Tensor tensor) {
+    data = address_of(tensor);
+    owned = std::move(tensor);
+    borrowed = nullptr;
+  }
+
+  void borrow(const at::Tensor& tensor) {
+    data = address_of(tensor);
+    borrowed = &tensor;
+  }
+
+ private:
+  // Kernels write only to buffers that the plan has just made.
+  static char* address_of(const at::Tensor& tensor) {
+    return static_cast<char*>(const_cast<void*>(tensor.unsafeGetTensorImpl()->data()));
+  }
+};
+
+/// The state of one run of a plan. A plan itself never changes, so any thread may run it.
+struct Frame {
+  c10::SmallVector<int64_t, 128> registers;
+  c10::SmallVector<Slot, 8> slots;
+  /// Called once, before the first step that is worth letting other threads run for.
+  std::function<void()> before_long_work;
+
+  void starting_long_work() {
+    if (before_long_work) std::exchange(before_long_work, nullptr)();
+  }
+};
+
+}  // namespace pliant::runtime

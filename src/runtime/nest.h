@@ -1,0 +1,99 @@
+// One stage of a kernel, with its sizes and addresses known: the loops around the machine code.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <forward_list>
+#include <mutex>
+
+#include "ir/graph.h"
+#include "jit/jit.h"
+
+namespace pliant::runtime {
+
+/// Adds up the time spent compiling for one function, whichever thread spends it.
+using CompileClock = std::shared_ptr<std::atomic<double>>;
+
+/// A body and the machine code made for it so far.
+class StageCode {
+ public:
+  struct Stream {
+    ir::DType dtype;
+    int64_t unit;  // the step between neighbouring elements: their size, or 1 for an index
+    std::optional<ir::PointOp> accumulates;
+    bool stores;
+  };
+
+  StageCode(kernel::Body body, CompileClock clock);
+
+  [[nodiscard]] const std::vector<Stream>& streams() const { return streams_; }
+  [[nodiscard]] int cost() const { return cost_; }
+
+  /// The code for these steps along the innermost loop, compiled now if it is new.
+  [[nodiscard]] kernel::Function select(const int64_t* steps) const;
+  /// For a single column, where the steps do not matter.
+  [[nodiscard]] kernel::Function any() const { return newest_.load(std::memory_order_acquire)->code->function; }
+
+ private:
+  struct Entry {
+    kernel::Variant variant;
+    std::shared_ptr<const jit::Code> code;
+    const Entry* older;
+  };
+
+  [[nodiscard]] kernel::Function find(kernel::Variant variant) const;
+  [[nodiscard]] kernel::Function compile(kernel::Variant variant) const;
+
+  kernel::Body body_;
+  std::vector<Stream> streams_;
+  int cost_;
+  CompileClock clock_;
+  mutable std::mutex mutex_;  // held to add an entry; finding one needs no lock
+  mutable std::forward_list<Entry> entries_;
+  mutable std::atomic<const Entry*> newest_ = nullptr;
+};
+
+using Pointers = std::array<char*, kernel::kMaxStreams>;
+using Steps = std::array<int64_t, kernel::kMaxStreams>;
+
+/// Work, in elements times cost, below which other threads cost more to wake than they save.
+constexpr int64_t kWorkForThreads = 1 << 17;
+
+/// Runs `task(0)` to `task(count - 1)` on torch's threads.
+void parallel_for(int64_t count, const std::function<void(int64_t)>& task);
+
+class Nest {
+ public:
+  /// `elements` is how many the whole launch covers.
+  Nest(const StageCode& code, const int64_t* scalars, int64_t elements);
+
+  /// Where the caller writes the steps of the next loop outwards, before `push`.
+  Steps& next_steps() { return steps_[rank_]; }
+  /// Adds that loop, merging it with the last one if every stream runs straight on.
+  void push(int64_t extent);
+  /// Ends the nest, and picks its machine code.
+  void seal();
+
+  /// Runs with the last loop that was pushed cut from `of` to `rows`.
+  void run(const Pointers& streams, int64_t rows = 1, int64_t of = 1) const;
+  void run_on_threads(const Pointers& streams, int threads) const;
+
+ private:
+  using Extents = std::array<int64_t, ir::kMaxRank + 2>;
+
+  void run(const Pointers& streams, const Extents& extents) const;
+  [[nodiscard]] bool reduces(size_t loop) const;
+  [[nodiscard]] int64_t span(size_t stream) const;
+
+  const StageCode* code_;
+  const int64_t* scalars_;
+  size_t width_;  // the number of streams
+  bool large_;
+  kernel::Function function_ = nullptr;
+  size_t rank_ = 0;
+  size_t outermost_ = 0;
+  Extents extents_;  // innermost first
+  std::array<Steps, ir::kMaxRank + 2> steps_;
+};
+
+}  // namespace pliant::runtime

@@ -1,0 +1,120 @@
+// A compiled graph: kernels, library calls and checks, in the order that they run.
+#pragma once
+
+#include "runtime/launch.h"
+#include "runtime/routine.h"
+#include "runtime/tensors.h"
+
+namespace pliant::runtime {
+
+struct CompileOptions {
+  bool verify = false;     // verify the graph after every pass
+  bool reference = false;  // make the plan of ATen calls alone
+  CompileClock clock = std::make_shared<std::atomic<double>>(0);
+};
+
+/// Why a plan did not serve a call. Nothing that the caller can see has changed.
+struct Miss {
+  enum class Cause : uint8_t {
+    Input,     // `input` is not of the kind that was captured
+    Check,     // `check` does not hold
+    Result,    // a library call's result is not of the kind that was captured
+    Overflow,  // a size does not fit 64 bits
+    Raised,    // a library call threw
+  };
+  Cause cause;
+  int input = -1;
+  Arrival::Fit fit = Arrival::Fit::WrongType;
+  const ir::Check* check = nullptr;
+  std::exception_ptr error;
+
+  /// Whether eager is expected to raise, so that capturing again would be of no use.
+  [[nodiscard]] bool is_error() const {
+    return cause == Cause::Raised || cause == Cause::Overflow || (check != nullptr && check->kind == ir::Check::Kind::Error);
+  }
+};
+
+class Plan {
+ public:
+  struct Interface {
+    std::vector<ir::Expr> given;    // symbols whose values the caller passes
+    std::vector<ir::Expr> reports;  // expressions whose values the caller reads afterwards
+    bool conforms = false;          // copy a tensor that has another layout, and do not miss
+  };
+
+  /// Runs the passes, and compiles the kernels.
+  Plan(ir::Graph graph, const Interface& interface, const CompileOptions& options);
+
+  /// Receives the inputs, which must outlive the frame, and tests the checks on their sizes.
+  [[nodiscard]] std::optional<Miss> enter(Frame& frame, std::span<const at::Tensor* const> inputs, at::IntArrayRef given) const;
+  [[nodiscard]] std::optional<Miss> run(Frame& frame) const;
+
+  /// The graph's outputs and then its saved values.
+  [[nodiscard]] at::Tensor output(const Frame& frame, size_t index) const { return materialize(outputs_[index], frame); }
+  [[nodiscard]] int64_t report(const Frame& frame, size_t index) const { return frame.registers[reports_[index]]; }
+
+  [[nodiscard]] const ir::Graph& graph() const { return graph_; }
+  [[nodiscard]] const std::string& listing() const { return listing_; }
+  [[nodiscard]] int kernels() const { return kernels_; }
+  [[nodiscard]] int library_calls() const { return library_calls_; }
+  [[nodiscard]] bool draws_random_numbers() const { return draws_random_numbers_; }
+
+ private:
+  friend class Planner;
+  using Registers = std::vector<shape::Register>;
+
+  /// A value as a tensor: a slot's own, or a view of it.
+  struct Operand {
+    int slot;
+    bool is_view;
+    Registers sizes, strides;
+    shape::Register offset;
+  };
+  struct Received {
+    int slot;
+    Arrival arrival;
+    int input = -1;
+  };
+  struct Call {
+    std::shared_ptr<const Routine> routine;
+    std::vector<Operand> operands;
+    Registers numbers;
+    std::vector<Received> results;
+  };
+  struct Read {
+    Operand operand;
+    shape::Register into;
+  };
+  struct Test {
+    shape::Register condition;
+    const ir::Check* check;
+  };
+  struct Step {
+    size_t evaluated;  // how much of the size program runs before it
+    std::variant<Test, Launch, Call, Read> work;
+    std::vector<int> dead;  // slots that no later step reads
+  };
+
+  [[nodiscard]] at::Tensor materialize(const Operand& operand, const Frame& frame) const;
+  [[nodiscard]] std::optional<Miss> run_steps(Frame& frame, std::span<const Step> steps, size_t evaluated) const;
+  [[nodiscard]] std::optional<Miss> call(const Step& step, Frame& frame) const;
+  [[nodiscard]] Arrival::Fit receive(const Received& into, const at::Tensor& tensor, Frame& frame) const;
+
+  ir::Graph graph_;
+  bool conforms_;
+  shape::Program sizes_;
+  Registers given_;
+  Registers reports_;
+  std::vector<Received> inputs_;
+  size_t evaluated_before_inputs_ = 0;
+  std::vector<Step> steps_;
+  size_t entry_steps_ = 0;
+  std::vector<Operand> outputs_;
+  size_t slots_ = 0;
+  std::string listing_;
+  int kernels_ = 0;
+  int library_calls_ = 0;
+  bool draws_random_numbers_ = false;
+};
+
+}  // namespace pliant::runtime

@@ -1,0 +1,139 @@
+// From a graph to a plan: the list of passes, and then the layout of steps, slots and registers.
+#include "ir/verifier.h"
+#include "passes/fuse.h"
+#include "passes/legalize.h"
+#include "passes/simplify.h"
+#include "runtime/plan.h"
+#include "runtime/reference.h"
+
+namespace pliant::runtime {
+namespace {
+
+ir::Graph optimize(ir::Graph graph, const CompileOptions& options) {
+  const auto run = [&](const char* name, const std::function<ir::Graph(const ir::Graph&)>& pass) {
+    graph = pass(graph);
+    try {
+      if (options.verify) ir::verify(graph);
+    } catch (const std::logic_error& error) {
+      throw std::logic_error(std::string("after ") + name + ": " + error.what());
+    }
+  };
+  run("capture", std::identity());
+  run("simplify", passes::simplify);
+  // After simplify, which may merge two outputs, or find that a reshape needs no copy.
+  run("insert-copies", passes::insert_copies);
+  if (options.reference) run("lower-to-aten", lower_to_aten);
+  return graph;
+}
+
+}  // namespace
+
+class Planner {
+ public:
+  Planner(Plan& plan, const CompileOptions& options)
+      : plan_(plan), graph_(plan.graph_), sizes_(plan.sizes_), options_(options), places_(place_all(graph_)) {
+    for (const ir::Check& check : graph_.checks) untested_.push_back(&check);
+  }
+
+  void build(const Plan::Interface& interface) {
+    for (const ir::Expr symbol : interface.given) plan_.given_.push_back(sizes_.bind(symbol));
+    for (const ir::Node& node : graph_.nodes) {
+      if (const auto* input = node.as<ir::Input>()) plan_.inputs_.push_back(receive(node.results[0], input->index));
+    }
+    plan_.evaluated_before_inputs_ = sizes_.size();
+    test_what_is_known();
+    plan_.entry_steps_ = plan_.steps_.size();
+
+    const passes::Schedule schedule = passes::fuse(graph_);
+    plan_.listing_ = to_string(schedule, graph_);
+    for (const auto& step : schedule) std::visit([&](const auto& work) { add(work); }, step);
+    if (!untested_.empty()) throw std::logic_error("a check mentions a size that is never known");
+
+    for (const auto* list : {&graph_.outputs, &graph_.saved}) {
+      for (const ir::ValueId id : *list) plan_.outputs_.push_back(operand(id));
+    }
+    for (const ir::Expr e : interface.reports) plan_.reports_.push_back(sizes_.add(e));
+    plan_.slots_ = last_use_.size();
+    for (size_t slot = 0; slot < last_use_.size(); ++slot) {
+      if (last_use_[slot] < plan_.steps_.size()) plan_.steps_[last_use_[slot]].dead.push_back(static_cast<int>(slot));
+    }
+  }
+
+ private:
+  /// The slot of a buffer, which the step being built uses.
+  int slot_of(ir::ValueId buffer) {
+    const int slot = slots_.try_emplace(buffer, slots_.size()).first->second;
+    last_use_.resize(slots_.size());
+    last_use_[slot] = plan_.steps_.size();
+    return slot;
+  }
+
+  Plan::Operand operand(ir::ValueId id) {
+    const auto& [root, layout] = places_[id];
+    if (root == id) return {.slot = slot_of(root), .is_view = false};
+    return {slot_of(root), true, sizes_.add(graph_[id].sizes), sizes_.add(layout.strides), sizes_.add(layout.offset)};
+  }
+
+  Plan::Received receive(ir::ValueId id, int input = -1) { return {slot_of(id), Arrival(graph_[id], sizes_), input}; }
+
+  template <class Work>
+  void append(Work work) {
+    plan_.steps_.push_back({sizes_.size(), std::move(work)});
+  }
+
+  void test_what_is_known() {
+    std::erase_if(untested_, [&](const ir::Check* check) {
+      if (!sizes_.can_evaluate(check->condition)) return false;
+      append(Plan::Test{sizes_.add(check->condition), check});
+      return true;
+    });
+  }
+
+  void add(const passes::Kernel& kernel) {
+    if (kernel.stages.empty()) return;
+    ++plan_.kernels_;
+    append(Launch(kernel, graph_, sizes_, [&](ir::ValueId id) { return slot_of(id); }, options_.clock));
+  }
+
+  void add(const passes::Unfused& unfused) {
+    const ir::Node& node = graph_.nodes[unfused.node];
+    if (node.is<ir::Input>()) return;
+    if (const auto* bind = node.as<ir::Bind>()) {
+      append(Plan::Read{operand(node.operands[0]), sizes_.bind(bind->symbol)});
+    } else {
+      add_call(node);
+    }
+    if (!node.is<ir::Matmul>()) test_what_is_known();
+  }
+
+  void add_call(const ir::Node& node) {
+    Plan::Call call{.routine = matmul_routine()};
+    if (const auto* library = node.as<ir::Library>()) {
+      call.routine = std::static_pointer_cast<const Routine>(library->callee);
+      call.numbers = sizes_.add(library->numbers);
+    } else {
+      plan_.graph_.values[node.results[0]].declared = graph_[node.results[0]].sizes;
+    }
+    for (const ir::ValueId id : node.operands) call.operands.push_back(operand(id));
+    for (const ir::ValueId id : node.results) call.results.push_back(receive(id));
+    ++plan_.library_calls_;
+    plan_.draws_random_numbers_ |= call.routine->draws_random_numbers();
+    append(std::move(call));
+  }
+
+  Plan& plan_;
+  const ir::Graph& graph_;
+  shape::Program& sizes_;
+  const CompileOptions& options_;
+  std::vector<ir::Placement> places_;
+  std::vector<const ir::Check*> untested_;
+  std::unordered_map<ir::ValueId, int> slots_;
+  std::vector<size_t> last_use_;  // by slot
+};
+
+Plan::Plan(ir::Graph graph, const Interface& interface, const CompileOptions& options)
+    : graph_(optimize(std::move(graph), options)), conforms_(interface.conforms) {
+  Planner(*this, options).build(interface);
+}
+
+}  // namespace pliant::runtime

@@ -1,0 +1,15 @@
+// Memory for the tensors that plans make.
+#pragma once
+
+#include "runtime/torch.h"
+
+namespace pliant::runtime {
+
+/// Keeps large blocks when they are freed, because the page faults of a fresh block cost more than
+/// most kernels. It keeps at most twice what was ever in use at once, and at most 512 MiB.
+c10::Allocator& pool();
+
+/// Returns the kept blocks to the system.
+void empty_pool();
+
+}  // namespace pliant::runtime

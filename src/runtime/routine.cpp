@@ -1,0 +1,112 @@
+#include "runtime/routine.h"
+
+#include "ir/printer.h"
+#include "runtime/tensors.h"
+
+namespace pliant::runtime {
+namespace {
+
+using Kind = Argument::Kind;
+
+c10::IValue fill(const Argument& argument, const Tensors& operands, at::IntArrayRef numbers) {
+  const auto list = [&]<class T>(c10::List<T> items) {
+    items.reserve(argument.items.size());
+    for (const Argument& item : argument.items) items.push_back(fill(item, operands, numbers).to<T>());
+    return c10::IValue(std::move(items));
+  };
+  switch (argument.kind) {
+    case Kind::Constant: break;
+    case Kind::Tensor: return operands[argument.index];
+    case Kind::Number: return to_scalar(argument.type, numbers[argument.index]);
+    case Kind::WrappedNumber: return wrap_number(to_scalar(argument.type, numbers[argument.index]));
+    case Kind::Ints: return list(c10::List<int64_t>());
+    case Kind::Tensors: return list(c10::List<at::Tensor>());
+    case Kind::OptionalTensors: return list(c10::List<std::optional<at::Tensor>>());
+    case Kind::Scalars: return list(c10::List<at::Scalar>());
+  }
+  return argument.constant;
+}
+
+std::string text(const Argument& argument, std::span<const std::string> tensors, std::span<const std::string> numbers) {
+  if (argument.kind == Kind::Tensor) return tensors[argument.index];
+  if (argument.kind == Kind::Number || argument.kind == Kind::WrappedNumber) return numbers[argument.index];
+  if (argument.kind == Kind::Constant) return argument.constant.isTensor() ? "None" : c10::str(argument.constant);
+  std::vector<std::string> items;
+  items.reserve(argument.items.size());
+  for (const Argument& item : argument.items) items.push_back(text(item, tensors, numbers));
+  return "[" + ir::join(items) + "]";
+}
+
+/// A tensor that is safe to write. It keeps its strides, on which a random fill's order depends.
+at::Tensor writable(const at::Tensor& tensor) {
+  if (tensor.use_count() == 1 && tensor.storage().use_count() == 1) return tensor;
+  return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).copy_(tensor);
+}
+
+Tensors matmul(Tensors& operands, at::IntArrayRef /*numbers*/) {
+  const at::Tensor& a = operands[0];
+  const at::Tensor& b = operands[1];
+  Dims sizes(a.sizes());
+  sizes.back() = b.size(-1);
+  at::Tensor result = allocate(sizes, ir::contiguous_order(sizes.size()), a.scalar_type());
+  if (result.numel() == 0) return {result};
+  // The leading dimensions fold into the rows, or into one batch.
+  const int64_t kept = b.dim() - 1 > 1 ? 2 : 1;
+  const auto folded = [&](const at::Tensor& x) {
+    if (x.dim() == kept + 1) return x;
+    Dims shape(x.sizes().slice(x.dim() - kept));
+    shape.insert(shape.begin(), c10::multiply_integers(x.sizes().slice(0, x.dim() - kept)));
+    return x.reshape(shape);
+  };
+  at::Tensor out = folded(result);
+  kept == 1 ? at::mm_out(out, folded(a), b) : at::bmm_out(out, folded(a), folded(b));
+  return {result};
+}
+
+}  // namespace
+
+std::string FunctionCall::print(std::span<const std::string> tensors, std::span<const std::string> numbers) const {
+  return name_ + "(" + ir::join(tensors) + (tensors.empty() || numbers.empty() ? "" : ", ") + ir::join(numbers) + ")";
+}
+
+void for_each_tensor(const c10::IValue& value, const std::function<void(const at::Tensor&)>& visit) {
+  if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
+  if (!value.isList()) return;
+  for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
+}
+
+torch::jit::Stack OperatorCall::arguments(const Tensors& operands, at::IntArrayRef numbers) const {
+  torch::jit::Stack stack;
+  stack.reserve(arguments_.size());
+  for (const Argument& argument : arguments_) stack.push_back(fill(argument, operands, numbers));
+  return stack;
+}
+
+Tensors OperatorCall::run(Tensors operands, at::IntArrayRef numbers) const {
+  Tensors results;
+  for (const size_t i : written_) results.push_back(operands[i] = writable(operands[i]));
+  torch::jit::Stack stack = arguments(operands, numbers);
+  op_.callBoxed(stack);
+  for (size_t i = 0; i < stack.size(); ++i) {
+    const c10::AliasInfo* alias = op_.schema().returns()[i].alias_info();
+    if (alias == nullptr || !alias->isWrite()) for_each_tensor(stack[i], [&](const at::Tensor& x) { results.push_back(x); });
+  }
+  return results;
+}
+
+bool OperatorCall::draws_random_numbers() const {
+  // Nothing says whether an operator from outside ATen draws any.
+  return op_.hasTag(at::Tag::nondeterministic_seeded) || !op_.schema().name().starts_with("aten::");
+}
+
+std::string OperatorCall::print(std::span<const std::string> tensors, std::span<const std::string> numbers) const {
+  const std::string list = text({.kind = Kind::Tensors, .items = arguments_}, tensors, numbers);
+  return c10::str(op_.operator_name(), "(", list.substr(1, list.size() - 2), ")");
+}
+
+std::shared_ptr<const Routine> matmul_routine() {
+  static const auto routine = std::make_shared<FunctionCall>("matmul", matmul);
+  return routine;
+}
+
+}  // namespace pliant::runtime

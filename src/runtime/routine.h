@@ -1,0 +1,68 @@
+// The things that a library call can run.
+#pragma once
+
+#include "ir/graph.h"
+#include "runtime/torch.h"
+
+namespace pliant::runtime {
+
+using Tensors = std::vector<at::Tensor>;
+
+class Routine : public ir::Callee {
+ public:
+  /// Never changes an operand that something else holds. Called below autograd.
+  [[nodiscard]] virtual Tensors run(Tensors operands, at::IntArrayRef numbers) const = 0;
+  [[nodiscard]] virtual bool draws_random_numbers() const { return false; }
+};
+
+/// A routine written as a C++ function.
+class FunctionCall final : public Routine {
+ public:
+  using Function = std::function<Tensors(Tensors&, at::IntArrayRef)>;
+  FunctionCall(std::string name, Function function) : name_(std::move(name)), function_(std::move(function)) {}
+
+  [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override { return function_(operands, numbers); }
+  [[nodiscard]] std::string print(std::span<const std::string> tensors, std::span<const std::string> numbers) const override;
+
+ private:
+  std::string name_;
+  Function function_;
+};
+
+/// An argument of an operator, with holes for the node's tensors and numbers.
+struct Argument {
+  enum class Kind : uint8_t { Constant, Tensor, Number, WrappedNumber, Ints, Tensors, OptionalTensors, Scalars };
+  Kind kind = Kind::Constant;
+  c10::IValue constant;
+  size_t index = 0;
+  shape::Type type = shape::Type::Int;
+  std::vector<Argument> items;
+};
+
+/// An operator of the dispatcher. Its results are the new contents of the operands that it writes,
+/// and then the tensors that it returns besides.
+class OperatorCall final : public Routine {
+ public:
+  OperatorCall(c10::OperatorHandle op, std::vector<Argument> arguments, std::vector<size_t> written)
+      : op_(std::move(op)), arguments_(std::move(arguments)), written_(std::move(written)) {}
+
+  [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override;
+  [[nodiscard]] bool draws_random_numbers() const override;
+  [[nodiscard]] std::string print(std::span<const std::string> tensors, std::span<const std::string> numbers) const override;
+
+  /// The operator's arguments, with the holes filled.
+  [[nodiscard]] torch::jit::Stack arguments(const Tensors& operands, at::IntArrayRef numbers) const;
+
+ private:
+  c10::OperatorHandle op_;
+  std::vector<Argument> arguments_;
+  std::vector<size_t> written_;  // positions among the operands
+};
+
+/// Calls `visit` on each defined tensor in a value, which may be a list.
+void for_each_tensor(const c10::IValue& value, const std::function<void(const at::Tensor&)>& visit);
+
+/// A routine for a Matmul node.
+std::shared_ptr<const Routine> matmul_routine();
+
+}  // namespace pliant::runtime

@@ -1,0 +1,164 @@
+#include "runtime/tensors.h"
+
+#include "runtime/pool.h"
+
+namespace pliant::runtime {
+namespace {
+
+using ir::Spacing;
+
+constexpr std::array kTorchTypes = {at::kBool, at::kByte, at::kChar,     at::kShort, at::kInt,
+                                    at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
+
+/// Follows the strides from the innermost dimension outwards.
+struct StrideWalk {
+  int64_t inner = 1;
+  int64_t end = 1;
+
+  [[nodiscard]] std::pair<Spacing, int64_t> spacing_of(int64_t stride) const {
+    if (stride == end) return {Spacing::Packed, 0};
+    if (stride == 0) return {Spacing::Repeated, 0};
+    return stride > end ? std::pair(Spacing::Gapped, stride - end) : std::pair(Spacing::Overlapping, stride - inner);
+  }
+
+  void pass(int64_t stride, int64_t size) {
+    if (stride != 0) *this = {stride, stride * size};
+  }
+};
+
+}  // namespace
+
+std::optional<ir::DType> from_torch(at::ScalarType type) {
+  const auto* it = std::ranges::find(kTorchTypes, type);
+  if (it == kTorchTypes.end()) return std::nullopt;
+  return static_cast<ir::DType>(it - kTorchTypes.begin());
+}
+
+at::ScalarType to_torch(ir::DType dtype) { return kTorchTypes[static_cast<size_t>(dtype)]; }
+
+at::Scalar to_scalar(shape::Type type, int64_t bits) {
+  if (type == shape::Type::Float) return std::bit_cast<double>(bits);
+  return type == shape::Type::Bool ? at::Scalar(bits != 0) : at::Scalar(bits);
+}
+
+at::Tensor wrap_number(const at::Scalar& number) {
+  at::Tensor wrapped = c10::scalar_to_tensor(number);
+  wrapped.unsafeGetTensorImpl()->set_wrapped_number(true);
+  return wrapped;
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  using c10::DispatchKey;
+  static const c10::DispatchKeySet usual({DispatchKey::CPU, DispatchKey::ADInplaceOrView, DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
+  return (tensor.key_set() | usual) == usual && tensor.has_storage();
+}
+
+at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type) {
+  Dims strides(sizes.size());
+  int64_t stride = 1;
+  auto bytes = static_cast<int64_t>(c10::elementSize(type));
+  for (size_t i = sizes.size(); i-- > 0;) {
+    const int64_t size = sizes[order[i]];
+    strides[order[i]] = stride;
+    TORCH_CHECK(size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes) &&
+                    !__builtin_mul_overflow(stride, std::max<int64_t>(size, 1), &stride),
+                "Storage size calculation overflowed with sizes=", sizes);
+  }
+  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes, &pool(), true);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(std::move(storage)), c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                               c10::scalarTypeToTypeMeta(type));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+at::Tensor alias_of(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t storage_offset) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage()), base.key_set(), base.dtype());
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl.set_sizes_and_strides(sizes, strides, storage_offset);
+  if (!base.is_inference()) impl.set_version_counter(base.unsafeGetTensorImpl()->version_counter());
+  return tensor;
+}
+
+at::Tensor alias_of(const at::Tensor& base) { return alias_of(base, base.sizes(), base.strides(), base.storage_offset()); }
+
+bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
+  if (a.numel() == 0 || b.numel() == 0) return false;
+  const auto span = [](const at::Tensor& tensor) {
+    int64_t last = 0;
+    for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+    const auto begin = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+    return std::pair(begin, begin + (last + 1) * tensor.element_size());
+  };
+  const auto [a_begin, a_end] = span(a);
+  const auto [b_begin, b_end] = span(b);
+  return a_begin < b_end && b_begin < a_end;
+}
+
+ir::Packing classify(const at::Tensor& tensor) {
+  const auto rank = static_cast<size_t>(tensor.dim());
+  ir::Packing packing{ir::contiguous_order(rank)};
+  if (tensor.is_contiguous()) return packing;
+
+  // Only a dimension that moves through memory has a place in it. The others keep their positions.
+  ir::Order moving = packing.order;
+  std::erase_if(moving, [&](int d) { return tensor.size(d) == 1 || tensor.stride(d) == 0; });
+  ir::Order sorted = moving;
+  std::ranges::sort(sorted, {}, [&](int d) { return std::pair(-tensor.stride(d), d); });
+  for (size_t i = 0; i < moving.size(); ++i) packing.order[moving[i]] = sorted[i];
+
+  packing.spacing.assign(rank, Spacing::Packed);
+  packing.gaps.resize(rank);
+  StrideWalk walk;
+  for (size_t i = rank; i-- > 0;) {
+    const int d = packing.order[i];
+    const int64_t stride = tensor.size(d) == 1 ? walk.end : tensor.stride(d);
+    std::tie(packing.spacing[d], packing.gaps[d]) = walk.spacing_of(stride);
+    walk.pass(stride, tensor.size(d));
+  }
+  if (std::ranges::count(packing.spacing, Spacing::Packed) == tensor.dim()) return {packing.order};
+  return packing;
+}
+
+Arrival::Arrival(const ir::Value& value, shape::Program& program)
+    : type_(to_torch(value.dtype)),
+      packing_(value.packing),
+      contiguous_(packing_.is_dense() && packing_.order == ir::contiguous_order(value.sizes.size())) {
+  const auto number = [&](ir::Expr e) {
+    const bool binds = e.kind() == shape::Kind::Symbol && !program.is_bound(e);
+    return Number{binds ? program.bind(e) : program.add(e), binds};
+  };
+  std::ranges::transform(value.declared, std::back_inserter(sizes_), number);
+  std::ranges::transform(packing_.gaps, std::back_inserter(gaps_), number);
+}
+
+Arrival::Fit Arrival::receive(const at::Tensor& tensor, int64_t* registers) const {
+  if (!tensor.defined() || tensor.scalar_type() != type_) return Fit::WrongType;
+  const at::IntArrayRef sizes = tensor.sizes();
+  if (sizes.size() != sizes_.size()) return Fit::WrongType;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (!sizes_[d].accept(sizes[d], registers)) return Fit::WrongSize;
+  }
+  return (contiguous_ ? tensor.is_contiguous() : has_layout(tensor, registers)) ? Fit::Yes : Fit::WrongLayout;
+}
+
+bool Arrival::has_layout(const at::Tensor& tensor, int64_t* registers) const {
+  if (tensor.numel() == 0) return packing_.is_dense();
+  StrideWalk walk;
+  for (size_t i = sizes_.size(); i-- > 0;) {
+    const int d = packing_.order[i];
+    const Spacing expected = packing_.is_dense() ? Spacing::Packed : packing_.spacing[d];
+    if (tensor.size(d) == 1 && (expected == Spacing::Packed || expected == Spacing::Repeated)) continue;
+    const auto [spacing, gap] = walk.spacing_of(tensor.stride(d));
+    if (spacing != expected || gap < 0) return false;
+    if (!packing_.is_dense() && !gaps_[d].accept(gap, registers)) return false;
+    walk.pass(tensor.stride(d), tensor.size(d));
+  }
+  return true;
+}
+
+at::Tensor Arrival::conform(const at::Tensor& tensor) const {
+  const BelowAutograd below;
+  return allocate(tensor.sizes(), packing_.order, type_).copy_(tensor);
+}
+
+}  // namespace pliant::runtime

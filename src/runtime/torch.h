@@ -1,0 +1,18 @@
+// Every libtorch header that the runtime and capture use. It is precompiled.
+#pragma once
+
+// IWYU pragma: begin_exports
+#include <ATen/ATen.h>
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Parallel.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/native/TypeProperties.h>
+#include <c10/core/SymNodeImpl.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/stable/c/shim.h>
+#include <torch/library.h>
+// IWYU pragma: end_exports

@@ -1,0 +1,47 @@
+// What a capture hands to the runtime.
+#pragma once
+
+#include "passes/partition.h"
+#include "runtime/torch.h"
+
+namespace pliant::runtime {
+
+/// How to make a tensor that the caller gets to see.
+struct Handout {
+  enum class Kind : uint8_t {
+    Input,         // the caller's own tensor
+    Output,        // an output of the plan
+    AliasOfInput,  // these two share memory with it, and are strangers to it in autograd
+    AliasOfOutput,
+    View,  // an autograd view of an earlier handout
+  };
+  Kind kind;
+  size_t index;
+  // For an alias or a view. The offset counts from the start of the input or output behind it.
+  ir::Sizes sizes;
+  ir::Affine layout;
+  bool differentiable = false;  // a view: it has a grad_fn. Otherwise: it receives a tangent.
+};
+
+/// What a tensor input must be, besides what its value in the graph says.
+struct InputKind {
+  c10::DispatchKeySet keys;
+  bool requires_grad;
+};
+
+struct Trace {
+  passes::JointGraph joint;
+  std::string canonical_text;  // of the forward
+  std::vector<InputKind> inputs;
+  std::vector<ir::Expr> number_inputs;
+  std::vector<Handout> handouts;
+  std::vector<ir::Expr> number_results;
+  struct Store {
+    size_t input, output;
+    bool bumps_version;
+  };
+  std::vector<Store> stores;           // new contents for inputs
+  std::vector<size_t> gradient_inputs; // the input that each of the joint graph's gradients is for
+};
+
+}  // namespace pliant::runtime

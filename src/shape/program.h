@@ -1,0 +1,52 @@
+// Straight-line code that evaluates expressions at run time. Each term is computed once, and no
+// cost depends on the values, so a new size is as cheap as a repeated one.
+#pragma once
+
+#include <unordered_map>
+
+#include "shape/arithmetic.h"
+
+namespace pliant::shape {
+
+using Register = int32_t;
+
+class Program {
+ public:
+  /// The register that the caller fills with this symbol's value.
+  Register bind(Expr symbol);
+  [[nodiscard]] bool is_bound(Expr symbol) const { return registers_.contains(symbol); }
+  [[nodiscard]] bool can_evaluate(Expr e) const;
+
+  /// Appends whatever computes `e`. Throws std::logic_error if one of its symbols is not bound.
+  Register add(Expr e);
+  std::vector<Register> add(std::span<const Expr> list);
+
+  /// The number of instructions so far: a position to run up to.
+  [[nodiscard]] size_t size() const { return code_.size(); }
+  /// The registers before a run, with the constants in place.
+  [[nodiscard]] const std::vector<int64_t>& initial() const { return initial_; }
+
+  /// Runs the instructions in [begin, end). Returns false if a result does not fit 64 bits.
+  [[nodiscard]] bool run(int64_t* r, size_t begin, size_t end) const {
+    for (size_t i = begin; i < end; ++i) {
+      const Instruction& step = code_[i];
+      if (!compute(step.kind, r[step.a], r[step.b], r[step.c], r[step.out])) return false;
+    }
+    return true;
+  }
+
+ private:
+  struct Instruction {
+    Kind kind;
+    Register out, a, b, c;
+  };
+
+  Register fresh(int64_t value);
+  Register emit(Kind kind, Register a, Register b, Register c);
+
+  std::vector<Instruction> code_;
+  std::vector<int64_t> initial_;
+  std::unordered_map<Expr, Register> registers_;
+};
+
+}  // namespace pliant::shape
