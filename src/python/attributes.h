@@ -23,9 +23,11 @@ void before_attribute_write(Outside& outside, handle owner, handle name, bool de
 Swap before_item_read(Outside& outside, handle container, handle key);
 void before_item_write(Outside& outside, handle container, handle key, bool deletes);
 
+inline bool is_simple_key(handle key) { return PyType_Check(key.ptr()) || (is_constant(key) && !PySlice_Check(key.ptr())); }
+
 /// Whether one key of this dict can be guarded without the others.
 inline bool is_simple_lookup(handle dict, handle key) {
-  return (PyDict_CheckExact(dict.ptr()) || PyODict_CheckExact(dict.ptr())) && (PyType_Check(key.ptr()) || (is_constant(key) && !PySlice_Check(key.ptr())));
+  return (PyDict_CheckExact(dict.ptr()) || PyODict_CheckExact(dict.ptr())) && is_simple_key(key);
 }
 
 }  // namespace pliant::python

@@ -101,8 +101,9 @@ object merge(NativeCall& call) {
 }
 
 object keyed(NativeCall& call) {
-  if ((call.name == "get" || call.name == "__contains__" || call.name == "__getitem__") && is_simple_lookup(call[0], call[1])) {
-    const Swap swap = before_item_read(call.outside, call[0], call[1]);
+  // Unlike `__getitem__`, these two never call a subclass's `__missing__`.
+  if ((call.name == "get" || call.name == "__contains__") && PyDict_Check(call[0].ptr()) && is_simple_key(call[1])) {
+    const Swap swap{borrow(get_item(call[0], call[1])), call.outside.item(call[0], call[1])};
     return call.name == "__contains__" ? call.run() : swap.apply(call.run());
   }
   call.outside.open(call[0]);
@@ -170,7 +171,8 @@ void add_containers(Models& models) {
     if (PyUnicode_Check(call[0].ptr()) && std::regex_search(call[0].cast<std::string>(), reaches_inside)) refuse(call);
     return all(call);
   });
-  add(models, "class", {"list", "tuple", "enumerate", "zip", "reversed", "itertools.chain", "itertools.islice", "itertools.product", "itertools.zip_longest",
+  add(models, "mappingproxy", {"keys", "values", "items", "get", "copy"}, all);
+  add(models, "class", {"mappingproxy", "list", "tuple", "enumerate", "zip", "reversed", "itertools.chain", "itertools.islice", "itertools.product", "itertools.zip_longest",
                         "itertools.pairwise", "itertools.combinations", "itertools.permutations", "itertools.cycle"}, top);
   add(models, "class", {"dict", "collections.OrderedDict"}, merge);
   add(models, "class", {"set", "frozenset", "str", "bytes", "range", "complex", "itertools.count", "operator.itemgetter"}, all);
@@ -209,6 +211,7 @@ void add_builtin_models(Models& models) {
   models["builtins.len"] = length;
   models["builtins.id"] = identity;
   models["builtins.vars"] = variables;
+  models["sys.getrecursionlimit"] = [](NativeCall& call) { return call.outside.query(call.callee, call.operands); };
   models["builtins.next"] = on_receiver;
   models["builtins.iter"] = [](NativeCall& call) { return with_callback(call, call.size() == 2 ? std::optional<size_t>(0) : std::nullopt, Depth::Top); };
   models["builtins.sorted"] = calling(std::nullopt, Depth::All);

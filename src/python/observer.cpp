@@ -124,9 +124,6 @@ void Observer::on_call(Frame frame) {
   frame.trace_instructions(true);
   stack_.push_back({frame, &code});
   if (failure) return;
-  if (const handle generator = frame.generator(); generator && (generators_.empty() || PyWeakref_GET_OBJECT(generators_.back().ptr()) != generator.ptr())) {
-    generators_.push_back(steal(PyWeakref_NewRef(generator.ptr(), nullptr)));
-  }
   if (!born_functions_.contains(frame.function().ptr())) outside_->enter(frame.function());
 }
 
@@ -140,6 +137,10 @@ void Observer::on_return(handle value) {
   if (stack_.empty()) return;  // a generator that had not started is being closed
   const Frame frame = stack_.back().frame;
   stack_.pop_back();
+  if (value && frame.generator()) {
+    object reference = steal(PyWeakref_NewRef(frame.generator().ptr(), nullptr));
+    if (generators_.empty() || !generators_.back().is(reference)) generators_.push_back(std::move(reference));
+  }
   if (!value || failure || !frame.returns_to_c()) return;
   // What a generator yields to `sum` or `dict`, or a method returns to `list` or `**`, C looks into.
   const bool to_loop = !stack_.empty() && stack_.back().advancing.is(frame.generator());

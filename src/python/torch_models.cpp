@@ -24,14 +24,6 @@ object run_operator(NativeCall& call) {
   return run_op(call);
 }
 
-object torch_function(NativeCall& call) {
-  static const handle functions = import_name("torch._C", "_VariableFunctions");
-  const object known = py::getattr(functions, call.name.c_str(), py::none());
-  const auto definition = [](handle function) { return reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_ml; };
-  if (!PyCFunction_Check(known.ptr()) || definition(known) != definition(call.callee)) refuse(call);
-  return run_op(call);
-}
-
 const Traced& traced_receiver(NativeCall& call) {
   const Traced* traced = is_tensor(call[0]) ? Traced::of(THPVariable_Unpack(call[0].ptr())) : nullptr;
   if (traced == nullptr) refuse(call);
@@ -80,10 +72,8 @@ void add_torch_models(Models& models) {
   };
   const Model refused = [](NativeCall& call) -> object { refuse(call); };
 
-  // The functions in the `torch` namespace are static methods, which do not know their owner.
-  models[".*"] = torch_function;
-  add("", {"from_numpy", "frombuffer", "_from_blob", "asarray"}, refused);
-  for (const char* owner : {"torch._C.TensorBase", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}) {
+  add("torch._C._VariableFunctionsClass", {"from_numpy", "frombuffer", "_from_blob", "asarray"}, refused);
+  for (const char* owner : {"torch._C._VariableFunctionsClass", "torch._C.TensorBase", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}) {
     models[std::string(owner) + ".*"] = run_op;
   }
   models["torch.ops.call"] = run_operator;
