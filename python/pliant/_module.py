@@ -21,6 +21,25 @@ class CompiledModule:
     _pliant_function: Callable[..., Any]
     _pliant_rebuild: Callable[[nn.Module], nn.Module]
 
+    def __init_subclass__(cls) -> None:
+        """The module's class is not told of a subclass that is no new kind of model."""
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        """``type(self)(...)``, as in a slice of a ``Sequential``, makes an ordinary module."""
+        return cls.__bases__[1](*args, **kwargs)
+
+    # A parametrization works by replacing the module's class.
+    @property
+    def __class__(self) -> type:
+        return type(self._pliant_original)
+
+    @__class__.setter
+    def __class__(self, value: type) -> None:
+        self._pliant_original.__class__ = value
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._pliant_original, name)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._pliant_function(*args, **kwargs)
 

@@ -16,19 +16,23 @@ Val Val::to(DType dtype) const {
   return builder->copy(*this, dtype, builder->order(*this));
 }
 
-Val Builder::add(ir::Op op, const std::vector<Val>& operands, DType dtype, Sizes sizes, ir::Order order) {
+Val Builder::add(ir::Op op, const std::vector<Val>& operands, DType dtype, Sizes sizes,
+                 ir::Order order) {
   if (order.empty()) order = ir::contiguous_order(sizes.size());
   return add_external(std::move(op), operands, {{dtype, std::move(sizes), {std::move(order)}}})[0];
 }
 
-std::vector<Val> Builder::add_external(ir::Op op, const std::vector<Val>& operands, std::vector<ir::Value> results) {
+std::vector<Val> Builder::add_external(ir::Op op, const std::vector<Val>& operands,
+                                       std::vector<ir::Value> results) {
   ir::Node node{.op = std::move(op), .where = where_()};
   for (const Val operand : operands) node.operands.push_back(operand.id);
   std::vector<Val> added;
   for (ir::Value& value : results) {
-    if (value.sizes.size() > ir::kMaxRank) throw Refusal("a tensor has more than " + std::to_string(ir::kMaxRank) + " dimensions");
+    if (value.sizes.size() > ir::kMaxRank)
+      throw Refusal("a tensor has more than " + std::to_string(ir::kMaxRank) + " dimensions");
     const ir::ValueId id = graph_.add_value(std::move(value));
-    const auto placed = place(graph_, node, id, {.layout = operands.empty() ? ir::Affine() : layout(operands[0])});
+    const auto placed =
+        place(graph_, node, id, {.layout = operands.empty() ? ir::Affine() : layout(operands[0])});
     layouts_.push_back(placed ? placed->layout : layout_of(graph_[id].packing, graph_[id].sizes));
     node.results.push_back(id);
     added.push_back({this, id});
@@ -55,15 +59,19 @@ Val Builder::map(PointOp op, std::vector<Val> operands) {
     operand = expand(operand, sizes);
     strides.push_back(layout(operand).strides);
   }
-  const DType dtype = info(op).signature == ir::Signature::Compare ? DType::Bool : operands.back().dtype();
+  const DType dtype =
+      info(op).signature == ir::Signature::Compare ? DType::Bool : operands.back().dtype();
   return add(ir::Map{op}, operands, dtype, sizes, ir::pointwise_order(sizes, strides));
 }
 
 Val Builder::copy(Val x, DType dtype, ir::Order order) {
-  return add(ir::Map{dtype == x.dtype() ? PointOp::Copy : PointOp::Cast}, {x}, dtype, x.sizes(), std::move(order));
+  return add(ir::Map{dtype == x.dtype() ? PointOp::Copy : PointOp::Cast}, {x}, dtype, x.sizes(),
+             std::move(order));
 }
 
-Val Builder::view(Val x, IndexMap map, Sizes sizes) { return add(ir::View{std::move(map)}, {x}, x.dtype(), std::move(sizes)); }
+Val Builder::view(Val x, IndexMap map, Sizes sizes) {
+  return add(ir::View{std::move(map)}, {x}, x.dtype(), std::move(sizes));
+}
 
 Val Builder::reshape(Val x, Sizes sizes) {
   if (auto map = ir::split_map(x.sizes(), sizes)) return view(x, std::move(*map), std::move(sizes));
@@ -106,29 +114,42 @@ Val Builder::sum_to(Val x, const Sizes& sizes) {
   }
   IndexMap map{cut.size(), std::vector(from.size(), ir::Affine::zero(cut.size()))};
   for (size_t i = 0; i < cut.size(); ++i) map.dims[source[i]].strides[i] = 1;
-  return reshape(reduce(PointOp::Add, view(x, std::move(map), cut), summed), facts_.simplify(sizes)).to(x.dtype());
+  return reshape(reduce(PointOp::Add, view(x, std::move(map), cut), summed), facts_.simplify(sizes))
+      .to(x.dtype());
 }
 
 Val Builder::write(Val base, Val target, Val value) {
-  return add(ir::Write{}, {base, target, value}, base.dtype(), base.sizes(), graph_[base.id].packing.order);
+  return add(ir::Write{}, {base, target, value}, base.dtype(), base.sizes(),
+             graph_[base.id].packing.order);
 }
 
 Expr Builder::read_number(Val x, int64_t hint, const std::string& name) {
+  // An integer that was only just put in a tensor need not be read back.
+  for (size_t n = graph_.nodes.size(); x.dtype() == DType::I64 && n-- > 0;) {
+    if (std::ranges::count(graph_.nodes[n].results, x.id) == 0) continue;
+    const auto* fill = graph_.nodes[n].as<ir::Fill>();
+    if (fill == nullptr || fill->value.type() != shape::Type::Int) break;
+    return fill->value;
+  }
   const int producer = next_producer();
-  const Expr symbol = graph_.scope->declare(shape::Computed{producer, shape::Field::Value, 0}, name + std::to_string(producer),
-                                            is_float(x.dtype()) ? shape::Type::Float : shape::Type::Int, hint);
+  const Expr symbol = graph_.scope->declare(
+      shape::Computed{producer, shape::Field::Value, 0}, name + std::to_string(producer),
+      is_float(x.dtype()) ? shape::Type::Float : shape::Type::Int, hint);
   add_external(ir::Bind{symbol}, {x}, {});
   return symbol;
 }
 
 void Builder::fail_if_any(Val condition) {
   // Whatever a backward indexes or divides by, its forward has tested.
-  if (!facts_.in_backward()) failures_.emplace_back(reduce(PointOp::Max, condition, ir::contiguous_order(condition.rank())), where_());
+  if (!facts_.in_backward())
+    failures_.emplace_back(reduce(PointOp::Max, condition, ir::contiguous_order(condition.rank())),
+                           where_());
 }
 
 void Builder::test_failures() {
   for (const auto& [failed, where] : failures_) {
-    graph_.checks.push_back({le(read_number(failed, 0, "invalid"), 0), ir::Check::Kind::Error, where});
+    graph_.checks.push_back(
+        {le(read_number(failed, 0, "invalid"), 0), ir::Check::Kind::Error, where});
   }
 }
 

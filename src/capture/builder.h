@@ -26,7 +26,8 @@ struct Val {
 
 class Builder {
  public:
-  explicit Builder(const std::function<std::string()>& where) : facts_(graph_, where), where_(where) {}
+  explicit Builder(const std::function<std::string()>& where)
+      : facts_(graph_, where), where_(where) {}
   Builder(const Builder&) = delete;
   Builder& operator=(const Builder&) = delete;
 
@@ -35,11 +36,15 @@ class Builder {
   [[nodiscard]] std::string where() const { return where_(); }
   /// The strides that a value has in eager, or would have.
   [[nodiscard]] const ir::Affine& layout(Val x) const { return layouts_[x.id]; }
-  [[nodiscard]] ir::Order order(Val x) const { return ir::pointwise_order(x.sizes(), {layout(x).strides}); }
+  [[nodiscard]] ir::Order order(Val x) const {
+    return ir::pointwise_order(x.sizes(), {layout(x).strides});
+  }
 
-  Val add(ir::Op op, const std::vector<Val>& operands, DType dtype, Sizes sizes, ir::Order order = {});
+  Val add(ir::Op op, const std::vector<Val>& operands, DType dtype, Sizes sizes,
+          ir::Order order = {});
   /// A node whose results come from outside the plan.
-  std::vector<Val> add_external(ir::Op op, const std::vector<Val>& operands, std::vector<ir::Value> results);
+  std::vector<Val> add_external(ir::Op op, const std::vector<Val>& operands,
+                                std::vector<ir::Value> results);
 
   Val fill(Expr value, DType dtype, Sizes sizes = {}, ir::Order order = {});
   /// The coordinate along one dimension.
@@ -58,7 +63,7 @@ class Builder {
   Val sum_to(Val x, const Sizes& sizes);
   Val write(Val base, Val target, Val value);
 
-  /// A symbol for the one element of `x`.
+  /// The one element of `x`, as a new symbol unless it is known.
   Expr read_number(Val x, int64_t hint, const std::string& name);
   /// Counts the nodes that bind symbols, which gives each its origin.
   int next_producer() { return producers_++; }
@@ -77,14 +82,18 @@ class Builder {
   std::vector<std::pair<Val, std::string>> failures_;
 };
 
-inline Val apply(PointOp op, std::vector<Val> operands) { return operands[0].builder->map(op, std::move(operands)); }
-inline Val where(Val condition, Val yes, Val no) { return apply(PointOp::Select, {condition, yes, no}); }
+inline Val apply(PointOp op, std::vector<Val> operands) {
+  return operands[0].builder->map(op, std::move(operands));
+}
+inline Val where(Val condition, Val yes, Val no) {
+  return apply(PointOp::Select, {condition, yes, no});
+}
 inline Val operator-(Val a) { return apply(PointOp::Neg, {a}); }
 inline Val operator~(Val a) { return apply(PointOp::Not, {a}); }
 
-#define PLIANT_BINARY(function, op, first, second)                              \
+#define PLIANT_BINARY(function, op, first, second)                                  \
   inline Val function(Val a, Val b) { return apply(PointOp::op, {first, second}); } \
-  inline Val function(Val a, double b) { return function(a, a.like(b)); }       \
+  inline Val function(Val a, double b) { return function(a, a.like(b)); }           \
   inline Val function(double a, Val b) { return function(b.like(a), b); }
 PLIANT_BINARY(operator+, Add, a, b)
 PLIANT_BINARY(operator-, Sub, a, b)

@@ -38,7 +38,12 @@ void run_for_real(Recorder& recorder, const std::function<void()>& action) {
 }
 
 Call::Call(Recorder& recorder, const c10::OperatorHandle& op, Stack arguments)
-    : recorder(recorder), builder(recorder.builder()), facts(recorder.facts()), op(op), first_value_(static_cast<ir::ValueId>(builder.graph().values.size())), arguments_(std::move(arguments)) {
+    : recorder(recorder),
+      builder(recorder.builder()),
+      facts(recorder.facts()),
+      op(op),
+      first_value_(static_cast<ir::ValueId>(builder.graph().values.size())),
+      arguments_(std::move(arguments)) {
   const std::string& full = op.schema().name();
   name_ = full.substr(full.find("::") + 2);
   in_place_ = name_.ends_with('_') && !name_.ends_with("__") && op.schema().is_mutable();
@@ -46,7 +51,8 @@ Call::Call(Recorder& recorder, const c10::OperatorHandle& op, Stack arguments)
 }
 
 bool Call::has(size_t i) const {
-  return i < arguments_.size() && !arguments_[i].isNone() && (!arguments_[i].isTensor() || arguments_[i].toTensor().defined());
+  return i < arguments_.size() && !arguments_[i].isNone() &&
+         (!arguments_[i].isTensor() || arguments_[i].toTensor().defined());
 }
 
 c10::IValue Call::named(std::string_view name) const {
@@ -57,7 +63,8 @@ c10::IValue Call::named(std::string_view name) const {
 Expr Call::number_of(const c10::IValue& value) const {
   if (!value.isTensor()) return recorder.expr_of(value.toScalar());
   const at::Tensor& wrapped = value.toTensor();
-  if (const c10::SymNode node = recorder.host().number_behind(wrapped)) return recorder.expr_of(node);
+  if (const c10::SymNode node = recorder.host().number_behind(wrapped))
+    return recorder.expr_of(node);
   return recorder.expr_of(at::native::_local_scalar_dense_cpu(wrapped));
 }
 
@@ -68,7 +75,8 @@ Expr Call::fitting(size_t i, DType dtype) const {
     if (dtype != DType::F16 && e.type() != shape::Type::Float) return e;
     const Expr size = abs(to_float(e));
     const double largest = dtype == DType::F16 ? 65504 : 0x1.fep127;
-    facts.require(!gt(size, Expr::real(largest)) || eq(size, Expr::real(INFINITY)), ir::Check::Kind::Branch);
+    facts.require(!gt(size, Expr::real(largest)) || eq(size, Expr::real(INFINITY)),
+                  ir::Check::Kind::Branch);
   } else if (e.type() == shape::Type::Float) {
     throw Decline();
   } else if (dtype != DType::I64) {
@@ -104,7 +112,8 @@ std::vector<int> Call::dims(size_t i, size_t rank) const {
   if (has(i) && arguments_[i].isInt()) return {dim(i, rank)};
   if (!has(i) || arguments_[i].toListRef().empty()) return ir::contiguous_order(rank);
   std::vector<int> list;
-  for (const int64_t d : arguments_[i].toIntVector()) list.push_back(static_cast<int>(c10::maybe_wrap_dim(d, static_cast<int64_t>(rank))));
+  for (const int64_t d : arguments_[i].toIntVector())
+    list.push_back(static_cast<int>(c10::maybe_wrap_dim(d, static_cast<int64_t>(rank))));
   std::ranges::sort(list);
   return list;
 }
@@ -112,18 +121,22 @@ std::vector<int> Call::dims(size_t i, size_t rank) const {
 ir::Order Call::format_order() const {
   const Window& window = traced(0).window();
   const c10::IValue format = named("memory_format");
-  const auto order = format.isNone() ? std::nullopt : order_of(format.toMemoryFormat(), window.sizes.size());
+  const auto order =
+      format.isNone() ? std::nullopt : order_of(format.toMemoryFormat(), window.sizes.size());
   return order ? *order : ir::pointwise_order(window.sizes, {window.layout.strides});
 }
 
 std::vector<size_t> Call::written() const {
   // These update their running statistics without saying so in their schemas.
-  if (name_ == "native_batch_norm") return arguments_[5].toBool() ? std::vector<size_t>{3, 4} : std::vector<size_t>{};
+  if (name_ == "native_batch_norm")
+    return arguments_[5].toBool() ? std::vector<size_t>{3, 4} : std::vector<size_t>{};
   if (name_ == "batch_norm_update_stats") return {1, 2};
   std::vector<size_t> positions;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
-    if (alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite))) positions.push_back(i);
+    if (alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(),
+                                                                     &c10::AliasInfo::isWrite)))
+      positions.push_back(i);
   }
   return positions;
 }
@@ -131,7 +144,8 @@ std::vector<size_t> Call::written() const {
 c10::IValue Call::example_of(const c10::IValue& value) const {
   if (value.isList()) {
     const c10::impl::GenericList list = value.toList();
-    c10::impl::GenericList examples(value.isSymIntList() ? c10::IntType::get() : list.elementType());
+    c10::impl::GenericList examples(value.isSymIntList() ? c10::IntType::get()
+                                                         : list.elementType());
     for (const c10::IValue& item : value.toListRef()) examples.push_back(example_of(item));
     return examples;
   }
@@ -163,13 +177,16 @@ void Call::separate(const Traced& target, const Traced& source) const {
   const Window& a = target.window();
   const Window& b = source.window();
   if (a.memory != b.memory || (a.sizes == b.sizes && a.layout == b.layout)) return;
-  Expr disjoint = apart(a.layout, a.sizes, b.layout, b.sizes) || eq(product(a.sizes) * product(b.sizes), 0);
+  Expr disjoint =
+      apart(a.layout, a.sizes, b.layout, b.sizes) || eq(product(a.sizes) * product(b.sizes), 0);
   if (a.steps.size() == 1 && b.steps.size() == 1) {
     const auto& x = a.steps[0].map;
     const auto& y = b.steps[0].map;
-    for (size_t d = 0; x && y && d < x->dims.size(); ++d) disjoint = disjoint || apart(x->dims[d], a.sizes, y->dims[d], b.sizes);
+    for (size_t d = 0; x && y && d < x->dims.size(); ++d)
+      disjoint = disjoint || apart(x->dims[d], a.sizes, y->dims[d], b.sizes);
   }
-  if (!facts.guard(disjoint)) throw Refusal(name_ + " writes to memory that overlaps what it reads");
+  if (!facts.guard(disjoint))
+    throw Refusal(name_ + " writes to memory that overlaps what it reads");
 }
 
 void Call::separate_writes_from_reads() const {
@@ -194,11 +211,14 @@ void Call::yield(Val value, ir::Order order) {
   }
   const Sizes sizes = value.sizes();
   if (order.empty()) order = ir::contiguous_order(sizes.size());
-  if (!same_sizes(sizes, wanted) || !same_strides(ir::layout_of({order}, sizes), wanted)) throw Decline();
+  if (!same_sizes(sizes, wanted) || !same_strides(ir::layout_of({order}, sizes), wanted))
+    throw Decline();
   const ir::Node& last = builder.graph().nodes.back();
-  const bool is_ready = value.id >= first_value_ && last.results == std::vector{value.id} && !last.is<ir::View, ir::Reshape>() &&
-                        value.dtype() == dtype_of(wanted) && builder.graph()[value.id].packing.order == order;
-  yield(recorder.make_tensor(recorder.window_on(is_ready ? value : builder.copy(value, dtype_of(wanted), order)), wanted));
+  const bool is_ready = value.id >= first_value_ && last.results == std::vector{value.id} &&
+                        !last.is<ir::View, ir::Reshape>() && value.dtype() == dtype_of(wanted) &&
+                        builder.graph()[value.id].packing.order == order;
+  yield(recorder.make_tensor(
+      recorder.window_on(is_ready ? value : builder.copy(value, dtype_of(wanted), order)), wanted));
 }
 
 void Call::yield(Window window) {
@@ -213,7 +233,8 @@ void Call::yield(Window window) {
 Stack Call::results() const {
   size_t next = 0;
   const auto replace = [&](const c10::IValue& example) {
-    return example.isTensor() && example.toTensor().defined() ? c10::IValue(results_.at(next++)) : example;
+    return example.isTensor() && example.toTensor().defined() ? c10::IValue(results_.at(next++))
+                                                              : example;
   };
   Stack stack;
   for (const c10::IValue& example : example_results_) {

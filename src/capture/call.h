@@ -28,7 +28,9 @@ class Call {
   [[nodiscard]] c10::IValue named(std::string_view name) const;
 
   /// Whether an argument is a number, which may have been wrapped in a tensor.
-  [[nodiscard]] bool is_number(size_t i) const { return !arguments_[i].isTensor() || Traced::of(arguments_[i].toTensor()) == nullptr; }
+  [[nodiscard]] bool is_number(size_t i) const {
+    return !arguments_[i].isTensor() || Traced::of(arguments_[i].toTensor()) == nullptr;
+  }
   [[nodiscard]] Expr number(size_t i) const { return number_of(arguments_[i]); }
   [[nodiscard]] Expr number_of(const c10::IValue& value) const;
   /// For an argument that eager converts to `dtype`, raising if it does not fit.
@@ -53,8 +55,8 @@ class Call {
   [[nodiscard]] const Stack& example_results() const { return example_results_; }
   [[nodiscard]] DType dtype(size_t result = 0) const { return dtype_of(example(result)); }
 
-  /// Yields the next result, in new memory with this order (contiguous if empty). For an in-place op,
-  /// writes it to the first argument. Declines if it does not look like eager's.
+  /// Yields the next result, in new memory with this order (contiguous if empty). For an in-place
+  /// op, writes it to the first argument. Declines if it does not look like eager's.
   void yield(Val value, ir::Order order = {});
   /// Yields the next result as a view.
   void yield(Window window);
@@ -63,7 +65,8 @@ class Call {
   /// The results yielded, arranged as the op returns them.
   [[nodiscard]] Stack results() const;
 
-  /// Refuses a write that could meet its own operand in a way that depends on the order of elements.
+  /// Refuses a write that could meet its own operand in a way that depends on the order of
+  /// elements.
   void separate_writes_from_reads() const;
 
  private:
@@ -94,7 +97,9 @@ void add_factory_rules(Rules& rules);
 template <class Table>
 const typename Table::mapped_type* find_entry(const Table& table, const Call& call) {
   const c10::FunctionSchema& schema = call.op.schema();
-  if (!schema.name().starts_with("aten::") || std::ranges::any_of(schema.arguments(), &c10::Argument::is_out)) return nullptr;
+  if (!schema.name().starts_with("aten::") ||
+      std::ranges::any_of(schema.arguments(), &c10::Argument::is_out))
+    return nullptr;
   auto it = table.find(call.name() + "." + schema.overload_name());
   if (it == table.end()) it = table.find(call.name());
   return it == table.end() ? nullptr : &it->second;

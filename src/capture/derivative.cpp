@@ -15,7 +15,8 @@ class FormulaBackward final : public torch::autograd::Node {
   Tensors apply(Tensors&& gradients) override {
     if (std::ranges::none_of(gradients, &at::Tensor::defined)) return Tensors(num_outputs());
     Tensors saved;
-    for (const torch::autograd::SavedVariable& variable : saved_) saved.push_back(variable.unpack());
+    for (const torch::autograd::SavedVariable& variable : saved_)
+      saved.push_back(variable.unpack());
     std::vector<bool> wanted(num_outputs());
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
     return formula_(gradients, saved, wanted);
@@ -28,13 +29,15 @@ class FormulaBackward final : public torch::autograd::Node {
 /// Its operands are the op's, and then the gradient of each result in `outputs`.
 class Rerun final : public runtime::Routine {
  public:
-  Rerun(std::shared_ptr<const runtime::OperatorCall> call, std::vector<size_t> inputs, std::vector<size_t> outputs)
+  Rerun(std::shared_ptr<const runtime::OperatorCall> call, std::vector<size_t> inputs,
+        std::vector<size_t> outputs)
       : call_(std::move(call)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
 
   /// Leaves a gradient undefined where autograd does.
   [[nodiscard]] Tensors gradients(Tensors operands, at::IntArrayRef numbers) const {
     const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-    const c10::impl::ForceDispatchKeyGuard autograd(keys.included_, keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    const c10::impl::ForceDispatchKeyGuard autograd(
+        keys.included_, keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView);
     const at::AutoGradMode mode(true);
     const Tensors tangents(operands.end() - std::ssize(outputs_), operands.end());
     for (at::Tensor& operand : operands) operand = runtime::alias_of(operand);
@@ -52,12 +55,14 @@ class Rerun final : public runtime::Routine {
     Tensors results = gradients(operands, numbers);
     for (size_t k = 0; k < results.size(); ++k) {
       const at::Tensor& input = operands[inputs_[k]];
-      results[k] = results[k].defined() ? results[k].to_dense().contiguous() : at::zeros(input.sizes(), input.options());
+      results[k] = results[k].defined() ? results[k].to_dense().contiguous()
+                                        : at::zeros(input.sizes(), input.options());
     }
     return results;
   }
 
-  [[nodiscard]] std::string print(std::span<const std::string> tensors, std::span<const std::string> numbers) const override {
+  [[nodiscard]] std::string print(std::span<const std::string> tensors,
+                                  std::span<const std::string> numbers) const override {
     std::string text = "backward of " + call_->print(tensors, numbers);
     for (const std::string& tangent : tensors.last(outputs_.size())) text += " " + tangent;
     return text;
@@ -76,9 +81,11 @@ bool needs_gradient(const at::Tensor& tensor) {
          !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
 }
 
-void differentiate(const Tensors& inputs, const Tensors& outputs, const Tensors& saved, Formula formula) {
+void differentiate(const Tensors& inputs, const Tensors& outputs, const Tensors& saved,
+                   Formula formula) {
   if (std::ranges::none_of(inputs, needs_gradient)) return;
-  const c10::intrusive_ptr<torch::autograd::Node> node = c10::make_intrusive<FormulaBackward>(saved, std::move(formula));
+  const c10::intrusive_ptr<torch::autograd::Node> node =
+      c10::make_intrusive<FormulaBackward>(saved, std::move(formula));
   node->set_next_edges(torch::autograd::collect_next_edges(inputs));
   torch::autograd::set_history(outputs, node);
 }
@@ -92,15 +99,23 @@ at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Size
   for (const Expr size : to) hints.push_back(size.hint());
   at::Tensor example;
   run_for_real(recorder, [&] { example = traced.example().expand(hints); });
-  const at::Tensor result = recorder.make_tensor(traced.window().through(ir::broadcast_map(from, to), to), example);
-  if (!result.is_inference()) result.unsafeGetTensorImpl()->set_version_counter(traced.version_counter());
-  differentiate({tensor}, {result}, {}, [&recorder, from, shape = traced.example().sizes().vec()](const Tensors& gradients, auto&&, auto&&) {
-    Traced& gradient = *Traced::of(gradients[0]);
-    at::Tensor summed;
-    run_for_real(recorder, [&] { summed = at::sum_to(gradient.example(), shape).clone(at::MemoryFormat::Contiguous); });
-    const Val total = recorder.builder().sum_to(gradient.read(), from);
-    return Tensors{recorder.make_tensor(recorder.window_on(recorder.builder().copy(total, total.dtype(), {})), summed)};
-  });
+  const at::Tensor result =
+      recorder.make_tensor(traced.window().through(ir::broadcast_map(from, to), to), example);
+  if (!result.is_inference())
+    result.unsafeGetTensorImpl()->set_version_counter(traced.version_counter());
+  differentiate(
+      {tensor}, {result}, {},
+      [&recorder, from, shape = traced.example().sizes().vec()](const Tensors& gradients, auto&&,
+                                                                auto&&) {
+        Traced& gradient = *Traced::of(gradients[0]);
+        at::Tensor summed;
+        run_for_real(recorder, [&] {
+          summed = at::sum_to(gradient.example(), shape).clone(at::MemoryFormat::Contiguous);
+        });
+        const Val total = recorder.builder().sum_to(gradient.read(), from);
+        return Tensors{recorder.make_tensor(
+            recorder.window_on(recorder.builder().copy(total, total.dtype(), {})), summed)};
+      });
   return result;
 }
 
@@ -117,10 +132,12 @@ void differentiate_by_rerun(const Call& call, const Tensors& outputs) {
   // It keeps the operands' values as they are now, so a later write to one does no harm.
   Tensors snapshot;
   run_for_real(call.recorder, [&] {
-    for (const at::Tensor& tensor : split.tensors) snapshot.push_back(Traced::of(tensor)->example().clone());
+    for (const at::Tensor& tensor : split.tensors)
+      snapshot.push_back(Traced::of(tensor)->example().clone());
   });
-  const auto formula = [&recorder = call.recorder, op, positions, snapshot, values = split.operands, numbers = split.numbers](
-                           const Tensors& gradients, const Tensors& /*saved*/, const std::vector<bool>& wanted) {
+  const auto formula = [&recorder = call.recorder, op, positions, snapshot, values = split.operands,
+                        numbers = split.numbers](const Tensors& gradients, const Tensors& /*saved*/,
+                                                 const std::vector<bool>& wanted) {
     Tensors examples = snapshot;
     std::vector<Val> operands = values;
     std::vector<size_t> present;
@@ -145,11 +162,16 @@ void differentiate_by_rerun(const Call& call, const Tensors& outputs) {
       if (!found[k].defined() && snapshot[inputs[k]].numel() > 0) continue;
       reached.push_back(inputs[k]);
       sizes.emplace_back(values[inputs[k]].sizes());
-      run_for_real(recorder, [&] { results.push_back((found[k].defined() ? found[k] : snapshot[inputs[k]]).contiguous()); });
+      run_for_real(recorder, [&] {
+        results.push_back((found[k].defined() ? found[k] : snapshot[inputs[k]]).contiguous());
+      });
     }
-    const std::vector<Val> roots = record_routine(recorder, "gradient", {std::make_shared<Rerun>(op, reached, present), numbers}, operands, results, sizes);
+    const std::vector<Val> roots = record_routine(
+        recorder, "gradient", {std::make_shared<Rerun>(op, reached, present), numbers}, operands,
+        results, sizes);
     Tensors all(wanted.size());
-    for (size_t k = 0; k < reached.size(); ++k) all[reached[k]] = recorder.make_tensor(recorder.window_on(roots[k]), results[k]);
+    for (size_t k = 0; k < reached.size(); ++k)
+      all[reached[k]] = recorder.make_tensor(recorder.window_on(roots[k]), results[k]);
     return all;
   };
   differentiate(split.tensors, differentiable, {}, formula);

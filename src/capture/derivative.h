@@ -6,13 +6,15 @@
 namespace pliant::capture {
 
 /// From the gradients of the outputs and the saved tensors, to the gradients of the inputs.
-using Formula = std::function<Tensors(const Tensors& gradients, const Tensors& saved, const std::vector<bool>& wanted)>;
+using Formula = std::function<Tensors(const Tensors& gradients, const Tensors& saved,
+                                      const std::vector<bool>& wanted)>;
 
 /// Whether autograd would record an op on this tensor now.
 bool needs_gradient(const at::Tensor& tensor);
 
 /// Gives the outputs a backward, if any input needs a gradient.
-void differentiate(const Tensors& inputs, const Tensors& outputs, const Tensors& saved, Formula formula);
+void differentiate(const Tensors& inputs, const Tensors& outputs, const Tensors& saved,
+                   Formula formula);
 
 /// Broadcasts, whichever sizes are 1 at run time. The derivative sums to match.
 at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Sizes& sizes);

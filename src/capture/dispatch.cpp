@@ -6,7 +6,8 @@ namespace pliant::capture {
 namespace {
 
 /// Replaces each tensor in a value, which may be a list.
-c10::IValue map_tensors(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& change) {
+c10::IValue map_tensors(const c10::IValue& value,
+                        const std::function<at::Tensor(const at::Tensor&)>& change) {
   if (value.isTensor() && value.toTensor().defined()) return change(value.toTensor());
   if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
   c10::impl::GenericList list(value.toList().elementType());
@@ -17,19 +18,25 @@ c10::IValue map_tensors(const c10::IValue& value, const std::function<at::Tensor
 /// Leaves only this capture's tensors and wrapped numbers among the arguments.
 at::Tensor admit(Recorder& recorder, const at::Tensor& tensor) {
   const Traced* traced = Traced::of(tensor);
-  if (traced != nullptr ? traced->recorder() == &recorder : tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+  if (traced != nullptr ? traced->recorder() == &recorder
+                        : tensor.unsafeGetTensorImpl()->is_wrapped_number())
+    return tensor;
   // Torch's C++ makes these from numbers without asking the dispatcher.
-  if (traced == nullptr && tensor.dim() == 0 && !tensor.requires_grad() && tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr) {
+  if (traced == nullptr && tensor.dim() == 0 && !tensor.requires_grad() &&
+      tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr) {
     return record_constant(recorder, tensor);
   }
   throw Refusal("it uses a tensor that came by a route that cannot be followed");
 }
 
-Stack pop_arguments(const c10::OperatorHandle& op, Stack& stack) { return torch::jit::pop(stack, op.schema().arguments().size()); }
+Stack pop_arguments(const c10::OperatorHandle& op, Stack& stack) {
+  return torch::jit::pop(stack, op.schema().arguments().size());
+}
 
 Stack admit_arguments(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {
   Stack arguments = pop_arguments(op, stack);
-  for (c10::IValue& argument : arguments) argument = map_tensors(argument, [&](const at::Tensor& x) { return admit(recorder, x); });
+  for (c10::IValue& argument : arguments)
+    argument = map_tensors(argument, [&](const at::Tensor& x) { return admit(recorder, x); });
   return arguments;
 }
 
@@ -52,7 +59,7 @@ Stack read_item(Call& call) {
   const Expr symbol = call.builder.read_number(call.value(0), hint.hint(), "item");
   if (hint.type() == shape::Type::Bool) return {call.facts.guard(ne(symbol, 0))};
   const c10::SymNode node = call.recorder.node_of(symbol);
-  if (hint.type() == shape::Type::Int) return {c10::SymInt(node)};
+  if (hint.type() == shape::Type::Int) return {call.recorder.sym_ints({symbol})[0]};
   return {c10::SymFloat(call.recorder.host().wrap_float(node))};
 }
 
@@ -74,7 +81,9 @@ void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
 void run_leaked(const c10::OperatorHandle& op, Stack& stack) {
   Stack arguments = pop_arguments(op, stack);
   for (const c10::IValue& argument : arguments) {
-    stack.push_back(map_tensors(argument, [](const at::Tensor& x) { return Traced::of(x) != nullptr ? Traced::of(x)->example() : x; }));
+    stack.push_back(map_tensors(argument, [](const at::Tensor& x) {
+      return Traced::of(x) != nullptr ? Traced::of(x)->example() : x;
+    }));
   }
   op.callBoxed(stack);
 }
@@ -100,7 +109,8 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
 
 bool decomposes(const c10::OperatorHandle& op) {
   using c10::DispatchKey;
-  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) && !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
          !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) &&
          !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
 }
@@ -108,7 +118,9 @@ bool decomposes(const c10::OperatorHandle& op) {
 const Rule* find_rule(const Call& call) {
   static const Rules rules = [] {
     Rules all;
-    for (const auto add : {add_pointwise_rules, add_reduction_rules, add_view_rules, add_movement_rules, add_factory_rules}) add(all);
+    for (const auto add : {add_pointwise_rules, add_reduction_rules, add_view_rules,
+                           add_movement_rules, add_factory_rules})
+      add(all);
     return all;
   }();
   return find_entry(rules, call);
@@ -118,10 +130,13 @@ Stack record(Call& call) {
   const Rule* rule = find_rule(call);
   if (rule == nullptr) refuse_hidden_effects(call);
   if (call.op.hasTag(at::Tag::inplace_view)) {
-    if (call.recorder.is_input(call[0].toTensor())) throw Refusal(call.name() + "_ changes the shape of an input");
+    if (call.recorder.is_input(call[0].toTensor()))
+      throw Refusal(call.name() + "_ changes the shape of an input");
   } else {
     for (const size_t i : call.written()) {
-      runtime::for_each_tensor(call[i], [&](const at::Tensor& target) { call.recorder.prepare_write(*Traced::of(target)); });
+      runtime::for_each_tensor(call[i], [&](const at::Tensor& target) {
+        call.recorder.prepare_write(*Traced::of(target));
+      });
     }
   }
   call.run_example();
@@ -140,8 +155,12 @@ Stack record(Call& call) {
 }
 
 // NOLINTBEGIN: torch's registration macros
-TORCH_LIBRARY_IMPL(_, DeferredInit, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&above_autograd>()); }
-TORCH_LIBRARY_IMPL(_, Fake, m) { m.fallback(torch::CppFunction::makeFromBoxedFunction<&below_autograd>()); }
+TORCH_LIBRARY_IMPL(_, DeferredInit, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&above_autograd>());
+}
+TORCH_LIBRARY_IMPL(_, Fake, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&below_autograd>());
+}
 // NOLINTEND
 
 }  // namespace pliant::capture

@@ -29,7 +29,8 @@ void arange(Call& call) {
   const Expr step = overload == "start_step" ? call.number(2) : 1;
   const auto all_are = [&](auto test) { return test(start) && test(end) && test(step); };
   const bool whole = all_are([](Expr e) { return e.type() == shape::Type::Int; });
-  if (!all_are([](Expr e) { return e.type() != shape::Type::Bool; }) || (!whole && !is_float(call.dtype())) || is_half(call.dtype())) {
+  if (!all_are([](Expr e) { return e.type() != shape::Type::Bool; }) ||
+      (!whole && !is_float(call.dtype())) || is_half(call.dtype())) {
     throw Decline();
   }
   const bool rises = call.facts.guard(gt(step, 0));
@@ -40,7 +41,8 @@ void arange(Call& call) {
     call.yield(builder.add(ir::Iota{{start, {step}}}, {}, DType::I64, {length}));
     return;
   }
-  const Expr length = float_op(shape::Kind::Ceil, {float_op(shape::Kind::FloatDiv, {to_float(end) - start, step})});
+  const Expr length =
+      float_op(shape::Kind::Ceil, {float_op(shape::Kind::FloatDiv, {to_float(end) - start, step})});
   call.facts.require(ge(length, 0));
   const Val position = builder.iota({length}, 0).to(DType::F64);
   call.yield(position.like(start) + position.like(step) * position);
@@ -51,14 +53,23 @@ void arange(Call& call) {
 void add_factory_rules(Rules& rules) {
   // The value of `full` follows the arguments that give the sizes.
   const auto add = [&](const std::string& name, std::optional<int64_t> constant) {
-    const auto value = [constant](const Call& call, size_t i) { return constant ? Expr(*constant) : call.fitting(i, call.dtype()); };
+    const auto value = [constant](const Call& call, size_t i) {
+      return constant ? Expr(*constant) : call.fitting(i, call.dtype());
+    };
     rules[name] = [=](Call& call) {
       const Sizes sizes = sizes_at(call, 0);
       const c10::IValue format = call.named("memory_format");
-      yield_filled(call, value(call, 1), sizes, format.isNone() ? ir::Order() : order_of(format.toMemoryFormat(), sizes.size()).value_or(ir::Order()));
+      yield_filled(call, value(call, 1), sizes,
+                   format.isNone()
+                       ? ir::Order()
+                       : order_of(format.toMemoryFormat(), sizes.size()).value_or(ir::Order()));
     };
-    rules["new_" + name] = [=](Call& call) { yield_filled(call, value(call, 2), sizes_at(call, 1), {}); };
-    rules[name + "_like"] = [=](Call& call) { yield_filled(call, value(call, 1), call.value(0).sizes(), call.format_order()); };
+    rules["new_" + name] = [=](Call& call) {
+      yield_filled(call, value(call, 2), sizes_at(call, 1), {});
+    };
+    rules[name + "_like"] = [=](Call& call) {
+      yield_filled(call, value(call, 1), call.value(0).sizes(), call.format_order());
+    };
   };
   add("empty", 0);
   add("zeros", 0);
@@ -66,12 +77,16 @@ void add_factory_rules(Rules& rules) {
   add("full", std::nullopt);
   rules["empty_strided"] = [](Call& call) { empty_strided(call, 0); };
   rules["new_empty_strided"] = [](Call& call) { empty_strided(call, 1); };
-  rules["scalar_tensor"] = [](Call& call) { yield_filled(call, call.fitting(0, call.dtype()), {}, {}); };
+  rules["scalar_tensor"] = [](Call& call) {
+    yield_filled(call, call.fitting(0, call.dtype()), {}, {});
+  };
   rules["arange"] = arange;
   rules["zero"] = [](Call& call) { call.yield(call.builder.fill(0, call.dtype())); };
   rules["fill"] = [](Call& call) {
-    if (!call.is_in_place() || (!call.is_number(1) && call.value(1).dtype() != call.dtype())) throw Decline();  // its value is checked
-    call.yield(call.is_number(1) ? call.builder.fill(call.fitting(1, call.dtype()), call.dtype()) : call.value(1));
+    if (!call.is_in_place() || (!call.is_number(1) && call.value(1).dtype() != call.dtype()))
+      throw Decline();  // its value is checked
+    call.yield(call.is_number(1) ? call.builder.fill(call.fitting(1, call.dtype()), call.dtype())
+                                 : call.value(1));
   };
 }
 

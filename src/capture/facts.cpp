@@ -17,7 +17,8 @@ bool Facts::guard(Expr condition) {
   const bool holds = condition.hint() != 0;
   if (!holds) condition = !condition;
   if (condition.is_constant() || !guarded_.insert(condition).second) return holds;
-  if (forward_symbols_ && static_cast<size_t>(condition.term()->newest_symbol) >= *forward_symbols_) {
+  if (forward_symbols_ &&
+      static_cast<size_t>(condition.term()->newest_symbol) >= *forward_symbols_) {
     throw Refusal("the backward depends on whether " + to_string(condition));
   }
   branched_on_data_ |= !is_known_on_entry(condition);
@@ -72,7 +73,8 @@ Sizes Facts::broadcast(const Sizes& a, const Sizes& b) {
 
 void Facts::require_broadcasts_to(const Sizes& from, const Sizes& to) {
   if (from.size() > to.size()) throw Decline();
-  for (size_t d = 0, i = to.size() - from.size(); d < from.size(); ++d, ++i) require(eq(from[d], to[i]) || eq(from[d], 1));
+  for (size_t d = 0, i = to.size() - from.size(); d < from.size(); ++d, ++i)
+    require(eq(from[d], to[i]) || eq(from[d], 1));
 }
 
 Sizes Facts::infer_sizes(Sizes sizes, Expr elements) {

@@ -13,7 +13,8 @@ using ir::Sizes;
 /// The program does something that cannot be captured.
 struct Refusal : std::runtime_error {
   /// A passing refusal is due to this call's tensors, and says nothing about the next call's.
-  explicit Refusal(const std::string& cause, bool passing = false) : runtime_error(cause), passing(passing) {}
+  explicit Refusal(const std::string& cause, bool passing = false)
+      : runtime_error(cause), passing(passing) {}
   bool passing;
 };
 
@@ -22,7 +23,8 @@ struct Decline : std::exception {};
 
 class Facts {
  public:
-  Facts(ir::Graph& graph, std::function<std::string()> where) : graph_(graph), where_(std::move(where)) {}
+  Facts(ir::Graph& graph, std::function<std::string()> where)
+      : graph_(graph), where_(std::move(where)) {}
 
   [[nodiscard]] Expr simplify(Expr e) const { return graph_.scope->simplify(e); }
   [[nodiscard]] Sizes simplify(Sizes list) const;

@@ -7,7 +7,8 @@ using runtime::Argument;
 using Kind = Argument::Kind;
 using Prediction = std::vector<std::optional<Sizes>>;  // for the first few results
 
-Argument split(const Call& call, const c10::IValue& value, bool is_written, LibraryArguments& into) {
+Argument split(const Call& call, const c10::IValue& value, bool is_written,
+               LibraryArguments& into) {
   const auto number = [&](Kind kind) {
     const Expr e = into.numbers.emplace_back(call.number_of(value));
     return Argument{.kind = kind, .index = into.numbers.size() - 1, .type = e.type()};
@@ -23,8 +24,11 @@ Argument split(const Call& call, const c10::IValue& value, bool is_written, Libr
   }
   if (!value.isList()) return {.constant = value};
   Argument list;
-  for (const c10::IValue& item : value.toListRef()) list.items.push_back(split(call, item, is_written, into));
-  if (std::ranges::all_of(list.items, [](const Argument& item) { return item.kind == Kind::Constant; }) && !value.isSymIntList()) {
+  for (const c10::IValue& item : value.toListRef())
+    list.items.push_back(split(call, item, is_written, into));
+  if (std::ranges::all_of(list.items,
+                          [](const Argument& item) { return item.kind == Kind::Constant; }) &&
+      !value.isSymIntList()) {
     return {.constant = value};
   }
   list.kind = value.isSymIntList() ? Kind::Ints : Kind::Scalars;
@@ -47,13 +51,16 @@ Prediction predict_sizes(const Call& call, const LibraryArguments& split) {
       sizes.back() = last;
       return Prediction{sizes};
     };
-    add({"cumsum", "cumprod", "logcumsumexp", "roll", "bernoulli", "rand_like", "randn_like", "randint_like", "native_batch_norm",
-         "_native_batch_norm_legit_no_training", "native_group_norm", "index_put", "index_add", "index_copy", "index_fill",
-         "scatter", "scatter_add", "scatter_reduce", "masked_scatter"},
+    add({"cumsum", "cumprod", "logcumsumexp", "roll", "bernoulli", "rand_like", "randn_like",
+         "randint_like", "native_batch_norm", "_native_batch_norm_legit_no_training",
+         "native_group_norm", "index_put", "index_add", "index_copy", "index_fill", "scatter",
+         "scatter_add", "scatter_reduce", "masked_scatter"},
         [=](const Call& c) { return Prediction{like(c, 0)}; });
-    add({"sort", "cummax", "cummin", "native_dropout"}, [=](const Call& c) { return Prediction(2, like(c, 0)); });
+    add({"sort", "cummax", "cummin", "native_dropout"},
+        [=](const Call& c) { return Prediction(2, like(c, 0)); });
     add({"rand", "randn"}, [](const Call& c) { return Prediction{c.numbers(0)}; });
-    add({"scaled_dot_product_attention"}, [=](const Call& c) { return with_last(c, like(c, 2).back()); });
+    add({"scaled_dot_product_attention"},
+        [=](const Call& c) { return with_last(c, like(c, 2).back()); });
     add({"linear"}, [=](const Call& c) { return with_last(c, like(c, 1).front()); });
     return rules;
   }();
@@ -69,18 +76,24 @@ Prediction predict_sizes(const Call& call, const LibraryArguments& split) {
 void refuse_hidden_effects(const Call& call) {
   const c10::FunctionSchema& schema = call.op.schema();
   const std::string space = schema.name().substr(0, schema.name().find("::"));
-  const bool is_check = space == "aten" && (call.name().starts_with("_assert") || call.name() == "_linalg_check_errors");
-  if (space.find("c10d") != std::string::npos || (schema.returns().empty() && !schema.is_mutable() && !is_check)) {
+  const bool is_check = space == "aten" && (call.name().starts_with("_assert") ||
+                                            call.name() == "_linalg_check_errors");
+  if (space.find("c10d") != std::string::npos ||
+      (schema.returns().empty() && !schema.is_mutable() && !is_check)) {
     throw Refusal(schema.name() + " has effects that cannot be replayed");
   }
   for (const c10::IValue& value : call.arguments()) {
     if (value.isGenerator()) throw Refusal(call.name() + " is given a generator of its own");
-    if (value.isStorage() || value.isObject() || value.isPyObject()) throw Refusal(call.name() + " is given an object with state");
+    if (value.isStorage() || value.isObject() || value.isPyObject())
+      throw Refusal(call.name() + " is given an object with state");
   }
-  if (call.op.hasTag(at::Tag::inplace_view)) throw Refusal(call.name() + "_ changes a tensor's shape in place");
+  if (call.op.hasTag(at::Tag::inplace_view))
+    throw Refusal(call.name() + "_ changes a tensor's shape in place");
   for (const c10::Argument& result : schema.returns()) {
-    if (!result.type()->isSubtypeOf(*c10::OptionalType::ofTensor()) && !result.type()->isSubtypeOf(*c10::ListType::ofTensors())) {
-      throw Refusal(call.name() + " returns " + result.type()->str() + ", which depends on a tensor's values");
+    if (!result.type()->isSubtypeOf(*c10::OptionalType::ofTensor()) &&
+        !result.type()->isSubtypeOf(*c10::ListType::ofTensors())) {
+      throw Refusal(call.name() + " returns " + result.type()->str() +
+                    ", which depends on a tensor's values");
     }
   }
 }
@@ -88,21 +101,25 @@ void refuse_hidden_effects(const Call& call) {
 LibraryArguments::LibraryArguments(const Call& call) {
   const std::vector<size_t> positions = call.written();
   for (size_t i = 0; i < call.arguments().size(); ++i) {
-    arguments.push_back(split(call, call[i], std::ranges::find(positions, i) != positions.end(), *this));
+    arguments.push_back(
+        split(call, call[i], std::ranges::find(positions, i) != positions.end(), *this));
   }
 }
 
-std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir::Library library, const std::vector<Val>& operands,
-                                const Tensors& examples, const Prediction& sizes) {
+std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir::Library library,
+                                const std::vector<Val>& operands, const Tensors& examples,
+                                const Prediction& sizes) {
   std::vector<ir::Value> values;
   for (size_t k = 0; k < examples.size(); ++k) {
     std::vector<std::optional<Expr>> known(examples[k].dim());
     if (const auto predicted = k < sizes.size() ? sizes[k] : std::nullopt) {
-      if (std::ranges::equal(*predicted, examples[k].sizes(), {}, &Expr::hint)) known.assign(predicted->begin(), predicted->end());
+      if (std::ranges::equal(*predicted, examples[k].sizes(), {}, &Expr::hint))
+        known.assign(predicted->begin(), predicted->end());
     }
     const int producer = recorder.builder().next_producer();
-    values.push_back(recorder.describe(examples[k], name + std::to_string(producer), known,
-                                       [&](shape::Field field, int dim) { return shape::Computed{producer, field, dim}; }));
+    values.push_back(recorder.describe(
+        examples[k], name + std::to_string(producer), known,
+        [&](shape::Field field, int dim) { return shape::Computed{producer, field, dim}; }));
   }
   return recorder.builder().add_external(std::move(library), operands, std::move(values));
 }
@@ -122,15 +139,21 @@ void record_library_call(Call& call) {
   }
   // A result that is a written operand is not returned a second time.
   const auto written_as = [&](const at::Tensor& example) {
-    return std::ranges::find_if(split.written, [&](size_t i) { return Traced::of(split.tensors[i])->example().is_same(example); });
+    return std::ranges::find_if(split.written, [&](size_t i) {
+      return Traced::of(split.tensors[i])->example().is_same(example);
+    });
   };
-  std::ranges::copy_if(call.examples(), std::back_inserter(examples), [&](const at::Tensor& x) { return written_as(x) == split.written.end(); });
+  std::ranges::copy_if(call.examples(), std::back_inserter(examples),
+                       [&](const at::Tensor& x) { return written_as(x) == split.written.end(); });
   std::ranges::copy(predict_sizes(call, split), std::back_inserter(sizes));
 
-  const auto routine = std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
-  const std::vector<Val> results = record_routine(recorder, call.name(), {routine, split.numbers}, split.operands, examples, sizes);
+  const auto routine =
+      std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
+  const std::vector<Val> results = record_routine(recorder, call.name(), {routine, split.numbers},
+                                                  split.operands, examples, sizes);
   size_t next = 0;
-  for (const size_t i : split.written) recorder.write(*Traced::of(split.tensors[i]), results[next++]);
+  for (const size_t i : split.written)
+    recorder.write(*Traced::of(split.tensors[i]), results[next++]);
   Tensors neighbours = split.tensors;
   for (const at::Tensor& example : call.examples()) {
     if (const auto it = written_as(example); it != split.written.end()) {
@@ -143,12 +166,14 @@ void record_library_call(Call& call) {
       const Traced& other = *Traced::of(neighbour);
       if (!example.is_alias_of(other.example())) continue;
       Memory& base = *other.window().memory;
-      call.builder.graph().values[result.id].is_alias = window.memory->aliases = base.has_opaque_alias = true;
+      call.builder.graph().values[result.id].is_alias = window.memory->aliases =
+          base.has_opaque_alias = true;
       window.memory->storage = base.storage;
       window.memory->pending = base.pending;
       recorder.settle(base);
     }
-    call.yield(neighbours.emplace_back(recorder.make_tensor(std::move(window), runtime::alias_of(example))));
+    call.yield(neighbours.emplace_back(
+        recorder.make_tensor(std::move(window), runtime::alias_of(example))));
   }
 }
 
@@ -164,11 +189,17 @@ at::Tensor record_constant(Recorder& recorder, const at::Tensor& real) {
     if (real.numel() == 1) only = real.item();
   });
   const Sizes sizes(real.sizes().begin(), real.sizes().end());
-  if (real.numel() <= 1) return recorder.make_tensor(recorder.window_on(builder.fill(recorder.expr_of(only), dtype, sizes)), example);
-  const size_t digest = std::hash<std::string_view>()({static_cast<const char*>(constant.const_data_ptr()), constant.nbytes()});
-  const auto routine = std::make_shared<runtime::FunctionCall>(c10::str("constant_", std::hex, digest),
-                                                               [constant](Tensors&, at::IntArrayRef) { return Tensors{constant.clone()}; });
-  return recorder.make_tensor(recorder.window_on(record_routine(recorder, "constant", {routine}, {}, {example}, {sizes})[0]), example);
+  if (real.numel() <= 1)
+    return recorder.make_tensor(
+        recorder.window_on(builder.fill(recorder.expr_of(only), dtype, sizes)), example);
+  const size_t digest = std::hash<std::string_view>()(
+      {static_cast<const char*>(constant.const_data_ptr()), constant.nbytes()});
+  const auto routine = std::make_shared<runtime::FunctionCall>(
+      c10::str("constant_", std::hex, digest),
+      [constant](Tensors&, at::IntArrayRef) { return Tensors{constant.clone()}; });
+  return recorder.make_tensor(recorder.window_on(record_routine(recorder, "constant", {routine}, {},
+                                                                {example}, {sizes})[0]),
+                              example);
 }
 
 }  // namespace pliant::capture

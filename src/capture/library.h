@@ -23,7 +23,8 @@ void refuse_hidden_effects(const Call& call);
 void record_library_call(Call& call);
 
 /// Records a routine whose results look like `examples`, with these sizes where they are given.
-std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir::Library library, const std::vector<Val>& operands,
-                                const Tensors& examples, const std::vector<std::optional<Sizes>>& sizes);
+std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir::Library library,
+                                const std::vector<Val>& operands, const Tensors& examples,
+                                const std::vector<std::optional<Sizes>>& sizes);
 
 }  // namespace pliant::capture

@@ -6,7 +6,8 @@ namespace {
 
 at::Tensor as_matrix(Recorder& recorder, const at::Tensor& x) {
   const Sizes sizes = recorder.sizes_of(x);
-  return x.reshape_symint(recorder.sym_ints({product(std::span(sizes).first(sizes.size() - 1)), sizes.back()}));
+  return x.reshape_symint(
+      recorder.sym_ints({product(std::span(sizes).first(sizes.size() - 1)), sizes.back()}));
 }
 
 /// The Matmul node: `b` is a matrix, or has the batch sizes of `a`.
@@ -14,27 +15,34 @@ at::Tensor multiply(Recorder& recorder, const at::Tensor& a, const at::Tensor& b
   Traced& left = *Traced::of(a);
   Traced& right = *Traced::of(b);
   at::Tensor example;
-  run_for_real(recorder, [&] { example = at::matmul(left.example(), right.example()).contiguous(); });
+  run_for_real(recorder,
+               [&] { example = at::matmul(left.example(), right.example()).contiguous(); });
   const Sizes from = recorder.sizes_of(b);
   Sizes sizes = recorder.sizes_of(a);
   recorder.facts().require(eq(sizes.back(), from[from.size() - 2]));
   sizes.back() = from.back();
-  const Val value = recorder.builder().add(ir::Matmul{}, {left.read(), right.read()}, dtype_of(example), sizes);
+  const Val value =
+      recorder.builder().add(ir::Matmul{}, {left.read(), right.read()}, dtype_of(example), sizes);
   const at::Tensor result = recorder.make_tensor(recorder.window_on(value), example);
 
   // A weight is transposed on its way here, and its gradient should end up in the weight's layout.
   const bool transposed = recorder.builder().order(right.read()).back() + 1 != b.dim();
-  const Tensors saved = {b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()};
-  differentiate({a, b}, {result}, saved, [&recorder, transposed, shared = b.dim() == 2](const Tensors& gradients, const Tensors& operands, const std::vector<bool>& wanted) {
-    Tensors results(2);
-    if (wanted[0]) results[0] = multiply(recorder, gradients[0], operands[1].mT());
-    if (wanted[1]) {
-      const at::Tensor x = shared ? as_matrix(recorder, operands[0]) : operands[0];
-      const at::Tensor g = shared ? as_matrix(recorder, gradients[0]) : gradients[0];
-      results[1] = transposed ? multiply(recorder, g.mT(), x).mT() : multiply(recorder, x.mT(), g);
-    }
-    return results;
-  });
+  const Tensors saved = {b.requires_grad() ? a : at::Tensor(),
+                         a.requires_grad() ? b : at::Tensor()};
+  differentiate(
+      {a, b}, {result}, saved,
+      [&recorder, transposed, shared = b.dim() == 2](
+          const Tensors& gradients, const Tensors& operands, const std::vector<bool>& wanted) {
+        Tensors results(2);
+        if (wanted[0]) results[0] = multiply(recorder, gradients[0], operands[1].mT());
+        if (wanted[1]) {
+          const at::Tensor x = shared ? as_matrix(recorder, operands[0]) : operands[0];
+          const at::Tensor g = shared ? as_matrix(recorder, gradients[0]) : gradients[0];
+          results[1] =
+              transposed ? multiply(recorder, g.mT(), x).mT() : multiply(recorder, x.mT(), g);
+        }
+        return results;
+      });
   return result;
 }
 
@@ -53,7 +61,8 @@ at::Tensor matmul(Recorder& recorder, at::Tensor a, at::Tensor b) {
   if (a.dim() == 1) return without(recorder, matmul(recorder, a.unsqueeze(0), b), 2);
   const Sizes left = recorder.sizes_of(a);
   const Sizes right = recorder.sizes_of(b);
-  const Sizes batch = recorder.facts().broadcast({left.begin(), left.end() - 2}, {right.begin(), right.end() - 2});
+  const Sizes batch =
+      recorder.facts().broadcast({left.begin(), left.end() - 2}, {right.begin(), right.end() - 2});
   const auto batched = [&](const at::Tensor& x, const Sizes& own) {
     Sizes sizes = batch;
     sizes.insert(sizes.end(), own.end() - 2, own.end());
@@ -62,7 +71,8 @@ at::Tensor matmul(Recorder& recorder, at::Tensor a, at::Tensor b) {
   return multiply(recorder, batched(a, left), batched(b, right));
 }
 
-at::Tensor matmul_add(Recorder& recorder, const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) {
+at::Tensor matmul_add(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,
+                      const at::Tensor& bias) {
   const at::Tensor product = matmul(recorder, a, b);
   const Sizes sizes = recorder.sizes_of(product);
   recorder.facts().require_broadcasts_to(recorder.sizes_of(bias), sizes);

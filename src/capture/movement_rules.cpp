@@ -8,17 +8,21 @@ using ir::IndexMap;
 
 void copy(Call& call) { call.yield(call.value(0), call.format_order()); }
 
-/// Eager orders the result of these ops by rules of their own when an operand is not in row-major order.
+/// Eager orders the result of these ops by rules of their own when an operand is not in row-major
+/// order.
 void require_usual_order(Val x) {
   if (x.builder->order(x) != ir::contiguous_order(x.rank())) throw Decline();
 }
 
 void concat(Call& call, bool stacks) {
   std::vector<Val> pieces;
-  for (const at::Tensor& tensor : call[0].toTensorVector()) pieces.push_back(Traced::of(tensor)->read());
+  for (const at::Tensor& tensor : call[0].toTensorVector())
+    pieces.push_back(Traced::of(tensor)->read());
   const auto rank = static_cast<size_t>(call.example().dim());
   // An empty vector may stand beside tensors of any rank.
-  std::erase_if(pieces, [&](Val piece) { return !stacks && piece.rank() != rank && call.facts.guard(eq(piece.sizes()[0], 0)); });
+  std::erase_if(pieces, [&](Val piece) {
+    return !stacks && piece.rank() != rank && call.facts.guard(eq(piece.sizes()[0], 0));
+  });
   const int dim = call.dim(1, rank);
   Sizes sizes;
   for (Val& piece : pieces) {
@@ -34,8 +38,11 @@ void concat(Call& call, bool stacks) {
       if (static_cast<int>(d) != dim) call.facts.require(eq(own[d], sizes[d]));
     }
   }
-  const auto channels_last = order_of(rank == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d, rank);
-  if (std::ranges::all_of(pieces, [&](Val piece) { return call.builder.order(piece) == channels_last; })) throw Decline();
+  const auto channels_last =
+      order_of(rank == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d, rank);
+  if (std::ranges::all_of(pieces,
+                          [&](Val piece) { return call.builder.order(piece) == channels_last; }))
+    throw Decline();
   call.yield(call.builder.add(ir::Concat{dim}, pieces, call.dtype(), sizes));
 }
 
@@ -43,7 +50,8 @@ void flip(Call& call) {
   const Val x = call.value(0);
   const Sizes sizes = x.sizes();
   IndexMap map = IndexMap::identity(sizes.size());
-  for (const int d : call[1].toListRef().empty() ? std::vector<int>() : call.dims(1, sizes.size())) {
+  for (const int d :
+       call[1].toListRef().empty() ? std::vector<int>() : call.dims(1, sizes.size())) {
     map.dims[d].offset = sizes[d] - 1;
     map.dims[d].strides[d] = -1;
   }
@@ -65,7 +73,8 @@ void repeat(Call& call) {
     coordinates.push_back(static_cast<int>(2 * d + 1));
   }
   Builder& builder = call.builder;
-  const Val tiles = builder.view(builder.reshape(call.value(0), sizes), IndexMap::following(tiled.size(), coordinates), tiled);
+  const Val tiles = builder.view(builder.reshape(call.value(0), sizes),
+                                 IndexMap::following(tiled.size(), coordinates), tiled);
   call.yield(builder.reshape(builder.copy(tiles, call.dtype(), {}), merged));
 }
 
@@ -73,7 +82,8 @@ void repeat(Call& call) {
 void yield_embedded(Call& call, Val value, Expr rest, const Sizes& sizes, const Cut& part) {
   const Val base = call.builder.fill(rest, value.dtype(), sizes);
   call.facts.require_broadcasts_to(value.sizes(), part.sizes);
-  call.yield(call.builder.write(base, call.builder.view(base, part.map, part.sizes), call.builder.expand(value, part.sizes)));
+  call.yield(call.builder.write(base, call.builder.view(base, part.map, part.sizes),
+                                call.builder.expand(value, part.sizes)));
 }
 
 void pad(Call& call) {
@@ -95,7 +105,8 @@ void triangle(Call& call, bool upper) {
   const Val x = call.value(0);
   require_usual_order(x);
   const Sizes sizes = x.sizes();
-  const Val above = call.builder.iota(sizes, sizes.size() - 1) - call.builder.iota(sizes, sizes.size() - 2);
+  const Val above =
+      call.builder.iota(sizes, sizes.size() - 1) - call.builder.iota(sizes, sizes.size() - 2);
   const Val diagonal = above.like(call.number(1));
   call.yield(where(upper ? above >= diagonal : above <= diagonal, x, x.like(0)));
 }
@@ -112,7 +123,8 @@ Val checked_index(Call& call, Val index, Expr size, bool wraps) {
 }
 
 /// Replaces the indexed dimensions, in ascending order, by those of the indices, placed at `at`.
-void yield_indexed(Call& call, Val source, const std::vector<int>& dims, std::vector<Val> indices, int at, bool wraps) {
+void yield_indexed(Call& call, Val source, const std::vector<int>& dims, std::vector<Val> indices,
+                   int at, bool wraps) {
   const Sizes from = source.sizes();
   Sizes block;
   for (size_t k = 0; k < dims.size(); ++k) {
@@ -131,9 +143,11 @@ void yield_indexed(Call& call, Val source, const std::vector<int>& dims, std::ve
   for (int& coordinate : in_block) coordinate += at;
   std::vector<Val> operands = {source};
   for (const Val index : indices) {
-    operands.push_back(call.builder.view(call.builder.expand(index, block), IndexMap::following(sizes.size(), in_block), sizes));
+    operands.push_back(call.builder.view(call.builder.expand(index, block),
+                                         IndexMap::following(sizes.size(), in_block), sizes));
   }
-  call.yield(call.builder.add(ir::Gather{IndexMap::following(sizes.size(), coordinates), dims}, operands, source.dtype(), sizes));
+  call.yield(call.builder.add(ir::Gather{IndexMap::following(sizes.size(), coordinates), dims},
+                              operands, source.dtype(), sizes));
 }
 
 void index(Call& call) {
@@ -157,7 +171,9 @@ void index_select(Call& call) {
   const Val source = call.value(0);
   if (source.rank() == 0) throw Decline();
   const int dim = call.dim(1, source.rank());
-  yield_indexed(call, source, {dim}, {call.builder.reshape(call.value(2), {product(call.value(2).sizes())})}, dim, false);
+  yield_indexed(call, source, {dim},
+                {call.builder.reshape(call.value(2), {product(call.value(2).sizes())})}, dim,
+                false);
 }
 
 void gather(Call& call) {
@@ -171,7 +187,8 @@ void gather(Call& call) {
     if (d >= 0) call.facts.require(le(sizes[d], source.sizes()[d]) || eq(product(sizes), 0));
   }
   const Val index = checked_index(call, call.value(2), source.sizes()[dim], false);
-  call.yield(call.builder.add(ir::Gather{IndexMap::following(sizes.size(), coordinates), {dim}}, {source, index}, source.dtype(), sizes));
+  call.yield(call.builder.add(ir::Gather{IndexMap::following(sizes.size(), coordinates), {dim}},
+                              {source, index}, source.dtype(), sizes));
 }
 
 }  // namespace
@@ -189,12 +206,16 @@ void add_movement_rules(Rules& rules) {
   rules["constant_pad_nd"] = pad;
   rules["triu"] = [](Call& call) { triangle(call, true); };
   rules["tril"] = [](Call& call) { triangle(call, false); };
-  rules["embedding"] = [](Call& call) { yield_indexed(call, call.value(0), {0}, {call.value(1)}, 0, false); };
+  rules["embedding"] = [](Call& call) {
+    yield_indexed(call, call.value(0), {0}, {call.value(1)}, 0, false);
+  };
   rules["index.Tensor"] = index;
   rules["index_select"] = index_select;
   rules["gather"] = gather;
   using MakeCut = Cut (*)(const Call&, const Sizes&, size_t);
-  for (const auto& [name, cut] : {std::pair<std::string, MakeCut>{"slice", slice}, {"select", select}, {"diagonal", diagonal}}) {
+  for (const auto& [name, cut] : {std::pair<std::string, MakeCut>{"slice", slice},
+                                  {"select", select},
+                                  {"diagonal", diagonal}}) {
     rules[name + "_backward"] = [cut = cut](Call& call) {
       const Sizes sizes = call.numbers(1);
       yield_embedded(call, call.value(0), 0, sizes, cut(call, sizes, 2));

@@ -40,7 +40,8 @@ class Operands {
   }
   /// A number that is not rounded to half precision first.
   [[nodiscard]] Val factor(size_t i) const {
-    return call.is_number(i) || call.value(i).rank() == 0 ? raw(i).to(math_type(common_)) : (*this)[i];
+    return call.is_number(i) || call.value(i).rank() == 0 ? raw(i).to(math_type(common_))
+                                                          : (*this)[i];
   }
   [[nodiscard]] bool is(size_t i, double value) const {
     const Expr e = call.number(i);
@@ -54,7 +55,8 @@ class Operands {
     }
     if (reversed) std::ranges::reverse(strides);
     const ir::Order order = ir::pointwise_order(sizes_, strides);
-    if (!call.is_in_place() && !std::ranges::all_of(strides, [&](const Sizes& own) { return follows(own, order); })) {
+    if (!call.is_in_place() &&
+        !std::ranges::all_of(strides, [&](const Sizes& own) { return follows(own, order); })) {
       guard_broadcasting();
     }
     call.yield(call.builder.expand(result, sizes_), order);
@@ -62,12 +64,15 @@ class Operands {
 
  private:
   [[nodiscard]] Sizes strides_of(const Window& window) const {
-    return compose(window.layout, ir::broadcast_map(call.facts.simplify(window.sizes), call.facts.simplify(sizes_))).strides;
+    return compose(window.layout, ir::broadcast_map(call.facts.simplify(window.sizes),
+                                                    call.facts.simplify(sizes_)))
+        .strides;
   }
 
   /// Whether an operand would give this order whichever of the others broadcast.
   [[nodiscard]] bool follows(const Sizes& strides, const ir::Order& order) const {
-    return order == ir::contiguous_order(order.size()) && ir::pointwise_order(sizes_, {strides}) == order;
+    return order == ir::contiguous_order(order.size()) &&
+           ir::pointwise_order(sizes_, {strides}) == order;
   }
 
   /// When operands differ in layout, the result's depends on which of them broadcast.
@@ -75,7 +80,8 @@ class Operands {
     for (size_t i = 0; i < call.arguments().size(); ++i) {
       if (!call.has(i) || call.is_number(i)) continue;
       const Sizes& own = call.traced(i).window().sizes;
-      for (size_t d = 0; d < own.size(); ++d) call.facts.guard(eq(own[d], sizes_[sizes_.size() - own.size() + d]));
+      for (size_t d = 0; d < own.size(); ++d)
+        call.facts.guard(eq(own[d], sizes_[sizes_.size() - own.size() + d]));
     }
   }
 
@@ -92,7 +98,8 @@ DType promoted(const Call& call) {
   for (size_t i = 0; i < 2 && i < call.arguments().size(); ++i) {
     if (!call.has(i)) continue;
     if (call.is_number(i)) {
-      state = at::native::update_result_type_state(runtime::to_scalar(call.number(i).type(), 0), state);
+      state =
+          at::native::update_result_type_state(runtime::to_scalar(call.number(i).type(), 0), state);
     } else {
       state = at::native::update_result_type_state(call.traced(i).example(), state);
     }
@@ -107,7 +114,9 @@ DType arithmetic_type(const Call& call) {
   DType dtype = call.dtype();
   if (!call.is_in_place()) return dtype;
   for (size_t i = 1; i < call.arguments().size(); ++i) {
-    if (!call.has(i) || call.is_number(i) || call.value(i).dtype() == dtype || call.name() == "masked_fill") continue;
+    if (!call.has(i) || call.is_number(i) || call.value(i).dtype() == dtype ||
+        call.name() == "masked_fill")
+      continue;
     if (i > 1) throw Decline();
     dtype = promoted(call);
   }
@@ -146,7 +155,8 @@ Val floor_divide(X x) {
   const Val nearly = (a - rest) / b - rounds_up(rest, b).to(a.dtype());
   const Val below = apply(PointOp::Floor, {nearly});
   const Val whole = where(nearly - below > 0.5, below + 1, below);
-  return where(b == 0, a / b, where(nearly == 0, apply(PointOp::CopySign, {a.like(0), a / b}), whole));
+  return where(b == 0, a / b,
+               where(nearly == 0, apply(PointOp::CopySign, {a.like(0), a / b}), whole));
 }
 
 Val divide(X x) {
@@ -201,7 +211,8 @@ Val gelu(X x) {
 Val gelu_backward(X x) {
   const Val a = x[1];
   if (x.call[2].toStringView() != "tanh") {
-    return x[0] * (normal_cdf(a) + a * (exp(-0.5 * (a * a)) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2)));
+    return x[0] * (normal_cdf(a) +
+                   a * (exp(-0.5 * (a * a)) * (std::numbers::inv_sqrtpi / std::numbers::sqrt2)));
   }
   const Val gate = gelu_gate(a);
   return x[0] * (gate + a * (gate * (1 - gate)) * (kGeluScale * (1 + 3 * kGeluCubic * (a * a))));
@@ -210,10 +221,14 @@ Val gelu_backward(X x) {
 Val lerp(X x) {
   const Val weight = x.call.is_number(2) ? x.factor(2) : x[2];
   const Val near_start = abs(weight) < 0.5;
-  return apply(PointOp::Fma, {where(near_start, weight, weight - 1), x[1] - x[0], where(near_start, x[0], x[1])});
+  return apply(PointOp::Fma,
+               {where(near_start, weight, weight - 1), x[1] - x[0], where(near_start, x[0], x[1])});
 }
 
-Val sign(X x) { return x.dtype() == DType::Bool ? x[0] : (x[0] > 0).to(x[0].dtype()) - (x[0] < 0).to(x[0].dtype()); }
+Val sign(X x) {
+  return x.dtype() == DType::Bool ? x[0]
+                                  : (x[0] > 0).to(x[0].dtype()) - (x[0] < 0).to(x[0].dtype());
+}
 
 std::unordered_map<std::string, Formula> arithmetic() {
   // clang-format off
@@ -266,8 +281,9 @@ std::unordered_map<std::string, Formula> arithmetic() {
     };
   };
   using enum PointOp;
-  for (const PointOp op : {Neg,  Abs,  Floor, Ceil, Trunc, Sqrt, CopySign, Exp,   Exp2,  Expm1, Log, Log2, Log10, Log1p, Sin,  Cos,
-                           Tan, Asin, Acos,  Atan, Sinh,  Cosh, Tanh,     Asinh, Acosh, Atanh, Erf, Erfc, Atan2, Hypot}) {
+  for (const PointOp op : {Neg,  Abs,  Floor, Ceil,  Trunc, Sqrt,  CopySign, Exp,  Exp2,  Expm1,
+                           Log,  Log2, Log10, Log1p, Sin,   Cos,   Tan,      Asin, Acos,  Atan,
+                           Sinh, Cosh, Tanh,  Asinh, Acosh, Atanh, Erf,      Erfc, Atan2, Hypot}) {
     direct(std::string(info(op).name), op);
   }
   for (const PointOp op : {Not, And, Or, Xor}) direct("bitwise_" + std::string(info(op).name), op);
@@ -300,7 +316,8 @@ std::unordered_map<std::string, Formula> predicates() {
 
 void masked_fill(Call& call) {
   const Operands x(call, call.dtype());
-  if (!call.is_number(2) && call.value(2).dtype() != call.dtype()) throw Decline();  // its value is checked
+  if (!call.is_number(2) && call.value(2).dtype() != call.dtype())
+    throw Decline();  // its value is checked
   const Val result = where(truth(x, 1), x.bound(2), x[0]);
   call.yield(result);  // contiguous, unlike the others
 }
@@ -309,7 +326,8 @@ void masked_fill(Call& call) {
 
 void add_pointwise_rules(Rules& rules) {
   for (auto& [name, formula] : arithmetic()) {
-    rules[name] = [formula = formula, reversed = name == "rsub" || name == "threshold_backward"](Call& call) {
+    rules[name] = [formula = formula,
+                   reversed = name == "rsub" || name == "threshold_backward"](Call& call) {
       const Operands x(call, arithmetic_type(call));
       x.yield(formula(x), reversed);
     };

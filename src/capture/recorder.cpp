@@ -20,8 +20,11 @@ int autocast_depth() {
 }  // namespace
 
 DType dtype_of(const at::Tensor& example) {
-  if (!example.is_cpu()) throw Refusal(c10::str("a tensor is on ", example.device(), ", and pliant compiles for the CPU"));
-  if (!runtime::is_plain(example)) throw Refusal(c10::str("a tensor is not a plain dense one: it has ", example.key_set()));
+  if (!example.is_cpu())
+    throw Refusal(
+        c10::str("a tensor is on ", example.device(), ", and pliant compiles for the CPU"));
+  if (!runtime::is_plain(example))
+    throw Refusal(c10::str("a tensor is not a plain dense one: it has ", example.key_set()));
   const auto dtype = runtime::from_torch(example.scalar_type());
   if (!dtype) throw Refusal(c10::str("a tensor has the dtype ", example.scalar_type()));
   return *dtype;
@@ -30,7 +33,8 @@ DType dtype_of(const at::Tensor& example) {
 Recorder* Recorder::current() { return current_recorder; }
 
 Recorder::Pause::Pause()
-    : paused_(std::exchange(current_recorder, nullptr)), keys_(local_keys().included_ - kEntrances, local_keys().excluded_ - kPython) {}
+    : paused_(std::exchange(current_recorder, nullptr)),
+      keys_(local_keys().included_ - kEntrances, local_keys().excluded_ - kPython) {}
 
 Recorder::Pause::~Pause() { current_recorder = paused_; }
 
@@ -49,7 +53,8 @@ Recorder::Recorder(const Host& host, Caution caution)
   c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
 }
 
-Recorder::~Recorder() {  // NOLINT(bugprone-exception-escape): it copies between tensors of one shape
+Recorder::~Recorder() {  // NOLINT(bugprone-exception-escape): it copies between tensors of one
+                         // shape
   {
     const Pause pause;
     const runtime::BelowAutograd below;
@@ -67,7 +72,8 @@ Recorder::~Recorder() {  // NOLINT(bugprone-exception-escape): it copies between
 
 Expr Recorder::expr_of(const c10::SymNode& node) {
   if (const auto constant = node->constant_int()) return *constant;
-  const c10::SymNode ours = dynamic_cast<SizeNode*>(node.get()) != nullptr ? node : host_.unwrap(node);
+  const c10::SymNode ours =
+      dynamic_cast<SizeNode*>(node.get()) != nullptr ? node : host_.unwrap(node);
   if (!ours) throw Refusal("it uses a symbolic number from another tracer");
   return static_cast<SizeNode&>(*ours).expr();
 }
@@ -93,39 +99,52 @@ Sizes Recorder::sizes_of(const at::Tensor& tensor) {
 
 std::vector<c10::SymInt> Recorder::sym_ints(const Sizes& sizes) const {
   std::vector<c10::SymInt> list;
-  for (const Expr e : sizes) list.push_back(e.is_constant() ? c10::SymInt(e.hint()) : c10::SymInt(node_of(e)));
+  for (const Expr e : sizes)
+    list.push_back(e.is_constant() ? c10::SymInt(e.hint()) : c10::SymInt(node_of(e)));
   return list;
 }
 
 Window Recorder::window_on(Val root) {
-  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU), nullptr, false);
-  storage->release_data_and_set_meta_custom_data_ptr_error_msg_("the memory of a tensor is read directly, which cannot be captured");
-  return {std::make_shared<Memory>(Memory{.contents = root, .storage = std::move(storage)}), {}, root.sizes(), builder_.layout(root)};
+  auto storage = c10::make_intrusive<c10::StorageImpl>(
+      c10::StorageImpl::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU), nullptr, false);
+  storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "the memory of a tensor is read directly, which cannot be captured");
+  return {std::make_shared<Memory>(Memory{.contents = root, .storage = std::move(storage)}),
+          {},
+          root.sizes(),
+          builder_.layout(root)};
 }
 
 at::Tensor Recorder::make_tensor(Window window, at::Tensor example) {
   return at::detail::make_tensor<Traced>(owner_, std::move(window), std::move(example));
 }
 
-ir::Value Recorder::describe(const at::Tensor& example, const std::string& name, const std::vector<std::optional<Expr>>& sizes,
+ir::Value Recorder::describe(const at::Tensor& example, const std::string& name,
+                             const std::vector<std::optional<Expr>>& sizes,
                              const std::function<shape::Origin(shape::Field, int)>& origin) {
   ir::Value value{.dtype = dtype_of(example), .packing = runtime::classify(example)};
-  const auto declare = [&](shape::Field field, const char* what, int dim, int64_t hint, int64_t least) {
-    return owner_->scope->declare(origin(field, dim), name + what + std::to_string(dim) + ")", shape::Type::Int, hint, {.low = least});
+  const auto declare = [&](shape::Field field, const char* what, int dim, int64_t hint,
+                           int64_t least) {
+    return owner_->scope->declare(origin(field, dim), name + what + std::to_string(dim) + ")",
+                                  shape::Type::Int, hint, {.low = least});
   };
   for (int d = 0; d < example.dim(); ++d) {
-    value.sizes.push_back(sizes[d].has_value() ? sizes[d].value() : declare(shape::Field::Size, ".size(", d, example.size(d), 0));
+    value.sizes.push_back(sizes[d].has_value()
+                              ? sizes[d].value()
+                              : declare(shape::Field::Size, ".size(", d, example.size(d), 0));
   }
   for (int d = 0; d < static_cast<int>(value.packing.gaps.size()); ++d) {
     const ir::Spacing spacing = value.packing.spacing[d];
     if (spacing != ir::Spacing::Gapped && spacing != ir::Spacing::Overlapping) continue;
-    value.packing.gaps[d] = declare(shape::Field::Gap, ".gap(", d, value.packing.gaps[d].hint(), spacing == ir::Spacing::Gapped ? 1 : 0);
+    value.packing.gaps[d] = declare(shape::Field::Gap, ".gap(", d, value.packing.gaps[d].hint(),
+                                    spacing == ir::Spacing::Gapped ? 1 : 0);
   }
   value.declared = value.sizes;
   return value;
 }
 
-at::Tensor Recorder::add_input(const at::Tensor& real, const std::string& name, std::span<const DimensionSpec> dims) {
+at::Tensor Recorder::add_input(const at::Tensor& real, const std::string& name,
+                               std::span<const DimensionSpec> dims) {
   if (runtime::has_tangent(real)) throw Refusal(name + " has a forward-mode gradient", true);
   dtype_of(real);
   const int index = static_cast<int>(inputs_.size());
@@ -133,7 +152,9 @@ at::Tensor Recorder::add_input(const at::Tensor& real, const std::string& name, 
   for (size_t d = 0; d < fixed.size(); ++d) {
     if (dims[d].is_static) fixed[d] = real.sizes()[d];
   }
-  ir::Value value = describe(real, name, fixed, [&](shape::Field field, int dim) { return shape::InputField{index, field, dim}; });
+  ir::Value value = describe(real, name, fixed, [&](shape::Field field, int dim) {
+    return shape::InputField{index, field, dim};
+  });
   const Val root = builder_.add_external(ir::Input{index}, {}, {value})[0];
   Window window = window_on(root);
   window.memory->input = index;
@@ -147,10 +168,16 @@ at::Tensor Recorder::add_input(const at::Tensor& real, const std::string& name, 
     // Not learnt, so that a marked tensor and an unmarked one give the same graph.
     if (const auto& range = dims[d].range) {
       const Expr inside = ge(value.sizes[d], range->low) && le(value.sizes[d], range->high);
-      if (!inside.is_true()) builder_.graph().checks.push_back({inside, ir::Check::Kind::Range, builder_.where()});
+      if (!inside.is_true())
+        builder_.graph().checks.push_back({inside, ir::Check::Kind::Range, builder_.where()});
     }
   }
   return traced;
+}
+
+bool Recorder::has_effects() const {
+  return generator_.has_drawn() ||
+         std::ranges::any_of(inputs_, [](const Input& input) { return input.backup.defined(); });
 }
 
 bool Recorder::is_input(const at::Tensor& traced) const {
@@ -160,7 +187,8 @@ bool Recorder::is_input(const at::Tensor& traced) const {
 
 c10::SymNode Recorder::add_number(Expr value, const std::string& name) {
   const shape::InputNumber origin{static_cast<int>(numbers_.size())};
-  return node_of(numbers_.emplace_back(owner_->scope->declare(origin, name, value.type(), value.hint())));
+  return node_of(
+      numbers_.emplace_back(owner_->scope->declare(origin, name, value.type(), value.hint())));
 }
 
 void Recorder::settle(const Memory& memory) {
@@ -180,11 +208,14 @@ void Recorder::prepare_write(const Traced& target) {
   if (memory.input < 0 || inputs_[memory.input].backup.defined()) return;
   Input& input = inputs_[memory.input];
   const auto& spacing = builder_.graph()[memory.contents.id].packing.spacing;
-  if (std::ranges::any_of(spacing, [](ir::Spacing s) { return s == ir::Spacing::Repeated || s == ir::Spacing::Overlapping; })) {
+  if (std::ranges::any_of(spacing, [](ir::Spacing s) {
+        return s == ir::Spacing::Repeated || s == ir::Spacing::Overlapping;
+      })) {
     throw Refusal("it writes to an input whose elements share memory");
   }
   for (const Input& other : inputs_) {
-    if (other.backup.defined() && runtime::may_overlap(other.real, input.real)) refuse_overlap(other.real, input.real);
+    if (other.backup.defined() && runtime::may_overlap(other.real, input.real))
+      refuse_overlap(other.real, input.real);
   }
   const Pause pause;
   const runtime::BelowAutograd below;
@@ -204,8 +235,10 @@ void Recorder::write(Traced& target, Val value) {
     contents = builder_.copy(builder_.expand(value, window.sizes), contents.dtype(), order);
     return;
   }
-  if (std::ranges::any_of(window.steps, &ViewStep::overlaps)) throw Refusal("it writes through expand or unfold");
-  contents = builder_.write(contents, target.read(), builder_.expand(value.to(contents.dtype()), window.sizes));
+  if (std::ranges::any_of(window.steps, &ViewStep::overlaps))
+    throw Refusal("it writes through expand or unfold");
+  contents = builder_.write(contents, target.read(),
+                            builder_.expand(value.to(contents.dtype()), window.sizes));
 }
 
 }  // namespace pliant::capture

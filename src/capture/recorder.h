@@ -26,7 +26,8 @@ struct Caution {
 };
 
 struct Retry : std::runtime_error {
-  explicit Retry(bool Caution::* needed) : runtime_error("the capture must start again"), needed(needed) {}
+  explicit Retry(bool Caution::* needed)
+      : runtime_error("the capture must start again"), needed(needed) {}
   bool Caution::* needed;
 };
 
@@ -60,14 +61,21 @@ class Recorder {
     c10::impl::ForceDispatchKeyGuard keys_;
   };
 
-  at::Tensor add_input(const at::Tensor& real, const std::string& name, std::span<const DimensionSpec> dims);
+  at::Tensor add_input(const at::Tensor& real, const std::string& name,
+                       std::span<const DimensionSpec> dims);
   [[nodiscard]] bool is_input(const at::Tensor& traced) const;
   c10::SymNode add_number(Expr value, const std::string& name);
 
   /// Ends the capture, and traces the backward. `positions` gets the handout of each tensor.
-  runtime::Trace finish(const runtime::Tensors& escaping, std::vector<Expr> numbers, std::vector<size_t>& positions);
+  runtime::Trace finish(const runtime::Tensors& escaping, std::vector<Expr> numbers,
+                        std::vector<size_t>& positions);
   /// A trace with no results that holds only what is checked on entry so far.
   runtime::Trace entry_conditions();
+
+  /// Whether the run has written an input or drawn a random number.
+  [[nodiscard]] bool has_effects() const;
+  /// What was drawn so far was drawn for real, and is not to be undone.
+  void keep_random_state() { generator_.mark(); }
 
   Builder& builder() { return builder_; }
   Facts& facts() { return builder_.facts(); }
@@ -79,14 +87,18 @@ class Recorder {
   Expr expr_of(const c10::SymInt& number);
   Expr expr_of(const at::Scalar& number);
   Sizes sizes_of(const at::Tensor& tensor);
-  [[nodiscard]] c10::SymNode node_of(Expr e) const { return c10::make_intrusive<SizeNode>(owner_, e); }
+  [[nodiscard]] c10::SymNode node_of(Expr e) const {
+    return c10::make_intrusive<SizeNode>(owner_, e);
+  }
   [[nodiscard]] std::vector<c10::SymInt> sym_ints(const Sizes& sizes) const;
 
   /// A window on all of a new memory.
   Window window_on(Val root);
   at::Tensor make_tensor(Window window, at::Tensor example);
-  /// Describes a tensor that comes from outside the plan, with a new symbol for each size not given.
-  ir::Value describe(const at::Tensor& example, const std::string& name, const std::vector<std::optional<Expr>>& sizes,
+  /// Describes a tensor that comes from outside the plan, with a new symbol for each size not
+  /// given.
+  ir::Value describe(const at::Tensor& example, const std::string& name,
+                     const std::vector<std::optional<Expr>>& sizes,
                      const std::function<shape::Origin(shape::Field, int)>& origin);
 
   /// To be called before eager writes to the tensor's example.
@@ -95,7 +107,8 @@ class Recorder {
   /// Turns the guesses about this memory's aliases into guards.
   void settle(const Memory& memory);
 
-  /// The first reason to stop that an op met. Torch or the program may swallow the exception itself.
+  /// The first reason to stop that an op met. Torch or the program may swallow the exception
+  /// itself.
   std::exception_ptr failure;
   /// Whether that came from running an op for real, so that eager fails there too.
   bool eager_fails = false;

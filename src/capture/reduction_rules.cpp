@@ -42,7 +42,9 @@ struct Reduction {
 
   void yield(Val kept) const {
     const c10::IValue keepdim = call.named("keepdim");
-    call.yield(keepdim.isBool() && keepdim.toBool() ? kept : call.builder.reshape(kept, without(kept.sizes(), dims)));
+    call.yield(keepdim.isBool() && keepdim.toBool()
+                   ? kept
+                   : call.builder.reshape(kept, without(kept.sizes(), dims)));
   }
 
   Call& call;
@@ -63,10 +65,12 @@ Val position_of(R r, Val best) {
   const Sizes sizes = r.x.sizes();
   ir::Affine index = ir::Affine::zero(sizes.size());
   Expr stride = 1;
-  for (size_t i = r.dims.size(); i-- > 0; stride = stride * sizes[r.dims[i]]) index.strides[r.dims[i]] = stride;
+  for (size_t i = r.dims.size(); i-- > 0; stride = stride * sizes[r.dims[i]])
+    index.strides[r.dims[i]] = stride;
   const Val position = builder.add(ir::Iota{index}, {}, DType::I64, sizes, builder.order(r.x));
   const Val x = r.x.to(best.dtype());
-  return builder.reduce(PointOp::Min, where((x == best) | is_nan(x), position, position.like(stride)), r.dims);
+  return builder.reduce(PointOp::Min,
+                        where((x == best) | is_nan(x), position, position.like(stride)), r.dims);
 }
 
 void add_extremes(Rules& rules, const std::string& name, PointOp op) {
@@ -87,9 +91,12 @@ void add_extremes(Rules& rules, const std::string& name, PointOp op) {
 }
 
 void quantify(R r, bool all) {
-  if (r.call.op.schema().overload_name() == "dims" && r.call.has(1) && r.call[1].toListRef().empty()) throw Decline();
+  if (r.call.op.schema().overload_name() == "dims" && r.call.has(1) &&
+      r.call[1].toListRef().empty())
+    throw Decline();
   const Val truth = r.x.to(DType::Bool);
-  const Val found = r.call.builder.reduce(PointOp::Max, (all ? ~truth : truth).to(DType::I32), r.dims) > 0;
+  const Val found =
+      r.call.builder.reduce(PointOp::Max, (all ? ~truth : truth).to(DType::I32), r.dims) > 0;
   r.yield(all ? ~found : found);
 }
 
@@ -155,7 +162,8 @@ void layer_norm(Call& call) {
   const Dims dims = normalized_dims(call, x, 1, {2, 3});
   const Val centre = mean(x, dims).to(x.dtype());
   const Val deviation = x - centre;
-  const Val scale = 1 / sqrt(mean(deviation * deviation, dims).to(x.dtype()) + x.like(call.number(4)));
+  const Val scale =
+      1 / sqrt(mean(deviation * deviation, dims).to(x.dtype()) + x.like(call.number(4)));
   Val y = deviation * scale;
   if (call.has(2)) y = y * call.value(2).to(x.dtype());
   if (call.has(3)) y = y + call.value(3).to(x.dtype());
@@ -171,9 +179,11 @@ void layer_norm_backward(Call& call) {
   const c10::List<bool> wanted = call[7].toBoolList();
   if (wanted[0]) {
     const Val g = call.has(5) ? operand(0) * operand(5) : operand(0);
-    call.yield((g - mean(g, dims).to(x.dtype()) - normed * mean(g * normed, dims).to(x.dtype())) * operand(4));
+    call.yield((g - mean(g, dims).to(x.dtype()) - normed * mean(g * normed, dims).to(x.dtype())) *
+               operand(4));
   }
-  if (wanted[1]) call.yield(call.builder.reshape(sum(operand(0) * normed, rows), without(x.sizes(), rows)));
+  if (wanted[1])
+    call.yield(call.builder.reshape(sum(operand(0) * normed, rows), without(x.sizes(), rows)));
   if (wanted[2]) call.yield(call.builder.reshape(sum(operand(0), rows), without(x.sizes(), rows)));
 }
 

@@ -10,13 +10,15 @@ Recorder* Owner::recorder() const {
 }
 
 Expr SizeNode::expr() const {
-  return recorder() != nullptr ? owner_->scope->simplify(expr_) : Expr::constant(expr_.type(), expr_.hint());
+  return recorder() != nullptr ? owner_->scope->simplify(expr_)
+                               : Expr::constant(expr_.type(), expr_.hint());
 }
 
 Expr SizeNode::of(const Node& other) const {
   if (Recorder* recorder = this->recorder()) return recorder->expr_of(other);
   if (other->is_float()) return Expr::real(other->guard_float(__FILE__, __LINE__));
-  return other->is_bool() ? Expr::boolean(other->bool_()) : Expr(other->guard_int(__FILE__, __LINE__));
+  return other->is_bool() ? Expr::boolean(other->bool_())
+                          : Expr(other->guard_int(__FILE__, __LINE__));
 }
 
 Expr SizeNode::divisor(const Node& other) const {

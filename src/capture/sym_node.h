@@ -37,9 +37,15 @@ class SizeNode final : public c10::SymNodeImpl {
   Node add(const Node& other) override { return with(expr() + of(other)); }
   Node sub(const Node& other) override { return with(expr() - of(other)); }
   Node mul(const Node& other) override { return with(expr() * of(other)); }
-  Node truediv(const Node& other) override { return with(float_op(shape::Kind::FloatDiv, {expr(), of(other)})); }
-  Node pow(const Node& other) override { return with(float_op(shape::Kind::FloatPow, {expr(), of(other)})); }
-  Node floordiv(const Node& other) override { return with(shape::floordiv(expr(), divisor(other))); }
+  Node truediv(const Node& other) override {
+    return with(float_op(shape::Kind::FloatDiv, {expr(), of(other)}));
+  }
+  Node pow(const Node& other) override {
+    return with(float_op(shape::Kind::FloatPow, {expr(), of(other)}));
+  }
+  Node floordiv(const Node& other) override {
+    return with(shape::floordiv(expr(), divisor(other)));
+  }
   Node mod(const Node& other) override { return with(shape::mod(expr(), divisor(other))); }
   Node eq(const Node& other) override { return with(shape::eq(expr(), of(other))); }
   Node ne(const Node& other) override { return with(shape::ne(expr(), of(other))); }
@@ -55,7 +61,9 @@ class SizeNode final : public c10::SymNodeImpl {
   Node sym_or(const Node& other) override { return with(expr() || of(other)); }
   Node sym_and(const Node& other) override { return with(expr() && of(other)); }
   Node sym_not() override { return with(!expr()); }
-  Node sym_ite(const Node& yes, const Node& no) override { return with(select(expr(), of(yes), of(no))); }
+  Node sym_ite(const Node& yes, const Node& no) override {
+    return with(select(expr(), of(yes), of(no)));
+  }
   Node clone() override { return with(expr()); }
   Node sym_float() override { return with(to_float(expr())); }
   Node wrap_int(int64_t value) override { return with(value); }
@@ -66,10 +74,14 @@ class SizeNode final : public c10::SymNodeImpl {
   bool bool_() override;
   int64_t guard_int(const char* /*file*/, int64_t /*line*/) override { return int_(); }
   bool guard_bool(const char* /*file*/, int64_t /*line*/) override { return bool_(); }
-  double guard_float(const char* /*file*/, int64_t /*line*/) override { return specialize().real_hint(); }
+  double guard_float(const char* /*file*/, int64_t /*line*/) override {
+    return specialize().real_hint();
+  }
   bool guard_or_false(const char* /*file*/, int64_t /*line*/) override { return guard_or(false); }
   bool guard_or_true(const char* /*file*/, int64_t /*line*/) override { return guard_or(true); }
-  bool statically_known_true(const char* /*file*/, int64_t /*line*/) override { return expr().is_true(); }
+  bool statically_known_true(const char* /*file*/, int64_t /*line*/) override {
+    return expr().is_true();
+  }
   bool expect_true(const char* file, int64_t line) override;
   bool has_hint() override { return true; }
   std::optional<int64_t> maybe_as_int() override;

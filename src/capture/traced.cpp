@@ -55,13 +55,15 @@ Val Traced::read() {
   value_is_of_ = contents.id;
   for (const ViewStep& step : window_.steps) {
     Sizes sizes = builder.facts().simplify(step.sizes);
-    value_ = step.map ? builder.view(value_, *step.map, std::move(sizes)) : builder.reshape(value_, std::move(sizes));
+    value_ = step.map ? builder.view(value_, *step.map, std::move(sizes))
+                      : builder.reshape(value_, std::move(sizes));
   }
   return value_;
 }
 
 c10::SymInt Traced::wrap(Expr e) const {
-  return e.is_constant() ? c10::SymInt(e.hint()) : c10::SymInt(c10::SymNode(c10::make_intrusive<SizeNode>(owner_, e)));
+  return e.is_constant() ? c10::SymInt(e.hint())
+                         : c10::SymInt(c10::SymNode(c10::make_intrusive<SizeNode>(owner_, e)));
 }
 
 void Traced::specialize(std::span<const Expr> list) const {
@@ -78,9 +80,13 @@ c10::IntArrayRef Traced::strides_custom() const {
   return example_.strides();
 }
 
-int64_t Traced::size_custom(int64_t dim) const { return sym_sizes_[c10::maybe_wrap_dim(dim, dim_custom(), false)].guard_int(__FILE__, __LINE__); }
+int64_t Traced::size_custom(int64_t dim) const {
+  return sym_sizes_[c10::maybe_wrap_dim(dim, dim_custom(), false)].guard_int(__FILE__, __LINE__);
+}
 int64_t Traced::numel_custom() const { return sym_numel_custom().guard_int(__FILE__, __LINE__); }
-int64_t Traced::storage_offset_custom() const { return sym_storage_offset_custom().guard_int(__FILE__, __LINE__); }
+int64_t Traced::storage_offset_custom() const {
+  return sym_storage_offset_custom().guard_int(__FILE__, __LINE__);
+}
 
 c10::SymBool Traced::is_packed_in(const ir::Order& order) const {
   const Expr packed = is_packed(window_.layout, window_.sizes, order);
@@ -90,7 +96,9 @@ c10::SymBool Traced::is_packed_in(const ir::Order& order) const {
 
 c10::SymBool Traced::sym_is_contiguous_custom(at::MemoryFormat format) const {
   if (recorder() == nullptr) return example_.is_contiguous(format);
-  const auto order = order_of(format == at::MemoryFormat::Preserve ? at::MemoryFormat::Contiguous : format, window_.sizes.size());
+  const auto order =
+      order_of(format == at::MemoryFormat::Preserve ? at::MemoryFormat::Contiguous : format,
+               window_.sizes.size());
   return order ? is_packed_in(*order) : false;
 }
 
@@ -104,23 +112,29 @@ bool Traced::is_strides_like_custom(at::MemoryFormat format) const {
   Recorder* recorder = this->recorder();
   const size_t rank = window_.sizes.size();
   if (recorder == nullptr || !order_of(format, rank)) return like;
-  if (ir::pointwise_order(window_.sizes, {window_.layout.strides}) == ir::contiguous_order(rank)) return false;
+  if (ir::pointwise_order(window_.sizes, {window_.layout.strides}) == ir::contiguous_order(rank))
+    return false;
   for (const Expr size : window_.sizes) recorder->facts().guard(le(size, 1));
   return like;
 }
 
-c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(const c10::VariableVersion& version, bool allow_change) const {
-  if (recorder() == nullptr) return example_.unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_change);
+c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(
+    const c10::VariableVersion& version, bool allow_change) const {
+  if (recorder() == nullptr)
+    return example_.unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_change);
   auto copy = c10::make_intrusive<Traced>(owner_, window_, runtime::alias_of(example_));
   if (!copy->is_inference()) copy->set_version_counter(version);
   copy->set_allow_tensor_metadata_change(allow_change);
   return copy;
 }
 
-c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(c10::VariableVersion&& version, bool allow_change) const {
+c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                                    bool allow_change) const {
   return shallow_copy_and_detach(std::as_const(version), allow_change);
 }
 
-void Traced::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& /*impl*/) { throw Refusal("it assigns to a tensor's .data"); }
+void Traced::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& /*impl*/) {
+  throw Refusal("it assigns to a tensor's .data");
+}
 
 }  // namespace pliant::capture

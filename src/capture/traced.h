@@ -10,8 +10,8 @@ namespace pliant::capture {
 constexpr c10::DispatchKey kAboveAutograd = c10::DispatchKey::DeferredInit;
 constexpr c10::DispatchKey kBelowAutograd = c10::DispatchKey::Fake;
 
-/// `reshape` and `contiguous` copy unless they provably need not, though eager would return an alias
-/// at some sizes. That is a guess, and costs a guard only if the program could tell.
+/// `reshape` and `contiguous` copy unless they provably need not, though eager would return an
+/// alias at some sizes. That is a guess, and costs a guard only if the program could tell.
 struct PendingCopy {
   std::vector<Expr> reasons;  // why eager copies, or does not, in this call
   bool eager_aliases;
@@ -51,7 +51,9 @@ class Traced final : public c10::TensorImpl {
   /// `example` is the real tensor that eager has here, in the call being captured.
   Traced(std::shared_ptr<const Owner> owner, Window window, at::Tensor example);
 
-  static Traced* of(const at::Tensor& tensor) { return dynamic_cast<Traced*>(tensor.unsafeGetTensorImpl()); }
+  static Traced* of(const at::Tensor& tensor) {
+    return dynamic_cast<Traced*>(tensor.unsafeGetTensorImpl());
+  }
 
   [[nodiscard]] Recorder* recorder() const { return owner_->recorder(); }
   [[nodiscard]] const Window& window() const { return window_; }
@@ -61,8 +63,10 @@ class Traced final : public c10::TensorImpl {
   /// Its value now: the views replayed on the memory's latest version.
   Val read();
 
-  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version, bool allow_change) const override;
-  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version, bool allow_change) const override;
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
+                                                         bool allow_change) const override;
+  c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
+                                                         bool allow_change) const override;
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) override;
 
  private:

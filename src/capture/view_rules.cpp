@@ -8,7 +8,9 @@ namespace {
 
 const Window& source(const Call& call) { return call.traced(0).window(); }
 Sizes source_sizes(const Call& call) { return call.facts.simplify(source(call).sizes); }
-void yield(Call& call, Cut cut) { call.yield(source(call).through(std::move(cut.map), std::move(cut.sizes))); }
+void yield(Call& call, Cut cut) {
+  call.yield(source(call).through(std::move(cut.map), std::move(cut.sizes)));
+}
 
 /// Dimension `i` of the result is dimension `picked[i]` of the source, or a new one for -1.
 Cut pick(const Sizes& sizes, const std::vector<int>& picked) {
@@ -40,7 +42,8 @@ void transpose(Call& call, int a, int b) {
 void permute(Call& call) {
   const Sizes sizes = source_sizes(call);
   std::vector<int> picked;
-  for (const int64_t d : call[1].toIntVector()) picked.push_back(static_cast<int>(c10::maybe_wrap_dim(d, std::ssize(sizes))));
+  for (const int64_t d : call[1].toIntVector())
+    picked.push_back(static_cast<int>(c10::maybe_wrap_dim(d, std::ssize(sizes))));
   yield(call, pick(sizes, picked));
 }
 
@@ -73,8 +76,12 @@ void expand(Call& call) {
   }
   call.facts.require_broadcasts_to(from, to);
   // The derivative sums over the dimensions that are known to repeat, so all must be known.
-  for (size_t d = 0; d < from.size() && call[0].toTensor().requires_grad() && at::GradMode::is_enabled(); ++d) {
-    call.facts.require(from[d].hint() == to[d + added].hint() && from[d] != 1 ? eq(from[d], to[d + added]) : eq(from[d], 1), ir::Check::Kind::Branch);
+  for (size_t d = 0;
+       d < from.size() && call[0].toTensor().requires_grad() && at::GradMode::is_enabled(); ++d) {
+    call.facts.require(from[d].hint() == to[d + added].hint() && from[d] != 1
+                           ? eq(from[d], to[d + added])
+                           : eq(from[d], 1),
+                       ir::Check::Kind::Branch);
   }
   from = call.facts.simplify(from);
   to = call.facts.simplify(to);
@@ -102,9 +109,11 @@ void split(Call& call) {
   const int dim = call.dim(2, sizes.size());
   const Expr each = call.number(1);
   const auto count = std::ssize(call.examples());
-  call.facts.require(ge(each, 0) && le(sizes[dim], each * count) && (count == 1 ? Expr::boolean(true) : gt(sizes[dim], each * (count - 1))),
+  call.facts.require(ge(each, 0) && le(sizes[dim], each * count) &&
+                         (count == 1 ? Expr::boolean(true) : gt(sizes[dim], each * (count - 1))),
                      ir::Check::Kind::Branch);
-  for (int64_t i = 0; i < count; ++i) yield(call, narrow(sizes, dim, each * i, i + 1 < count ? each : sizes[dim] - each * i));
+  for (int64_t i = 0; i < count; ++i)
+    yield(call, narrow(sizes, dim, each * i, i + 1 < count ? each : sizes[dim] - each * i));
 }
 
 void split_with_sizes(Call& call) {
@@ -122,7 +131,8 @@ void split_with_sizes(Call& call) {
 void unbind(Call& call) {
   const Sizes sizes = source_sizes(call);
   const int dim = call.dim(1, sizes.size());
-  for (int64_t i = 0, count = call.facts.specialize(sizes[dim]).hint(); i < count; ++i) yield(call, drop(sizes, dim, i));
+  for (int64_t i = 0, count = call.facts.specialize(sizes[dim]).hint(); i < count; ++i)
+    yield(call, drop(sizes, dim, i));
 }
 
 void unfold(Call& call) {
@@ -159,7 +169,8 @@ Cut slice(const Call& call, const Sizes& sizes, size_t first) {
     if (!call.has(i)) return otherwise;
     const Expr index = call.number(i);
     // Python's indexing passes the largest integer for "to the end".
-    if (index.is_constant() && std::abs(static_cast<double>(index.hint())) >= 0x1p61) return index.hint() > 0 ? size : 0;
+    if (index.is_constant() && std::abs(static_cast<double>(index.hint())) >= 0x1p61)
+      return index.hint() > 0 ? size : 0;
     return select(lt(index, 0), max(index + size, 0), min(index, size));
   };
   const Expr start = bound(first + 1, 0);
@@ -191,10 +202,12 @@ Cut diagonal(const Call& call, const Sizes& sizes, size_t first) {
   return cut;
 }
 
-std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes, const ir::Oracle& holds) {
+std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes,
+                              const ir::Oracle& holds) {
   const Sizes from = facts.simplify(window.sizes);
   if (auto map = ir::split_map(from, sizes)) return window.through(std::move(*map), sizes);
-  auto layout = ir::reshape_layout({window.layout.offset, facts.simplify(window.layout.strides)}, from, sizes, holds);
+  auto layout = ir::reshape_layout({window.layout.offset, facts.simplify(window.layout.strides)},
+                                   from, sizes, holds);
   if (!layout) return std::nullopt;
   Window result{window.memory, window.steps, sizes, std::move(*layout)};
   result.steps.push_back({.sizes = sizes});

@@ -20,6 +20,7 @@ Cut select(const Call& call, const Sizes& sizes, size_t first);
 Cut diagonal(const Call& call, const Sizes& sizes, size_t first);
 
 /// The window with other sizes, if it is a view by what the oracle says.
-std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes, const ir::Oracle& holds);
+std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes,
+                              const ir::Oracle& holds);
 
 }  // namespace pliant::capture

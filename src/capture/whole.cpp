@@ -26,6 +26,18 @@ at::Tensor copy_unless_aliased(Call& call, at::MemoryFormat format, PendingCopy 
   return copy;
 }
 
+/// A condition, true at nearly all sizes, under which eager's reshape has the layout of a copy:
+/// either the source is contiguous after all, or what keeps it from being a view is still so.
+Expr gives_contiguous(Facts& facts, const Window& window, const Sizes& sizes) {
+  Expr copies = Expr::boolean(true);
+  reshape(facts, window, sizes, [&](Expr condition) {
+    if (!condition.is_constant()) copies = copies && !condition;
+    return condition.is_true();
+  });
+  return copies ||
+         is_packed(window.layout, window.sizes, ir::contiguous_order(window.sizes.size()));
+}
+
 Stack reshape_handler(Call& call) {
   const at::Tensor& x = tensor(call, 0);
   const Window& window = call.traced(0).window();
@@ -33,9 +45,17 @@ Stack reshape_handler(Call& call) {
   const std::vector<c10::SymInt> shape = call.recorder.sym_ints(sizes);
   if (reshape(call.facts, window, sizes, ir::provable)) return {x.view_symint(shape)};
   PendingCopy guess;
-  guess.eager_aliases = reshape(call.facts, window, sizes, [&](Expr condition) { return guess.reasons.emplace_back(condition).hint() != 0; }).has_value();
-  if (guess.eager_aliases && call.recorder.caution().exact_aliasing && !call.facts.in_backward()) return {x.view_symint(shape)};
-  return {at::_unsafe_view_symint(copy_unless_aliased(call, at::MemoryFormat::Contiguous, std::move(guess)), shape)};
+  guess.eager_aliases = reshape(call.facts, window, sizes, [&](Expr condition) {
+                          return guess.reasons.emplace_back(condition).hint() != 0;
+                        }).has_value();
+  if (!call.facts.in_backward()) {
+    const bool looks_alike = call.facts.guard(gives_contiguous(call.facts, window, sizes));
+    if (guess.eager_aliases && (!looks_alike || call.recorder.caution().exact_aliasing))
+      return {x.view_symint(shape)};
+    for (const Expr reason : looks_alike ? Sizes() : guess.reasons) call.facts.guard(reason);
+  }
+  return {at::_unsafe_view_symint(
+      copy_unless_aliased(call, at::MemoryFormat::Contiguous, std::move(guess)), shape)};
 }
 
 Stack contiguous(Call& call) {
@@ -55,7 +75,8 @@ Stack chunk(Call& call) {
   if (sizes.empty() || most <= 0) throw Decline();
   const int dim = call.dim(2, sizes.size());
   const Expr each = ceildiv(sizes[dim], most);
-  const int64_t count = call.facts.specialize(select(eq(sizes[dim], 0), most, ceildiv(sizes[dim], each))).hint();
+  const int64_t count =
+      call.facts.specialize(select(eq(sizes[dim], 0), most, ceildiv(sizes[dim], each))).hint();
   Sizes lengths(count, each);
   lengths.back() = sizes[dim] - each * (count - 1);
   return {tensor(call, 0).split_with_sizes_symint(call.recorder.sym_ints(lengths), dim)};
@@ -67,14 +88,20 @@ Stack library_call(Call& call) {
   record_library_call(call);
   Stack results = call.results();
   Tensors outputs;
-  for (const c10::IValue& result : results) runtime::for_each_tensor(result, [&](const at::Tensor& x) { outputs.push_back(x.is_floating_point() ? x : at::Tensor()); });
-  if (std::ranges::any_of(LibraryArguments(call).tensors, needs_gradient)) differentiate_by_rerun(call, outputs);
+  for (const c10::IValue& result : results)
+    runtime::for_each_tensor(result, [&](const at::Tensor& x) {
+      outputs.push_back(x.is_floating_point() ? x : at::Tensor());
+    });
+  if (std::ranges::any_of(LibraryArguments(call).tensors, needs_gradient))
+    differentiate_by_rerun(call, outputs);
   return results;
 }
 
 Stack product_with_bias(Call& call, const at::Tensor& a, const at::Tensor& b, size_t bias) {
   // In half precision the bias must be added before the product is rounded.
-  if (is_half(call.value(bias).dtype()) || call.value(bias).dtype() != dtype_of(Traced::of(a)->example())) return library_call(call);
+  if (is_half(call.value(bias).dtype()) ||
+      call.value(bias).dtype() != dtype_of(Traced::of(a)->example()))
+    return library_call(call);
   return {matmul_add(call.recorder, a, b, tensor(call, bias))};
 }
 
@@ -86,7 +113,8 @@ Stack linear(Call& call) {
 }
 
 Stack addmm(Call& call) {
-  if (to_float(call.number(3)) != Expr::real(1) || to_float(call.number(4)) != Expr::real(1)) return library_call(call);
+  if (to_float(call.number(3)) != Expr::real(1) || to_float(call.number(4)) != Expr::real(1))
+    return library_call(call);
   if (tensor(call, 1).dim() != 2 || tensor(call, 2).dim() != 2) throw Decline();
   return product_with_bias(call, tensor(call, 1), tensor(call, 2), 0);
 }
@@ -96,7 +124,8 @@ Handler product_of(int64_t left, int64_t right) {
   return [=](Call& call) -> Stack {
     const at::Tensor& a = tensor(call, 0);
     const at::Tensor& b = tensor(call, 1);
-    if (left < 0 ? a.dim() == 0 || b.dim() == 0 : a.dim() != left || b.dim() != right) throw Decline();
+    if (left < 0 ? a.dim() == 0 || b.dim() == 0 : a.dim() != left || b.dim() != right)
+      throw Decline();
     if (left == 3) call.facts.require(eq(call.value(0).sizes()[0], call.value(1).sizes()[0]));
     return {matmul(call.recorder, a, b)};
   };
@@ -109,18 +138,44 @@ Stack attention(Call& call) {
 
 Stack is_nonzero(Call& call) {
   call.facts.require(eq(product(call.value(0).sizes()), 1));
-  return {(tensor(call, 0).scalar_type() == at::kBool ? tensor(call, 0) : tensor(call, 0).ne(0)).item()};
+  return {(tensor(call, 0).scalar_type() == at::kBool ? tensor(call, 0) : tensor(call, 0).ne(0))
+              .item()};
+}
+
+Stack equal(Call& call) {
+  const Sizes a = call.value(0).sizes();
+  const Sizes b = call.value(1).sizes();
+  const bool same_sizes =
+      std::ranges::equal(a, b, [&](Expr x, Expr y) { return call.facts.guard(eq(x, y)); });
+  return {same_sizes && tensor(call, 0).eq(tensor(call, 1)).all().item<bool>()};
+}
+
+Stack allclose(Call& call) {
+  return {at::isclose(tensor(call, 0), tensor(call, 1), call[2].toDouble(), call[3].toDouble(),
+                      call[4].toBool())
+              .all()
+              .item<bool>()};
 }
 
 const Handler* find_handler(const Call& call) {
   static const auto handlers = [] {
-    std::unordered_map<std::string, Handler> table = {
-        {"reshape", reshape_handler}, {"contiguous", contiguous}, {"chunk", chunk},
-        {"linear", linear},           {"addmm.", addmm},          {"matmul", product_of(-1, -1)},
-        {"mm.", product_of(2, 2)},    {"bmm.", product_of(3, 3)}, {"mv", product_of(2, 1)},
-        {"is_nonzero", is_nonzero},   {"scaled_dot_product_attention", attention}};
-    for (const char* name : {"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "_upsample_nearest_exact1d", "_upsample_nearest_exact2d",
-                             "_upsample_nearest_exact3d", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"}) {
+    std::unordered_map<std::string, Handler> table = {{"reshape", reshape_handler},
+                                                      {"contiguous", contiguous},
+                                                      {"chunk", chunk},
+                                                      {"linear", linear},
+                                                      {"addmm.", addmm},
+                                                      {"matmul", product_of(-1, -1)},
+                                                      {"mm.", product_of(2, 2)},
+                                                      {"bmm.", product_of(3, 3)},
+                                                      {"mv", product_of(2, 1)},
+                                                      {"is_nonzero", is_nonzero},
+                                                      {"equal", equal},
+                                                      {"allclose", allclose},
+                                                      {"scaled_dot_product_attention", attention}};
+    for (const char* name : {"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
+                             "_upsample_nearest_exact1d", "_upsample_nearest_exact2d",
+                             "_upsample_nearest_exact3d", "upsample_linear1d",
+                             "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"}) {
       table[std::string(name) + ".vec"] = library_call;
     }
     return table;
@@ -131,10 +186,16 @@ const Handler* find_handler(const Call& call) {
 /// Broadcasts the operands that need gradients. Autograd would sum each gradient to its operand's
 /// sizes itself, but would have to know which sizes are 1.
 void broadcast_for_autograd(const Call& call, Stack& arguments) {
-  const auto is_operand = [&](size_t i) { return call.has(i) && !call.is_number(i) && call[i].toTensor().dim() > 0; };
-  const auto is_differentiated = [&](size_t i) { return is_operand(i) && needs_gradient(call[i].toTensor()); };
+  const auto is_operand = [&](size_t i) {
+    return call.has(i) && !call.is_number(i) && call[i].toTensor().dim() > 0;
+  };
+  const auto is_differentiated = [&](size_t i) {
+    return is_operand(i) && needs_gradient(call[i].toTensor());
+  };
   const ir::Order positions = ir::contiguous_order(arguments.size());
-  if (std::ranges::none_of(positions, is_differentiated) || call.written().size() > (call.is_in_place() ? 1 : 0)) return;
+  if (std::ranges::none_of(positions, is_differentiated) ||
+      call.written().size() > (call.is_in_place() ? 1 : 0))
+    return;
   Sizes sizes = call.is_in_place() ? call.value(0).sizes() : Sizes();
   for (const int i : positions) {
     if (!is_operand(i)) continue;
@@ -153,21 +214,28 @@ void broadcast_for_autograd(const Call& call, Stack& arguments) {
 /// formulas often fix sizes, so they are differentiated by running them again.
 bool traces_derivative(const Call& call) {
   static const std::unordered_set<std::string> costly_to_rerun = {
-      "convolution", "native_batch_norm", "native_group_norm", "max_pool2d_with_indices", "avg_pool2d", "nll_loss_forward", "nll_loss2d_forward"};
+      "convolution", "native_batch_norm", "native_group_norm", "max_pool2d_with_indices",
+      "avg_pool2d",  "nll_loss_forward",  "nll_loss2d_forward"};
   const c10::FunctionSchema& schema = call.op.schema();
-  if (schema.hasAnyAliasInfo() || call.op.hasTag(at::Tag::nondeterministic_seeded) || decomposes(call.op)) return true;
-  return costly_to_rerun.contains(call.name()) || (find_rule(call) != nullptr && call.name() != "prod");
+  if (schema.hasAnyAliasInfo() || call.op.hasTag(at::Tag::nondeterministic_seeded) ||
+      decomposes(call.op))
+    return true;
+  return costly_to_rerun.contains(call.name()) ||
+         (find_rule(call) != nullptr && call.name() != "prod");
 }
 
 }  // namespace
 
-Stack call_whole(Recorder& recorder, const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack arguments) {
+Stack call_whole(Recorder& recorder, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                 Stack arguments) {
   Call call(recorder, op, arguments);
   // Autocast goes first, and calls the op again with its operands cast.
-  const bool casts = keys.has(c10::DispatchKey::AutocastCPU) && op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
+  const bool casts = keys.has(c10::DispatchKey::AutocastCPU) &&
+                     op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
   try {
     if (const Handler* handler = casts ? nullptr : find_handler(call)) return (*handler)(call);
-    const bool broadcasts = op.hasTag(at::Tag::pointwise) || call.name() == "copy" || call.name() == "masked_fill";
+    const bool broadcasts = op.hasTag(at::Tag::pointwise) || call.name() == "copy" ||
+                            call.name() == "rsub" || call.name() == "masked_fill";
     if (broadcasts && !decomposes(op)) broadcast_for_autograd(call, arguments);
   } catch (const Decline&) {
     arguments = call.arguments();
@@ -176,7 +244,9 @@ Stack call_whole(Recorder& recorder, const c10::OperatorHandle& op, c10::Dispatc
   op.redispatchBoxed(keys, &arguments);
   if (casts || traces_derivative(passed)) return arguments;
   Tensors outputs;
-  for (const c10::IValue& result : arguments) runtime::for_each_tensor(result, [&](const at::Tensor& x) { outputs.push_back(x.grad_fn() ? x : at::Tensor()); });
+  for (const c10::IValue& result : arguments)
+    runtime::for_each_tensor(
+        result, [&](const at::Tensor& x) { outputs.push_back(x.grad_fn() ? x : at::Tensor()); });
   if (std::ranges::any_of(outputs, &at::Tensor::defined)) differentiate_by_rerun(passed, outputs);
   return arguments;
 }

@@ -33,15 +33,14 @@ void for_each_expr(Op& op, const std::function<void(Expr&)>& visit) {
   const auto map = [&](IndexMap& m) {
     for (Affine& dim : m.dims) affine(dim);
   };
-  std::visit(Overloaded{[&](Fill& fill) { visit(fill.value); },
-                        [&](Iota& iota) { affine(iota.index); },
-                        [&](View& view) { map(view.map); },
-                        [&](Gather& gather) { map(gather.map); },
-                        [&](Library& call) {
-                          for (Expr& number : call.numbers) visit(number);
-                        },
-                        [](auto&) {}},
-             op);
+  std::visit(
+      Overloaded{[&](Fill& fill) { visit(fill.value); }, [&](Iota& iota) { affine(iota.index); },
+                 [&](View& view) { map(view.map); }, [&](Gather& gather) { map(gather.map); },
+                 [&](Library& call) {
+                   for (Expr& number : call.numbers) visit(number);
+                 },
+                 [](auto&) {}},
+      op);
 }
 
 std::optional<Placement> place(const Graph& graph, const Node& node, ValueId result,

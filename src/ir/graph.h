@@ -85,8 +85,8 @@ struct Bind {
   Expr symbol;
 };
 
-using Op = std::variant<Input, Fill, Iota, Map, Reduce, View, Reshape, Concat, Gather, Write, Matmul,
-                        Library, Bind>;
+using Op = std::variant<Input, Fill, Iota, Map, Reduce, View, Reshape, Concat, Gather, Write,
+                        Matmul, Library, Bind>;
 
 struct Node {
   Op op;

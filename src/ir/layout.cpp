@@ -18,7 +18,8 @@ IndexMap IndexMap::identity(size_t rank) { return following(rank, contiguous_ord
 
 IndexMap IndexMap::following(size_t rank, const std::vector<int>& coordinates) {
   IndexMap map{.rank = rank};
-  for (const int i : coordinates) map.dims.push_back(i < 0 ? Affine::zero(rank) : Affine::unit(rank, i));
+  for (const int i : coordinates)
+    map.dims.push_back(i < 0 ? Affine::zero(rank) : Affine::unit(rank, i));
   return map;
 }
 
@@ -139,29 +140,32 @@ std::optional<Affine> reshape_layout(const Affine& layout, const Sizes& from, co
   if (const auto map = split_map(from, to)) return compose(layout, *map);
   if (holds(eq(shape::product(from), 0))) return layout_of({contiguous_order(to.size())}, to);
 
-  // A run of dimensions that follow each other in memory may be cut up in any way.
-  struct Run {
-    Expr stride, length;
-  };
-  std::vector<Run> runs;
-  for (size_t d = from.size(); d-- > 0;) {
-    const auto continues = [&](const Oracle& ask) {
-      return !runs.empty() && ask(eq(layout.strides[d], runs.back().stride * runs.back().length));
-    };
-    if (!continues(provable) && holds(eq(from[d], 1))) continue;
-    if (!continues(holds)) runs.push_back({layout.strides[d], 1});
-    runs.back().length = runs.back().length * from[d];
-  }
+  // A run of dimensions that follow each other in memory may be cut up in any way. It stops at the
+  // first run that does not fit, so that it asks no more than it must.
   Affine result{layout.offset, Sizes(to.size(), 1)};
   size_t next = to.size();
-  for (const Run& run : runs) {
-    const bool last = &run == &runs.back();  // the sizes multiply up, so it takes all that is left
-    for (Expr covered = 1; last ? next > 0 : !holds(eq(covered, run.length));) {
-      if (next == 0) return std::nullopt;
-      result.strides[--next] = run.stride * covered;
-      covered = covered * to[next];
+  Expr stride = 1;
+  Expr length = 1;
+  const auto cut_run = [&](bool is_last) {
+    for (Expr covered = 1; is_last ? next > 0 : !holds(eq(covered, length));
+         covered = covered * to[next]) {
+      if (next == 0) return false;
+      result.strides[--next] = stride * covered;
     }
+    return true;
+  };
+  for (size_t d = from.size(); d-- > 0;) {
+    const Expr continues =
+        length == 1 ? Expr::boolean(false) : eq(layout.strides[d], stride * length);
+    if (!continues.is_true() && holds(eq(from[d], 1))) continue;
+    if (!holds(continues)) {
+      if (!cut_run(false)) return std::nullopt;
+      stride = layout.strides[d];
+      length = 1;
+    }
+    length = length * from[d];
   }
+  cut_run(true);  // the sizes multiply up, so it takes all that is left
   return result;
 }
 
@@ -181,7 +185,8 @@ std::string to_string(const Affine& affine) {
     if (stride == 0) continue;
     text += (text.empty() ? "i" : " + i") + std::to_string(i);
     if (stride == 1) continue;
-    text += stride.kind() == Kind::Sum ? " * (" + to_string(stride) + ")" : " * " + to_string(stride);
+    text +=
+        stride.kind() == Kind::Sum ? " * (" + to_string(stride) + ")" : " * " + to_string(stride);
   }
   if (text.empty()) return to_string(affine.offset);
   return affine.offset == 0 ? text : text + " + " + to_string(affine.offset);

@@ -3,9 +3,12 @@
 namespace pliant::ir {
 namespace {
 
-std::string list(const std::vector<int>& dims) { return shape::to_string(Sizes(dims.begin(), dims.end())); }
+std::string list(const std::vector<int>& dims) {
+  return shape::to_string(Sizes(dims.begin(), dims.end()));
+}
 
-std::vector<std::string> named(const std::vector<ValueId>& ids, std::span<const std::string> names) {
+std::vector<std::string> named(const std::vector<ValueId>& ids,
+                               std::span<const std::string> names) {
   std::vector<std::string> result;
   result.reserve(ids.size());
   for (const ValueId id : ids) result.push_back(names[id].empty() ? "<undefined>" : names[id]);
@@ -55,7 +58,9 @@ std::string to_string(const Node& node, std::span<const std::string> names) {
           [&](const View& op) { return call("view", to_string(op.map)); },
           [&](const Reshape&) { return call("reshape"); },
           [&](const Concat& op) { return call("concat", "dim=" + std::to_string(op.dim)); },
-          [&](const Gather& op) { return call("gather", to_string(op.map) + ", " + list(op.dims)); },
+          [&](const Gather& op) {
+            return call("gather", to_string(op.map) + ", " + list(op.dims));
+          },
           [&](const Write&) { return call("write"); },
           [&](const Matmul&) { return call("matmul"); },
           [&](const Bind& op) { return call("bind", to_string(op.symbol)); },
@@ -79,7 +84,8 @@ std::string to_string(const Graph& graph, PrintOptions options) {
     }
     std::vector<std::string> results;
     results.reserve(node.results.size());
-    for (const ValueId id : node.results) results.push_back(names[id] + ": " + type(graph[id], options));
+    for (const ValueId id : node.results)
+      results.push_back(names[id] + ": " + type(graph[id], options));
     text += join(results) + (results.empty() ? "" : " = ") + to_string(node, names) + "\n";
   }
   if (!graph.saved.empty()) text += "save " + join(named(graph.saved, names)) + "\n";

@@ -104,7 +104,8 @@ struct NodeVerifier {
       expect(static_cast<size_t>(op.dim) < std::min(sizes.size(), result().sizes.size()),
              "no such dimension");
       total = total + std::exchange(sizes[op.dim], result().sizes[op.dim]);
-      expect(operand(i).dtype == result().dtype && agree(sizes, result().sizes), "a piece does not fit");
+      expect(operand(i).dtype == result().dtype && agree(sizes, result().sizes),
+             "a piece does not fit");
     }
     expect(agree({total}, {result().sizes[op.dim]}), "the pieces do not add up");
   }
@@ -126,7 +127,8 @@ struct NodeVerifier {
     }
     expect(target == node.operands[0], "the target is not a view of the base");
     elementwise(2, operand(1).sizes);
-    expect(operand(0).dtype == result().dtype && operand(2).dtype == result().dtype, "the dtype changes");
+    expect(operand(0).dtype == result().dtype && operand(2).dtype == result().dtype,
+           "the dtype changes");
     expect(agree(operand(0).sizes, result().sizes), "the result has the wrong sizes");
   }
 
@@ -162,8 +164,9 @@ void verify(const Graph& graph) {
         defined[id] = true;
         const Value& value = graph[id];
         std::ranges::for_each(value.sizes, owned);
-        expect(std::ranges::is_permutation(value.packing.order, contiguous_order(value.sizes.size())),
-               "the order is not a permutation");
+        expect(
+            std::ranges::is_permutation(value.packing.order, contiguous_order(value.sizes.size())),
+            "the order is not a permutation");
       }
       Op op = node.op;
       for_each_expr(op, owned);

@@ -19,13 +19,15 @@ enum class Level : uint8_t { Call, Row, Element };
 unsigned choose_lanes(const kernel::Body& body, const Target& target) {
   // A short reduction waits on its accumulator; two vectors at a time keep two chains going.
   constexpr int kShortBody = 8;
-  const bool reduces = std::ranges::any_of(body, [](const auto& step) { return step.code == Code::Accumulate; });
+  const bool reduces =
+      std::ranges::any_of(body, [](const auto& step) { return step.code == Code::Accumulate; });
   return target.vector_bits / 32 * (reduces && kernel::cost(body) <= kShortBody ? 2 : 1);
 }
 
 class Emitter {
  public:
-  Emitter(llvm::Function& function, const kernel::Body& body, kernel::Variant variant, const Target& target)
+  Emitter(llvm::Function& function, const kernel::Body& body, kernel::Variant variant,
+          const Target& target)
       : function_(function),
         body_(body),
         variant_(variant),
@@ -59,7 +61,9 @@ class Emitter {
   enum Argument : uint8_t { kStreams, kRowSteps, kColumnSteps, kScalars, kRows, kColumns };
 
   [[nodiscard]] Value* argument(Argument which) const { return function_.getArg(which); }
-  llvm::BasicBlock* block(const char* name) { return llvm::BasicBlock::Create(b_.getContext(), name, &function_); }
+  llvm::BasicBlock* block(const char* name) {
+    return llvm::BasicBlock::Create(b_.getContext(), name, &function_);
+  }
   Value* splat(Value* scalar) { return b_.CreateVectorSplat(lanes_, scalar); }
   Value* lane_numbers(llvm::Type* type) { return b_.CreateStepVector(ops_.vector_of(type)); }
 
@@ -107,7 +111,8 @@ class Emitter {
   }
 
   /// Emits `action` under a condition, carrying the running totals around it.
-  void optionally(Value* condition, const std::vector<size_t>& totals, const std::function<void()>& action) {
+  void optionally(Value* condition, const std::vector<size_t>& totals,
+                  const std::function<void()>& action) {
     llvm::BasicBlock* before = b_.GetInsertBlock();
     llvm::BasicBlock* taken = block("taken");
     llvm::BasicBlock* after = block("after");
@@ -154,7 +159,9 @@ class Emitter {
     return splat(b_.CreateBitCast(bits, ops_.memory_type(step.dtype)));
   }
 
-  Value* combine(const Instruction& step, Value* a, Value* b) { return ops_.apply(step.op, step.dtype, step.dtype, {a, b}); }
+  Value* combine(const Instruction& step, Value* a, Value* b) {
+    return ops_.apply(step.op, step.dtype, step.dtype, {a, b});
+  }
 
   void finish_reduction(size_t i) {
     const Instruction& step = body_[i];
@@ -180,13 +187,17 @@ class Emitter {
     for (const int operand : step.operands) in.push_back(values_[operand]);
     switch (step.code) {
       case Code::Scalar: return splat(element(kScalars, step.slot, ops_.memory_type(step.dtype)));
-      case Code::Apply: return ops_.apply(step.op, body_[step.operands.back()].dtype, step.dtype, in);
-      case Code::Index: return b_.CreateAdd(splat(b_.CreatePtrToInt(streams_[i], b_.getInt64Ty())), offsets(step, 1));
+      case Code::Apply:
+        return ops_.apply(step.op, body_[step.operands.back()].dtype, step.dtype, in);
+      case Code::Index:
+        return b_.CreateAdd(splat(b_.CreatePtrToInt(streams_[i], b_.getInt64Ty())),
+                            offsets(step, 1));
       case Code::Load: return load(i);
       case Code::Store: return store(i, in[0]);
       case Code::Accumulate:
         if (!reduces_row(i)) return store(i, combine(step, load(i), in[0]));
-        return combine(step, values_[i], mask_ != nullptr ? b_.CreateSelect(mask_, in[0], identity(step)) : in[0]);
+        return combine(step, values_[i],
+                       mask_ != nullptr ? b_.CreateSelect(mask_, in[0], identity(step)) : in[0]);
     }
     return nullptr;
   }
@@ -195,8 +206,10 @@ class Emitter {
   Value* offsets(const Instruction& step, int64_t unit) {
     const Step kind = variant_[step.slot];
     if (kind == Step::Still) return splat(b_.getInt64(0));
-    Value* stride = kind == Step::Unit ? b_.getInt64(unit) : element(kColumnSteps, step.slot, b_.getInt64Ty());
-    return b_.CreateAdd(splat(b_.CreateMul(column_, stride)), b_.CreateMul(lane_numbers(b_.getInt64Ty()), splat(stride)));
+    Value* stride =
+        kind == Step::Unit ? b_.getInt64(unit) : element(kColumnSteps, step.slot, b_.getInt64Ty());
+    return b_.CreateAdd(splat(b_.CreateMul(column_, stride)),
+                        b_.CreateMul(lane_numbers(b_.getInt64Ty()), splat(stride)));
   }
 
   Value* load(size_t i) {
@@ -211,7 +224,8 @@ class Emitter {
       // A gather whose index is the same all along the row is a plain load from another start.
       Value* index = values_[step.operands[0]];
       const bool varies = levels_[step.operands[0]] == Level::Element;
-      start = b_.CreateGEP(scalar, start, varies ? index : b_.CreateExtractElement(index, uint64_t{0}));
+      start =
+          b_.CreateGEP(scalar, start, varies ? index : b_.CreateExtractElement(index, uint64_t{0}));
       if (varies) kind = Step::Strided;
     }
     Value* loaded = nullptr;
@@ -221,7 +235,8 @@ class Emitter {
       Value* addresses = b_.CreatePtrAdd(start, offsets(step, bytes(step.dtype)));
       loaded = b_.CreateMaskedGather(vector, addresses, align, mask_, zeros);
     } else if (mask_ != nullptr) {
-      loaded = b_.CreateMaskedLoad(vector, b_.CreateGEP(scalar, start, column_), align, mask_, zeros);
+      loaded =
+          b_.CreateMaskedLoad(vector, b_.CreateGEP(scalar, start, column_), align, mask_, zeros);
     } else {
       loaded = b_.CreateAlignedLoad(vector, b_.CreateGEP(scalar, start, column_), align);
     }
@@ -233,7 +248,8 @@ class Emitter {
     const llvm::Align align(bytes(step.dtype));
     value = ops_.to_memory(value, step.dtype);
     if (variant_[step.slot] != Step::Unit) {
-      return b_.CreateMaskedScatter(value, b_.CreatePtrAdd(streams_[i], offsets(step, bytes(step.dtype))), align, mask_);
+      return b_.CreateMaskedScatter(
+          value, b_.CreatePtrAdd(streams_[i], offsets(step, bytes(step.dtype))), align, mask_);
     }
     Value* address = b_.CreateGEP(ops_.memory_type(step.dtype), streams_[i], column_);
     if (mask_ != nullptr) return b_.CreateMaskedStore(value, address, align, mask_);
@@ -257,12 +273,13 @@ class Emitter {
 
 }  // namespace
 
-void emit(llvm::Module& module, const std::string& name, const kernel::Body& body, kernel::Variant variant,
-          const Target& target) {
+void emit(llvm::Module& module, const std::string& name, const kernel::Body& body,
+          kernel::Variant variant, const Target& target) {
   llvm::IRBuilder<> types(module.getContext());
   llvm::Type* pointer = types.getPtrTy();
   auto* signature = llvm::FunctionType::get(
-      types.getVoidTy(), {pointer, pointer, pointer, pointer, types.getInt64Ty(), types.getInt64Ty()}, false);
+      types.getVoidTy(),
+      {pointer, pointer, pointer, pointer, types.getInt64Ty(), types.getInt64Ty()}, false);
   auto* function = llvm::Function::Create(signature, llvm::Function::ExternalLinkage, name, module);
   function->setDoesNotThrow();
   for (const char* attribute : {"prefer-vector-width", "min-legal-vector-width"}) {

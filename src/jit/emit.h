@@ -7,7 +7,7 @@ namespace pliant::jit {
 
 /// Adds a kernel::Function to the module. It is written as it should run, with explicit vectors,
 /// hoisted invariants and a masked tail, so LLVM has only instructions to select.
-void emit(llvm::Module& module, const std::string& name, const kernel::Body& body, kernel::Variant variant,
-          const Target& target);
+void emit(llvm::Module& module, const std::string& name, const kernel::Body& body,
+          kernel::Variant variant, const Target& target);
 
 }  // namespace pliant::jit

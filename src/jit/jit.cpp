@@ -35,7 +35,8 @@ T unwrap(llvm::Expected<T> result) {
 struct LoadedCode final : Code, llvm::SectionMemoryManager {
   explicit LoadedCode(const llvm::MemoryBuffer& object) {
     llvm::RuntimeDyld linker(*this, *this);
-    linker.loadObject(*unwrap(llvm::object::ObjectFile::createObjectFile(object.getMemBufferRef())));
+    linker.loadObject(
+        *unwrap(llvm::object::ObjectFile::createObjectFile(object.getMemBufferRef())));
     linker.finalizeWithMemoryManagerLocking();
     if (linker.hasError()) throw std::runtime_error("LLVM: " + linker.getErrorString().str());
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the linker reports addresses as integers
@@ -60,7 +61,8 @@ class Compiler {
     if (auto code = loaded_[key].lock()) return code;
     std::shared_ptr<const Code> code = generate(body, variant);
     loaded_[key] = code;
-    if (++count % 64 == 0) std::erase_if(loaded_, [](const auto& entry) { return entry.second.expired(); });
+    if (++count % 64 == 0)
+      std::erase_if(loaded_, [](const auto& entry) { return entry.second.expired(); });
     return code;
   }
 
@@ -79,13 +81,14 @@ class Compiler {
     const char* chosen = std::getenv("_PLIANT_TEST_CPU");  // NOLINT(concurrency-mt-unsafe)
     llvm::SubtargetFeatures features;
     if (chosen == nullptr) {
-      for (const auto& feature : llvm::sys::getHostCPUFeatures()) features.AddFeature(feature.first(), feature.second);
+      for (const auto& feature : llvm::sys::getHostCPUFeatures())
+        features.AddFeature(feature.first(), feature.second);
     }
     llvm::TargetOptions options;
     options.AllowFPOpFusion = llvm::FPOpFusion::Strict;  // eager rounds after every operation
-    machine_.reset(backend->createTargetMachine(triple, chosen != nullptr ? chosen : llvm::sys::getHostCPUName(),
-                                                features.getString(), options, llvm::Reloc::PIC_,
-                                                llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less, true));
+    machine_.reset(backend->createTargetMachine(
+        triple, chosen != nullptr ? chosen : llvm::sys::getHostCPUName(), features.getString(),
+        options, llvm::Reloc::PIC_, llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less, true));
     target_ = describe(*machine_);
     // A child of fork must not inherit the lock from a thread that it does not have.
     const auto unlock = [] { instance().mutex_.unlock(); };
@@ -94,7 +97,9 @@ class Compiler {
 
   static Target describe(const llvm::TargetMachine& machine) {
     if (!machine.getTargetTriple().isX86()) return {.has_fma = true};
-    const auto has = [&](const char* features) { return machine.getMCSubtargetInfo()->checkFeatures(features); };
+    const auto has = [&](const char* features) {
+      return machine.getMCSubtargetInfo()->checkFeatures(features);
+    };
     if (has("+avx512f") && has("+avx512bw") && has("+avx512dq")) return {512, 'e', true};
     if (has("+avx2")) return {256, 'd', has("+fma")};
     return {128, 'b', has("+fma")};
@@ -109,7 +114,8 @@ class Compiler {
     emit(module, kEntryName, body, variant, target_);
     std::string problems;
     llvm::raw_string_ostream stream(problems);
-    if (llvm::verifyModule(module, &stream)) throw std::logic_error("a malformed kernel: " + problems);
+    if (llvm::verifyModule(module, &stream))
+      throw std::logic_error("a malformed kernel: " + problems);
     return std::make_shared<LoadedCode>(*unwrap(llvm::orc::SimpleCompiler(*machine_)(module)));
   }
 

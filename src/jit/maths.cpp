@@ -13,7 +13,8 @@ namespace pliant::jit {
 using llvm::Value;
 
 void* find_maths_symbol(const std::string& name) {
-  static const std::array libraries = {dlopen("libmvec.so.1", RTLD_NOW | RTLD_LOCAL), dlopen("libm.so.6", RTLD_NOW | RTLD_LOCAL),
+  static const std::array libraries = {dlopen("libmvec.so.1", RTLD_NOW | RTLD_LOCAL),
+                                       dlopen("libm.so.6", RTLD_NOW | RTLD_LOCAL),
                                        dlopen("libgcc_s.so.1", RTLD_NOW | RTLD_LOCAL)};
   for (void* library : libraries) {
     if (void* address = library != nullptr ? dlsym(library, name.c_str()) : nullptr) return address;
@@ -32,16 +33,18 @@ Value* VectorOps::call_library(const std::string& name, llvm::ArrayRef<Value*> i
   const auto call = [&](const std::string& symbol, llvm::ArrayRef<Value*> arguments) {
     llvm::Type* type = arguments[0]->getType();
     auto* signature = llvm::FunctionType::get(type, std::vector(arguments.size(), type), false);
-    return b_.CreateCall(b_.GetInsertBlock()->getModule()->getOrInsertFunction(symbol, signature), arguments);
+    return b_.CreateCall(b_.GetInsertBlock()->getModule()->getOrInsertFunction(symbol, signature),
+                         arguments);
   };
   const unsigned width = target_.vector_bits / element->getScalarSizeInBits();
-  const std::string vector_name =
-      std::string("_ZGV") + target_.libmvec_isa + "N" + std::to_string(width) + std::string(in.size(), 'v') + "_" + name;
+  const std::string vector_name = std::string("_ZGV") + target_.libmvec_isa + "N" +
+                                  std::to_string(width) + std::string(in.size(), 'v') + "_" + name;
   if (target_.libmvec_isa != 0 && find_maths_symbol(vector_name) != nullptr) {
     std::vector<Value*> pieces;
     for (unsigned first = 0; first < lanes_; first += width) {
       std::vector<Value*> arguments;
-      for (Value* x : in) arguments.push_back(b_.CreateShuffleVector(x, llvm::createSequentialMask(first, width, 0)));
+      for (Value* x : in)
+        arguments.push_back(b_.CreateShuffleVector(x, llvm::createSequentialMask(first, width, 0)));
       pieces.push_back(call(vector_name, arguments));
     }
     return pieces.size() == 1 ? pieces[0] : llvm::concatenateVectors(b_, pieces);
@@ -70,7 +73,8 @@ Value* VectorOps::exp(Value* x) {
   const auto real = [&](double value) { return llvm::ConstantFP::get(type, value); };
   // Underflow is slow on many processors, and masked attention scores ask for it all the time.
   Value* vanishes = b_.CreateFCmpOLT(x, real(-104));
-  x = b_.CreateSelect(vanishes, real(0), b_.CreateSelect(b_.CreateFCmpOGT(x, real(89)), real(89), x));
+  x = b_.CreateSelect(vanishes, real(0),
+                      b_.CreateSelect(b_.CreateFCmpOGT(x, real(89)), real(89), x));
 
   // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
   constexpr double kRounder = 0x1.8p23;
@@ -82,12 +86,15 @@ Value* VectorOps::exp(Value* x) {
 
   // 2^n in two factors, so that overflow and gradual underflow come out right.
   llvm::Type* integers = vector_of(b_.getInt32Ty());
-  Value* power = b_.CreateSub(b_.CreateBitCast(shifted, integers), b_.CreateBitCast(real(kRounder), integers));
+  Value* power =
+      b_.CreateSub(b_.CreateBitCast(shifted, integers), b_.CreateBitCast(real(kRounder), integers));
   Value* half = b_.CreateAShr(power, 1);
   const auto two_to = [&](Value* k) {
-    return b_.CreateBitCast(b_.CreateShl(b_.CreateAdd(k, llvm::ConstantInt::get(integers, 127)), 23), type);
+    return b_.CreateBitCast(
+        b_.CreateShl(b_.CreateAdd(k, llvm::ConstantInt::get(integers, 127)), 23), type);
   };
-  Value* result = b_.CreateFMul(b_.CreateFMul(series, two_to(half)), two_to(b_.CreateSub(power, half)));
+  Value* result =
+      b_.CreateFMul(b_.CreateFMul(series, two_to(half)), two_to(b_.CreateSub(power, half)));
   return b_.CreateSelect(vanishes, real(0), result);
 }
 

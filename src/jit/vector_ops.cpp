@@ -9,8 +9,12 @@ namespace Intrinsic = llvm::Intrinsic;
 
 namespace {
 
-llvm::Type* shaped_like(Value* value, llvm::Type* element) { return value->getType()->getWithNewType(element); }
-Value* integer_like(Value* value, int64_t number) { return llvm::ConstantInt::get(value->getType(), number, true); }
+llvm::Type* shaped_like(Value* value, llvm::Type* element) {
+  return value->getType()->getWithNewType(element);
+}
+Value* integer_like(Value* value, int64_t number) {
+  return llvm::ConstantInt::get(value->getType(), number, true);
+}
 
 }  // namespace
 
@@ -24,9 +28,11 @@ Value* VectorOps::from_memory(Value* value, DType dtype) {
   llvm::Type* single = shaped_like(value, b_.getFloatTy());
   switch (dtype) {
     case DType::Bool: return b_.CreateIsNotNull(value);
-    case DType::F16: return b_.CreateFPExt(b_.CreateBitCast(value, shaped_like(value, b_.getHalfTy())), single);
+    case DType::F16:
+      return b_.CreateFPExt(b_.CreateBitCast(value, shaped_like(value, b_.getHalfTy())), single);
     case DType::BF16:
-      return b_.CreateBitCast(b_.CreateShl(b_.CreateZExt(value, shaped_like(value, b_.getInt32Ty())), 16), single);
+      return b_.CreateBitCast(
+          b_.CreateShl(b_.CreateZExt(value, shaped_like(value, b_.getInt32Ty())), 16), single);
     default: return value;
   }
 }
@@ -35,9 +41,11 @@ Value* VectorOps::to_memory(Value* value, DType dtype) {
   llvm::Type* stored = shaped_like(value, memory_type(dtype));
   switch (dtype) {
     case DType::Bool: return b_.CreateZExt(value, stored);
-    case DType::F16: return b_.CreateBitCast(b_.CreateFPTrunc(value, shaped_like(value, b_.getHalfTy())), stored);
+    case DType::F16:
+      return b_.CreateBitCast(b_.CreateFPTrunc(value, shaped_like(value, b_.getHalfTy())), stored);
     case DType::BF16:
-      return b_.CreateTrunc(b_.CreateLShr(b_.CreateBitCast(value, shaped_like(value, b_.getInt32Ty())), 16), stored);
+      return b_.CreateTrunc(
+          b_.CreateLShr(b_.CreateBitCast(value, shaped_like(value, b_.getInt32Ty())), 16), stored);
     default: return value;
   }
 }
@@ -52,7 +60,8 @@ Value* VectorOps::cast(Value* value, DType from, DType to) {
     if (!is_float(from)) return b_.CreateIntCast(value, type, is_signed_integer(from));
     // As C++ compiles it: through a type that the processor converts to, and wrapping from there.
     const bool wide = to == DType::I64 || to == DType::U8;
-    Value* whole = b_.CreateFreeze(b_.CreateFPToSI(value, shaped_like(value, b_.getIntNTy(wide ? 64 : 32))));
+    Value* whole =
+        b_.CreateFreeze(b_.CreateFPToSI(value, shaped_like(value, b_.getIntNTy(wide ? 64 : 32))));
     return b_.CreateTrunc(whole, type);
   }
   if (is_float(from)) {
@@ -110,25 +119,32 @@ Value* VectorOps::divide(PointOp op, bool is_signed, Value* a, Value* b) {
   Value* negates = is_signed ? b_.CreateICmpEQ(b, integer_like(b, -1)) : b_.CreateIsNull(b);
   Value* safe = b_.CreateSelect(b_.CreateOr(b_.CreateIsNull(b), negates), integer_like(b, 1), b);
   if (op == PointOp::Rem) return is_signed ? b_.CreateSRem(a, safe) : b_.CreateURem(a, safe);
-  return is_signed ? b_.CreateSelect(negates, b_.CreateNeg(a), b_.CreateSDiv(a, safe)) : b_.CreateUDiv(a, safe);
+  return is_signed ? b_.CreateSelect(negates, b_.CreateNeg(a), b_.CreateSDiv(a, safe))
+                   : b_.CreateUDiv(a, safe);
 }
 
 Value* VectorOps::integer_op(PointOp op, bool is_signed, llvm::ArrayRef<Value*> in) {
   Value* a = in.front();
   Value* b = in.back();
   const auto shifted = [&](Value* result, Value* saturated) {
-    return b_.CreateSelect(b_.CreateICmpULT(b, integer_like(b, a->getType()->getScalarSizeInBits())), result, saturated);
+    return b_.CreateSelect(
+        b_.CreateICmpULT(b, integer_like(b, a->getType()->getScalarSizeInBits())), result,
+        saturated);
   };
   switch (op) {
     case PointOp::Neg: return b_.CreateNeg(a);
-    case PointOp::Abs: return is_signed ? b_.CreateBinaryIntrinsic(Intrinsic::abs, a, b_.getFalse()) : a;
-    case PointOp::Add: return a->getType()->isIntOrIntVectorTy(1) ? b_.CreateOr(a, b) : b_.CreateAdd(a, b);
+    case PointOp::Abs:
+      return is_signed ? b_.CreateBinaryIntrinsic(Intrinsic::abs, a, b_.getFalse()) : a;
+    case PointOp::Add:
+      return a->getType()->isIntOrIntVectorTy(1) ? b_.CreateOr(a, b) : b_.CreateAdd(a, b);
     case PointOp::Sub: return b_.CreateSub(a, b);
     case PointOp::Mul: return b_.CreateMul(a, b);
     case PointOp::Div:
     case PointOp::Rem: return divide(op, is_signed, a, b);
-    case PointOp::Min: return b_.CreateBinaryIntrinsic(is_signed ? Intrinsic::smin : Intrinsic::umin, a, b);
-    case PointOp::Max: return b_.CreateBinaryIntrinsic(is_signed ? Intrinsic::smax : Intrinsic::umax, a, b);
+    case PointOp::Min:
+      return b_.CreateBinaryIntrinsic(is_signed ? Intrinsic::smin : Intrinsic::umin, a, b);
+    case PointOp::Max:
+      return b_.CreateBinaryIntrinsic(is_signed ? Intrinsic::smax : Intrinsic::umax, a, b);
     case PointOp::Not: return b_.CreateNot(a);
     case PointOp::And: return b_.CreateAnd(a, b);
     case PointOp::Or: return b_.CreateOr(a, b);
@@ -136,7 +152,8 @@ Value* VectorOps::integer_op(PointOp op, bool is_signed, llvm::ArrayRef<Value*> 
     case PointOp::Shl: return shifted(b_.CreateShl(a, b), integer_like(a, 0));
     case PointOp::Shr:
       if (!is_signed) return shifted(b_.CreateLShr(a, b), integer_like(a, 0));
-      return shifted(b_.CreateAShr(a, b), b_.CreateAShr(a, a->getType()->getScalarSizeInBits() - 1));
+      return shifted(b_.CreateAShr(a, b),
+                     b_.CreateAShr(a, a->getType()->getScalarSizeInBits() - 1));
     case PointOp::Eq: return b_.CreateICmpEQ(a, b);
     case PointOp::Ne: return b_.CreateICmpNE(a, b);
     case PointOp::Lt: return is_signed ? b_.CreateICmpSLT(a, b) : b_.CreateICmpULT(a, b);

@@ -24,15 +24,18 @@ template <class T>
 T identity_of(PointOp op) {
   using Limits = std::numeric_limits<T>;
   if (op == PointOp::Add || op == PointOp::Mul) return op == PointOp::Add ? 0 : 1;
-  if constexpr (Limits::has_infinity) return op == PointOp::Min ? Limits::infinity() : -Limits::infinity();
+  if constexpr (Limits::has_infinity)
+    return op == PointOp::Min ? Limits::infinity() : -Limits::infinity();
   return op == PointOp::Min ? Limits::max() : Limits::lowest();
 }
 
 template <class T>
 T combined(PointOp op, T a, T b) {
   using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
-  if (op == PointOp::Add) return static_cast<T>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
-  if (op == PointOp::Mul) return static_cast<T>(static_cast<Wrapping>(a) * static_cast<Wrapping>(b));
+  if (op == PointOp::Add)
+    return static_cast<T>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
+  if (op == PointOp::Mul)
+    return static_cast<T>(static_cast<Wrapping>(a) * static_cast<Wrapping>(b));
   return (op == PointOp::Min ? b < a : b > a) || b != b ? b : a;
 }
 
@@ -48,13 +51,15 @@ uint64_t identity(PointOp op, DType dtype) {
 }
 
 void reset(PointOp op, DType dtype, void* data, int64_t count) {
-  with_type(dtype, [&]<class T>(T) { std::fill_n(static_cast<T*>(data), count, identity_of<T>(op)); });
+  with_type(dtype,
+            [&]<class T>(T) { std::fill_n(static_cast<T*>(data), count, identity_of<T>(op)); });
 }
 
 void combine(PointOp op, DType dtype, void* into, const void* from, int64_t count) {
   with_type(dtype, [&]<class T>(T) {
     T* const total = static_cast<T*>(into);
-    for (int64_t i = 0; i < count; ++i) total[i] = combined(op, total[i], static_cast<const T*>(from)[i]);
+    for (int64_t i = 0; i < count; ++i)
+      total[i] = combined(op, total[i], static_cast<const T*>(from)[i]);
   });
 }
 

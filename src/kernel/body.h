@@ -40,9 +40,12 @@ enum class Step : uint8_t { Still, Unit, Strided };
 /// Two bits for each stream.
 class Variant {
  public:
-  [[nodiscard]] Step operator[](size_t stream) const { return static_cast<Step>((bits_ >> (2 * stream)) & 3); }
+  [[nodiscard]] Step operator[](size_t stream) const {
+    return static_cast<Step>((bits_ >> (2 * stream)) & 3);
+  }
   void set(size_t stream, Step step) {
-    bits_ = (bits_ & ~(uint64_t{3} << (2 * stream))) | uint64_t{static_cast<uint8_t>(step)} << (2 * stream);
+    bits_ = (bits_ & ~(uint64_t{3} << (2 * stream))) | uint64_t{static_cast<uint8_t>(step)}
+                                                           << (2 * stream);
   }
   [[nodiscard]] uint64_t bits() const { return bits_; }
   friend bool operator==(Variant, Variant) = default;
@@ -52,8 +55,9 @@ class Variant {
 };
 
 /// Runs a body over `rows` x `columns` elements, both at least 1. Steps are in bytes.
-using Function = void (*)(char* const* streams, const int64_t* row_steps, const int64_t* column_steps,
-                          const int64_t* scalars, int64_t rows, int64_t columns);
+using Function = void (*)(char* const* streams, const int64_t* row_steps,
+                          const int64_t* column_steps, const int64_t* scalars, int64_t rows,
+                          int64_t columns);
 
 /// The bits of the value that leaves an accumulator unchanged.
 uint64_t identity(ir::PointOp op, ir::DType dtype);

@@ -34,7 +34,9 @@ struct Group {
   [[nodiscard]] size_t shared_with(const Loop& next) const {
     size_t depth = 0;
     const size_t limit = std::min(shared, next.parallel_depth());
-    while (depth < limit && loops[0].extents()[depth] == next.extents()[depth] && keeps_rows(next, depth)) ++depth;
+    while (depth < limit && loops[0].extents()[depth] == next.extents()[depth] &&
+           keeps_rows(next, depth))
+      ++depth;
     return depth;
   }
 
@@ -68,7 +70,8 @@ struct Group {
 
 class Fuser {
  public:
-  explicit Fuser(const Graph& graph) : graph_(graph), analysis_(graph), written_at_(graph.values.size(), -1) {
+  explicit Fuser(const Graph& graph)
+      : graph_(graph), analysis_(graph), written_at_(graph.values.size(), -1) {
     for (size_t n = 0; n < graph.nodes.size(); ++n) add(n);
   }
 
@@ -88,7 +91,8 @@ class Fuser {
  private:
   void add(size_t n) {
     const Node& node = graph_.nodes[n];
-    if (node.is<Input, Matmul, Library, Bind>()) {
+    if (node.is<Input>()) return;  // all are there from the start
+    if (node.is<Matmul, Library, Bind>()) {
       for (const ValueId id : node.results) written_at_[id] = last() + 1;
       steps_.emplace_back(Unfused{n});
       // These may bind symbols, and so bring checks that all later loops rely on.
@@ -110,7 +114,8 @@ class Fuser {
 
   [[nodiscard]] int last() const { return static_cast<int>(steps_.size()) - 1; }
 
-  [[nodiscard]] Assignment through(ValueId buffer, const IndexMap& map, const Sizes& domain, ValueId source) const {
+  [[nodiscard]] Assignment through(ValueId buffer, const IndexMap& map, const Sizes& domain,
+                                   ValueId source) const {
     return {.domain = domain,
             .order = graph_[buffer].packing.order,
             .source = source,
@@ -129,7 +134,8 @@ class Fuser {
     const Sizes& domain = graph_[node.operands[0]].sizes;
     std::vector<int> coordinates = contiguous_order(domain.size());
     for (const int dim : reduce.dims) coordinates[dim] = -1;
-    Assignment assignment = through(node.results[0], IndexMap::following(domain.size(), coordinates), domain, node.operands[0]);
+    Assignment assignment = through(
+        node.results[0], IndexMap::following(domain.size(), coordinates), domain, node.operands[0]);
     assignment.combine = reduce.op;
     schedule(Loop(analysis_, assignment));
   }
@@ -177,8 +183,8 @@ class Fuser {
     barrier_ = last();  // the loop reads one name of its buffer and writes another
   }
 
-  /// Whether node `n` may write in the memory of `base`: it is the plan's own and is not read again,
-  /// and the update reads no element of it but the one that it writes.
+  /// Whether node `n` may write in the memory of `base`: it is the plan's own and is not read
+  /// again, and the update reads no element of it but the one that it writes.
   [[nodiscard]] bool can_overwrite(ValueId base, size_t n, const Loop& update) const {
     const Realization& realization = analysis_.realization;
     if (!realization.is_realized[base] || realization.last_read[base] > n ||
@@ -197,7 +203,8 @@ class Fuser {
   void schedule(const Loop& loop) {
     int latest = -1;
     for (const Access& access : loop.accesses()) {
-      if (access.stream.buffer != kNoValue) latest = std::max(latest, written_at_[access.stream.buffer]);
+      if (access.stream.buffer != kNoValue)
+        latest = std::max(latest, written_at_[access.stream.buffer]);
     }
     for (const int at : {latest, last()}) {
       auto* group = at > barrier_ ? std::get_if<Group>(&steps_[at]) : nullptr;
@@ -263,7 +270,8 @@ class Fuser {
       Stage stage = loop.finish([&](ValueId id) { return needed_.contains(id); },
                                 [&](const Access& access) {
                                   const auto it = scratch_layouts.find(access.stream.buffer);
-                                  if (it == scratch_layouts.end() || !access.coordinates) return access.stream.address;
+                                  if (it == scratch_layouts.end() || !access.coordinates)
+                                    return access.stream.address;
                                   return compose(it->second, *access.coordinates);
                                 });
       if (!stage.body.empty()) kernel.stages.push_back(std::move(stage));

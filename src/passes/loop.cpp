@@ -31,7 +31,8 @@ IndexMap normalized(IndexMap map, const Sizes& sizes) {
 
 }  // namespace
 
-Loop::Loop(const Analysis& analysis, const Assignment& assignment) : analysis_(&analysis), first_(assignment) {
+Loop::Loop(const Analysis& analysis, const Assignment& assignment)
+    : analysis_(&analysis), first_(assignment) {
   for (const int d : assignment.order) {
     if (assignment.domain[d] != 1) extents_.push_back(assignment.domain[d]);
   }
@@ -47,23 +48,29 @@ bool Loop::can_absorb(const Loop& other) const {
   // Whatever it reads of this loop's results must be the element that is in a register just then.
   return std::ranges::all_of(other.accesses_, [&](const Access& access) {
     const ValueId buffer = access.stream.buffer;
-    const auto produces = [&](const Access& own) { return own.writes && own.stream.buffer == buffer; };
+    const auto produces = [&](const Access& own) {
+      return own.writes && own.stream.buffer == buffer;
+    };
     if (std::ranges::none_of(accesses_, produces)) return true;
     const auto held = computed_.find(buffer);
-    return !access.writes && held != computed_.end() && held->second.front().first == access.coordinates;
+    return !access.writes && held != computed_.end() &&
+           held->second.front().first == access.coordinates;
   });
 }
 
 void Loop::assign(const Assignment& assignment) {
   const Value& buffer = analysis_->graph[assignment.buffer];
   const IndexMap map = loops_to_domain(assignment);
-  const int value = assignment.defines ? compute(assignment.source, map) : operand(assignment.source, map);
+  const int value =
+      assignment.defines ? compute(assignment.source, map) : operand(assignment.source, map);
   Access access{{assignment.buffer, compose(assignment.address, map)}, std::nullopt, true};
-  if (assignment.coordinates) access.coordinates = normalized(compose(*assignment.coordinates, map), buffer.sizes);
+  if (assignment.coordinates)
+    access.coordinates = normalized(compose(*assignment.coordinates, map), buffer.sizes);
   if (assignment.defines) computed_[assignment.buffer].emplace_back(map, value);
   if (assignment.combine) {
     const std::vector<Expr>& strides = access.stream.address.strides;
-    parallel_depth_ = std::min<size_t>(parallel_depth_, std::ranges::find(strides, Expr(0)) - strides.begin());
+    parallel_depth_ =
+        std::min<size_t>(parallel_depth_, std::ranges::find(strides, Expr(0)) - strides.begin());
   }
   stream({.code = assignment.combine ? Code::Accumulate : Code::Store,
           .dtype = buffer.dtype,
@@ -85,8 +92,9 @@ int Loop::read(ValueId id, IndexMap map) {
   int position = 0;
   if (analysis_->realization.is_realized[id] || analysis_->producer(id).is<Reshape>()) {
     const Placement& place = analysis_->places[id];
-    position = stream({Code::Load, value.dtype},
-                      {{place.root, compose(place.layout, map)}, place.root == id ? std::optional(map) : std::nullopt});
+    position =
+        stream({Code::Load, value.dtype}, {{place.root, compose(place.layout, map)},
+                                           place.root == id ? std::optional(map) : std::nullopt});
   } else {
     position = compute(id, map);
   }
@@ -99,7 +107,8 @@ int Loop::compute(ValueId id, const IndexMap& map) {
   const DType dtype = analysis_->graph[id].dtype;
   if (const auto* view = node.as<View>()) return read(node.operands[0], compose(view->map, map));
   if (const auto* fill = node.as<Fill>()) return scalar(fill->value, dtype);
-  if (const auto* iota = node.as<Iota>()) return stream({Code::Index, dtype}, {{kNoValue, compose(iota->index, map)}});
+  if (const auto* iota = node.as<Iota>())
+    return stream({Code::Index, dtype}, {{kNoValue, compose(iota->index, map)}});
   if (node.is<Gather>()) return gather(node, map);
   std::vector<int> operands;
   operands.reserve(node.operands.size());
@@ -113,22 +122,26 @@ int Loop::gather(const Node& node, const IndexMap& map) {
   std::vector<int> offset;
   for (size_t k = 0; k < op.dims.size(); ++k) {
     const int index = operand(node.operands[k + 1], map);
-    const int term = apply(PointOp::Mul, DType::I64, {index, scalar(source.layout.strides[op.dims[k]], DType::I64)});
+    const int term = apply(PointOp::Mul, DType::I64,
+                           {index, scalar(source.layout.strides[op.dims[k]], DType::I64)});
     offset = {offset.empty() ? term : apply(PointOp::Add, DType::I64, {offset[0], term})};
   }
-  return stream({.code = Code::Load, .dtype = analysis_->graph[node.results[0]].dtype, .operands = offset},
-                {{source.root, compose(source.layout, compose(op.map, map))}});
+  return stream(
+      {.code = Code::Load, .dtype = analysis_->graph[node.results[0]].dtype, .operands = offset},
+      {{source.root, compose(source.layout, compose(op.map, map))}});
 }
 
 int Loop::scalar(Expr value, DType dtype) {
   const DType passed = value.type() == shape::Type::Float ? DType::F64 : DType::I64;
-  body_.push_back({.code = Code::Scalar, .dtype = passed, .slot = static_cast<int>(scalars_.size())});
+  body_.push_back(
+      {.code = Code::Scalar, .dtype = passed, .slot = static_cast<int>(scalars_.size())});
   scalars_.push_back(value);
   return apply(PointOp::Cast, dtype, {static_cast<int>(body_.size() - 1)});
 }
 
 int Loop::apply(PointOp op, DType dtype, std::vector<int> operands) {
-  if ((op == PointOp::Copy || op == PointOp::Cast) && body_[operands[0]].dtype == dtype) return operands[0];
+  if ((op == PointOp::Copy || op == PointOp::Cast) && body_[operands[0]].dtype == dtype)
+    return operands[0];
   body_.push_back({.code = Code::Apply, .dtype = dtype, .op = op, .operands = std::move(operands)});
   return static_cast<int>(body_.size() - 1);
 }
@@ -163,7 +176,8 @@ Stage Loop::finish(const std::function<bool(ValueId)>& is_needed,
       step.slot = static_cast<int>(stage.scalars.size() - 1);
     }
   }
-  if (stage.streams.size() > kernel::kMaxStreams) throw std::logic_error("a loop has too many streams");
+  if (stage.streams.size() > kernel::kMaxStreams)
+    throw std::logic_error("a loop has too many streams");
   return stage;
 }
 

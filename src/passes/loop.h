@@ -9,9 +9,14 @@ namespace pliant::passes {
 /// A graph, with what fusion knows about it.
 struct Analysis {
   explicit Analysis(const ir::Graph& graph)
-      : graph(graph), producers(graph.producers()), places(place_all(graph)), realization(choose_realized(graph)) {}
+      : graph(graph),
+        producers(graph.producers()),
+        places(place_all(graph)),
+        realization(choose_realized(graph)) {}
 
-  [[nodiscard]] const ir::Node& producer(ir::ValueId id) const { return graph.nodes[producers[id]]; }
+  [[nodiscard]] const ir::Node& producer(ir::ValueId id) const {
+    return graph.nodes[producers[id]];
+  }
 
   const ir::Graph& graph;
   std::vector<int> producers;

@@ -12,10 +12,12 @@ namespace {
 
 /// In a backward, a library call matters only for its results and the symbols that those bind.
 bool binds_symbols(const Graph& graph, const Node& node) {
-  return node.is<Input, Bind>() || (node.is<Library>() && std::ranges::any_of(node.results, [&](ValueId id) {
-           const Value& value = graph[id];
-           return value.declared != value.sizes || !std::ranges::all_of(value.sizes, shape::is_known_on_entry);
-         }));
+  return node.is<Input, Bind>() ||
+         (node.is<Library>() && std::ranges::any_of(node.results, [&](ValueId id) {
+            const Value& value = graph[id];
+            return value.declared != value.sizes ||
+                   !std::ranges::all_of(value.sizes, shape::is_known_on_entry);
+          }));
 }
 
 }  // namespace
@@ -33,7 +35,8 @@ Partition partition(const JointGraph& joint) {
   backward = prune(backward, [&](const Node& node) { return binds_symbols(graph, node); });
 
   const auto in_forward = [&](const Check& check) {
-    return check.condition.is_constant() || static_cast<size_t>(check.condition.term()->newest_symbol) < joint.forward_symbols;
+    return check.condition.is_constant() ||
+           static_cast<size_t>(check.condition.term()->newest_symbol) < joint.forward_symbols;
   };
   std::erase_if(backward.checks, in_forward);
   std::erase_if(forward.checks, std::not_fn(in_forward));
@@ -55,12 +58,14 @@ Partition partition(const JointGraph& joint) {
       }
       Value& value = backward.values[id];
       value.declared = value.sizes;
-      prologue.push_back({Input{static_cast<int>(joint.tangents.size() + forward.saved.size())}, {}, {id}});
+      prologue.push_back(
+          {Input{static_cast<int>(joint.tangents.size() + forward.saved.size())}, {}, {id}});
       if (std::ranges::find(joint.overwritten, id) == joint.overwritten.end()) {
         forward.saved.push_back(id);
       } else {
         value.packing = {value.packing.order};
-        forward.saved.push_back(forward.add(Map{PointOp::Copy}, {id}, value.dtype, value.sizes, value.packing.order));
+        forward.saved.push_back(
+            forward.add(Map{PointOp::Copy}, {id}, value.dtype, value.sizes, value.packing.order));
       }
     }
   }
@@ -68,17 +73,20 @@ Partition partition(const JointGraph& joint) {
   return parts;
 }
 
-Graph specialize_backward(const Partition& partition, const std::vector<bool>& present, std::vector<bool>& wanted) {
+Graph specialize_backward(const Partition& partition, const std::vector<bool>& present,
+                          std::vector<bool>& wanted) {
   enum Flow : uint8_t { kFromNoTangent, kFromAbsent, kFromPresent };
   Graph graph = partition.backward.without_nodes();
   std::vector<Flow> flows(graph.values.size(), kFromNoTangent);
-  for (size_t i = 0; i < present.size(); ++i) flows[partition.tangents[i]] = present[i] ? kFromPresent : kFromAbsent;
+  for (size_t i = 0; i < present.size(); ++i)
+    flows[partition.tangents[i]] = present[i] ? kFromPresent : kFromAbsent;
   for (const Node& node : partition.backward.nodes) {
     Flow flow = node.is<Input>() ? flows[node.results[0]] : kFromNoTangent;
     for (const ValueId id : node.operands) flow = std::max(flow, flows[id]);
     for (const ValueId id : node.results) flows[id] = flow;
     // A backward is linear in its tangents, so whatever flows only from absent ones is zero.
-    if (flow != kFromAbsent || (!node.is<Input>() && binds_symbols(graph, node)) || node.is<View, Reshape>()) {
+    if (flow != kFromAbsent || (!node.is<Input>() && binds_symbols(graph, node)) ||
+        node.is<View, Reshape>()) {
       graph.nodes.push_back(node);
       continue;
     }

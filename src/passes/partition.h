@@ -6,12 +6,12 @@
 namespace pliant::passes {
 
 struct JointGraph {
-  ir::Graph graph;                      // its outputs are the forward's
-  size_t forward_nodes = 0;             // the backward's nodes follow these
-  size_t forward_symbols = 0;           // likewise
-  std::vector<ir::ValueId> tangents;    // the gradients that backward receives; each is an Input
-  std::vector<ir::ValueId> gradients;   // those that it yields, with kNoValue for none
-  std::vector<ir::ValueId> overwritten; // inputs whose memory the forward changes
+  ir::Graph graph;                       // its outputs are the forward's
+  size_t forward_nodes = 0;              // the backward's nodes follow these
+  size_t forward_symbols = 0;            // likewise
+  std::vector<ir::ValueId> tangents;     // the gradients that backward receives; each is an Input
+  std::vector<ir::ValueId> gradients;    // those that it yields, with kNoValue for none
+  std::vector<ir::ValueId> overwritten;  // inputs whose memory the forward changes
 };
 
 /// The backward's inputs are the tangents and then the forward's saved values. It may use any of
@@ -30,7 +30,8 @@ struct Partition {
 /// The backward for some of the tangents and some of the gradients. What flows only from an absent
 /// tangent is not computed, since zeros in its place could turn into NaN. Clears the entries of
 /// `wanted` that get no gradient, and makes the rest the outputs.
-[[nodiscard]] ir::Graph specialize_backward(const Partition& partition, const std::vector<bool>& present,
+[[nodiscard]] ir::Graph specialize_backward(const Partition& partition,
+                                            const std::vector<bool>& present,
                                             std::vector<bool>& wanted);
 
 }  // namespace pliant::passes

@@ -47,11 +47,13 @@ std::vector<Demand> demands(const Graph& graph) {
         const Demand& result = of[node.results[0]];
         operand.readers += result.readers;
         operand.in_memory |= result.in_memory;
-        operand.repeated |= result.repeated || repeats_elements(*view, graph[node.results[0]].sizes);
+        operand.repeated |=
+            result.repeated || repeats_elements(*view, graph[node.results[0]].sizes);
       } else if (!node.is<Write>() || i != 1) {
         // `x * x` reads `x` once.
         operand.readers += i > 0 && node.operands[i - 1] == node.operands[i] ? 0 : 1;
-        operand.in_memory |= node.is<Reshape, Matmul, Library, Bind>() || (node.is<Gather>() && i == 0);
+        operand.in_memory |=
+            node.is<Reshape, Matmul, Library, Bind>() || (node.is<Gather>() && i == 0);
       }
     }
   }
@@ -59,7 +61,8 @@ std::vector<Demand> demands(const Graph& graph) {
 }
 
 bool is_worth_storing(const Node& node, const Demand& demand, const Weight& weight) {
-  if (demand.in_memory || weight.ops > kMaxInlinedOps || weight.streams > kMaxInlinedStreams) return true;
+  if (demand.in_memory || weight.ops > kMaxInlinedOps || weight.streams > kMaxInlinedStreams)
+    return true;
   const bool cheap = !weight.costly && weight.ops <= kRepeatableOps;
   if (demand.readers <= 1) return demand.repeated && !cheap;
   const bool moves = node.is<Map>() && node.operands.size() == 1 &&
@@ -71,7 +74,8 @@ bool is_worth_storing(const Node& node, const Demand& demand, const Weight& weig
 
 Realization choose_realized(const Graph& graph) {
   const std::vector<Demand> demand = demands(graph);
-  Realization result{std::vector<bool>(graph.values.size()), std::vector<size_t>(graph.values.size())};
+  Realization result{std::vector<bool>(graph.values.size()),
+                     std::vector<size_t>(graph.values.size())};
   std::vector<Weight> weights(graph.values.size());
   for (const Node& node : graph.nodes) {
     Weight weight{.ops = node.is<Map, Gather>() ? 1 : 0, .streams = node.is<Iota>() ? 1 : 0};
@@ -83,7 +87,8 @@ Realization choose_realized(const Graph& graph) {
     }
     for (const ValueId id : node.results) {
       const bool optional = node.is<Fill, Iota, Map, Gather>();
-      result.is_realized[id] = optional ? is_worth_storing(node, demand[id], weight) : !node.is<View, Reshape>();
+      result.is_realized[id] =
+          optional ? is_worth_storing(node, demand[id], weight) : !node.is<View, Reshape>();
       weights[id] = result.is_realized[id] ? Weight{.loads = 1, .streams = 1} : weight;
     }
   }
@@ -94,9 +99,11 @@ Realization choose_realized(const Graph& graph) {
     const Node& node = graph.nodes[n];
     size_t when = n;
     for (const ValueId id : node.results) {
-      if (!result.is_realized[id] || graph[id].is_alias) when = std::max(when, result.last_read[id]);
+      if (!result.is_realized[id] || graph[id].is_alias)
+        when = std::max(when, result.last_read[id]);
     }
-    for (const ValueId id : node.operands) result.last_read[id] = std::max(result.last_read[id], when);
+    for (const ValueId id : node.operands)
+      result.last_read[id] = std::max(result.last_read[id], when);
   }
   return result;
 }

@@ -11,7 +11,6 @@ std::string to_string(const Schedule& schedule, const ir::Graph& graph) {
   for (const auto& step : schedule) {
     if (const auto* unfused = std::get_if<Unfused>(&step)) {
       const ir::Node& node = graph.nodes[unfused->node];
-      if (node.is<ir::Input>()) continue;
       text += (node.is<ir::Bind>() ? "" : "library ") + to_string(node, names) + "\n";
       continue;
     }
@@ -21,9 +20,11 @@ std::string to_string(const Schedule& schedule, const ir::Graph& graph) {
       std::vector<std::string> written;
       for (const kernel::Instruction& instruction : stage.body) {
         const std::string op(info(instruction.op).name);
-        if (instruction.code == Code::Apply && instruction.op != ir::PointOp::Cast) ops.push_back(op);
+        if (instruction.code == Code::Apply && instruction.op != ir::PointOp::Cast)
+          ops.push_back(op);
         if (instruction.code == Code::Accumulate) ops.push_back("reduce_" + op);
-        if (instruction.code == Code::Load && !instruction.operands.empty()) ops.emplace_back("gather");
+        if (instruction.code == Code::Load && !instruction.operands.empty())
+          ops.emplace_back("gather");
         if (instruction.writes()) written.push_back(names[stage.streams[instruction.slot].buffer]);
       }
       text += "  for " + shape::to_string(stage.extents) + ": " + ir::join(written) + " = " +

@@ -36,7 +36,7 @@ struct Kernel {
   std::vector<std::pair<ir::ValueId, ir::ValueId>> results;
 };
 
-/// A node that is not fused: an input, a matmul, a library call or a bind.
+/// A node that is not fused: a matmul, a library call or a bind.
 struct Unfused {
   size_t node;
 };

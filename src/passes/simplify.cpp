@@ -13,7 +13,8 @@ using namespace ir;  // NOLINT(google-build-using-namespace)
 /// Everything that makes a pure node what it is.
 std::vector<Expr> fingerprint(const Graph& graph, Node node) {
   const Value& result = graph[node.results[0]];
-  std::vector<Expr> key = {static_cast<int64_t>(node.op.index()), static_cast<int64_t>(result.dtype)};
+  std::vector<Expr> key = {static_cast<int64_t>(node.op.index()),
+                           static_cast<int64_t>(result.dtype)};
   const auto append = [&](const auto& list) {
     key.emplace_back(static_cast<int64_t>(list.size()));
     key.insert(key.end(), list.begin(), list.end());
@@ -137,7 +138,8 @@ Graph prune(const Graph& graph, const std::function<bool(const Node&)>& keep) {
   Graph out = graph.without_nodes();
   for (size_t i = graph.nodes.size(); i-- > 0;) {
     const Node& node = graph.nodes[i];
-    if (std::ranges::none_of(node.results, [&](ValueId id) { return live[id]; }) && !keep(node)) continue;
+    if (std::ranges::none_of(node.results, [&](ValueId id) { return live[id]; }) && !keep(node))
+      continue;
     for (const ValueId id : node.operands) live[id] = true;
     out.nodes.push_back(node);
   }
@@ -146,7 +148,29 @@ Graph prune(const Graph& graph, const std::function<bool(const Node&)>& keep) {
 }
 
 std::string canonical_text(const Graph& graph) {
-  return to_string(Simplifier(graph, false).result(), {.layouts = false, .locations = false});
+  // A view comes where it is first read, which depends on where the copies were. So each is moved
+  // to just before its first reader.
+  const Graph simple = Simplifier(graph, false).result();
+  const std::vector<int> producers = simple.producers();
+  std::vector<bool> placed(simple.nodes.size());
+  Graph sorted = simple.without_nodes();
+  const auto place_views = [&](const std::vector<ValueId>& operands) {
+    for (ValueId id : operands) {
+      const auto end = std::ssize(sorted.nodes);
+      for (; simple.nodes[producers[id]].is<View, Reshape>() && !placed[producers[id]];
+           id = simple.nodes[producers[id]].operands[0]) {
+        placed[producers[id]] = true;
+        sorted.nodes.insert(sorted.nodes.begin() + end, simple.nodes[producers[id]]);
+      }
+    }
+  };
+  for (const Node& node : simple.nodes) {
+    if (node.is<View, Reshape>()) continue;
+    place_views(node.operands);
+    sorted.nodes.push_back(node);
+  }
+  place_views(simple.outputs);
+  return to_string(sorted, {.layouts = false, .locations = false});
 }
 
 }  // namespace pliant::passes

@@ -10,10 +10,16 @@ using Route = Source::Route;
 using Kind = Expectation::Kind;
 
 constexpr int kMaxTupleNesting = 100;
+constexpr size_t kMaxSymbolicNumbers = 256;  // any more are data in a list, and are constants
 
-uint64_t mix(uint64_t seed, uint64_t value) { return c10::hash_combine(seed * 0x9e3779b97f4a7c15ULL, value); }
+uint64_t mix(uint64_t seed, uint64_t value) {
+  return c10::hash_combine(seed * 0x9e3779b97f4a7c15ULL, value);
+}
 
-bool is_key(handle key, const char* text) { return key && PyUnicode_Check(key.ptr()) && PyUnicode_CompareWithASCIIString(key.ptr(), text) == 0; }
+bool is_key(handle key, const char* text) {
+  return key && PyUnicode_Check(key.ptr()) &&
+         PyUnicode_CompareWithASCIIString(key.ptr(), text) == 0;
+}
 
 Expectation instance_of(handle value) { return {Kind::Instance, assign_tag(type_of(value))}; }
 
@@ -25,72 +31,98 @@ bool History::has_varied(uint64_t place, int64_t value) {
 }
 
 Outside::Place Outside::place_of(const Source& source, handle value) const {
-  Place place{borrow(value), borrow(value), source.route == Route::Argument ? Region::Argument : Region::State};
+  Place place{borrow(value), borrow(value),
+              source.route == Route::Argument ? Region::Argument : Region::State};
   const uint64_t key = source.key && is_constant(source.key) ? PyObject_Hash(source.key.ptr()) : 0;
   place.path = mix(mix(static_cast<uint64_t>(source.route), source.index), key);
   if (source.parent < 0) {
-    if (source.route == Route::Pinned || source.route == Route::WeaklyPinned) place.path = reinterpret_cast<uintptr_t>(value.ptr());
+    if (source.route == Route::Pinned || source.route == Route::WeaklyPinned)
+      place.path = reinterpret_cast<uintptr_t>(value.ptr());
     return place;
   }
   const Place& parent = places_[source.parent];
   place.path = mix(parent.path, place.path);
-  const bool is_inside = source.route == Route::Item || source.route == Route::Element || PySlice_Check(parent.value.ptr());
+  const bool is_inside = source.route == Route::Item || source.route == Route::Element ||
+                         PySlice_Check(parent.value.ptr());
   if (is_inside) place.region = parent.region;
-  if (is_key(source.key, "_parameters") || is_key(source.key, "_buffers")) place.region = Region::Parameters;
-  if (source.route == Route::Field && PyFunction_Check(parent.value.ptr()) && source.index != offsetof(PyFunctionObject, func_globals)) {
+  if (is_key(source.key, "_parameters") || is_key(source.key, "_buffers"))
+    place.region = Region::Parameters;
+  if (source.route == Route::Field && PyFunction_Check(parent.value.ptr()) &&
+      source.index != offsetof(PyFunctionObject, func_globals)) {
     place.region = Region::Fixed;  // defaults reach the frame unseen, so they cannot be swapped
   }
   return place;
 }
 
-int Outside::record(Source source, Expectation expectation, handle value, std::string name, std::string expected) {
+int Outside::record(Source source, Expectation expectation, handle value, std::string name,
+                    std::string expected) {
   places_.push_back(place_of(source, value));
-  return guards.add(std::move(source), std::move(expectation), {std::move(name), recorder_.host().where(), std::move(expected)});
+  return guards.add(std::move(source), std::move(expectation),
+                    {std::move(name), recorder_.host().where(), std::move(expected)});
 }
 
 void Outside::expect_more(int source, Expectation expectation, std::string expected) {
   const object value = places_[source].value;
-  record({Route::Itself, source}, std::move(expectation), value, name_of(source), std::move(expected));
+  record({Route::Itself, source}, std::move(expectation), value, name_of(source),
+         std::move(expected));
 }
 
-object Outside::adopt(Source source, handle value, std::string name) { return places_[follow(std::move(source), value, std::move(name))].stand_in; }
+object Outside::adopt(Source source, handle value, std::string name) {
+  return places_[follow(std::move(source), value, std::move(name))].stand_in;
+}
 
 int Outside::follow(Source source, handle value, std::string name) {
   if (!value) return record(std::move(source), {Kind::Absent}, value, std::move(name), "absent");
   const Category category = categorize(value);
-  if (category == Category::Number) throw Refusal(name + " is a symbolic number left over from another capture");
+  if (category == Category::Number)
+    throw Refusal(name + " is a symbolic number left over from another capture");
   const Place place = place_of(source, value);
-  if (category == Category::Tensor) return follow_tensor(std::move(source), value, std::move(name), place);
+  if (category == Category::Tensor)
+    return follow_tensor(std::move(source), value, std::move(name), place);
   if (const Known* known = find(value)) {
-    return record(std::move(source), {Kind::Same, known->source}, value, std::move(name), "the same object as " + name_of(known->source));
+    return record(std::move(source), {Kind::Same, known->source}, value, std::move(name),
+                  "the same object as " + name_of(known->source));
   }
   const bool is_tuple = PyTuple_Check(value.ptr()) || PySlice_Check(value.ptr());
   const bool may_vary = place.region == Region::Argument && settings_.dynamic;
-  if (category == Category::Constant && !(is_tuple && may_vary)) return follow_number(std::move(source), value, std::move(name), place);
-  return follow_object(std::move(source), value, std::move(name), is_tuple ? Category::Tuple : category);
+  if (category == Category::Constant && !(is_tuple && may_vary))
+    return follow_number(std::move(source), value, std::move(name), place);
+  return follow_object(std::move(source), value, std::move(name),
+                       is_tuple ? Category::Tuple : category);
 }
 
 int Outside::follow_number(Source source, handle value, std::string name, const Place& place) {
-  const std::optional<Expr> number = PyBool_Check(value.ptr()) ? std::nullopt : expression_of(value);
-  const bool may_vary = settings_.dynamic && !recorder_.caution().plain_numbers && place.region != Region::Fixed;
-  if (!number || !may_vary || (place.region != Region::Argument && !settings_.history.has_varied(place.path, number->hint()))) {
-    return record(std::move(source), {Kind::Constant, 0, borrow(value)}, value, std::move(name), describe(value));
+  const std::optional<Expr> number =
+      PyBool_Check(value.ptr()) ? std::nullopt : expression_of(value);
+  const bool may_vary = settings_.dynamic && !recorder_.caution().plain_numbers &&
+                        place.region != Region::Fixed &&
+                        number_sources.size() < kMaxSymbolicNumbers;
+  if (!number || !may_vary ||
+      (place.region != Region::Argument &&
+       !settings_.history.has_varied(place.path, number->hint()))) {
+    return record(std::move(source), {Kind::Constant, 0, borrow(value)}, value, std::move(name),
+                  describe(value));
   }
   const bool is_int = number->type() == shape::Type::Int;
-  const int index = record(std::move(source), {is_int ? Kind::Int : Kind::Float}, value, name, is_int ? "an int" : "a float");
+  const int index = record(std::move(source), {is_int ? Kind::Int : Kind::Float}, value, name,
+                           is_int ? "an int" : "a float");
   number_sources.push_back(index);
   places_[index].stand_in = to_python(recorder_.expr_of(recorder_.add_number(*number, name)));
+  stand_in_sources_[places_[index].stand_in.ptr()] = index;
   return index;
 }
 
 int Outside::follow_tensor(Source source, handle value, std::string name, const Place& place) {
-  if (!THPVariable_CheckExact(value.ptr()) || capture::Traced::of(THPVariable_Unpack(value.ptr())) != nullptr) {
+  if (!THPVariable_CheckExact(value.ptr()) ||
+      capture::Traced::of(THPVariable_Unpack(value.ptr())) != nullptr) {
     record(std::move(source), instance_of(value), value, name, describe(value));
-    throw Refusal(name + " is " + describe(value) + ", a kind of tensor that is not compiled", THPVariable_CheckExact(value.ptr()));
+    throw Refusal(name + " is " + describe(value) + ", a kind of tensor that is not compiled",
+                  THPVariable_CheckExact(value.ptr()));
   }
   for (const int earlier : recorder_.caution().tie_inputs ? tensor_sources : std::vector<int>()) {
     if (!places_[earlier].value.is(value)) continue;
-    const int index = record(std::move(source), {Kind::Same, earlier}, value, std::move(name), "the same tensor as " + name_of(earlier));
+    const int index = record(std::move(source), {Kind::Same, earlier}, value, std::move(name),
+                             "the same tensor as " + name_of(earlier));
     places_[index].stand_in = places_[earlier].stand_in;
     return index;
   }
@@ -100,17 +132,23 @@ int Outside::follow_tensor(Source source, handle value, std::string name, const 
   try {
     capture::dtype_of(real);
   } catch (const Refusal& refusal) {
-    throw Refusal(name + ": " + refusal.what(), true);  // no guard tells this tensor from a good one
+    throw Refusal(name + ": " + refusal.what(),
+                  true);  // no guard tells this tensor from a good one
   }
   for (int64_t d = 0; d < real.dim(); ++d) {
-    dims[d].is_static = !settings_.dynamic || (place.region == Region::Parameters && !settings_.history.has_varied(mix(place.path, d), real.size(d)));
+    dims[d].is_static =
+        !settings_.dynamic || (place.region == Region::Parameters &&
+                               !settings_.history.has_varied(mix(place.path, d), real.size(d)));
   }
   if (has_marks(value.ptr())) {
     const Untraced untraced;
     const capture::Recorder::Pause pause;
     for (const handle mark : settings_.read_marks(value, name)) {
-      const auto [dim, is_static, low, high] = mark.cast<std::tuple<size_t, bool, int64_t, std::optional<int64_t>>>();
-      dims.at(dim) = {is_static, is_static ? std::nullopt : std::optional(shape::Range{low, high.value_or(shape::Range::kHighest)})};
+      const auto [dim, is_static, low, high] =
+          mark.cast<std::tuple<size_t, bool, int64_t, std::optional<int64_t>>>();
+      dims.at(dim) = {is_static, is_static ? std::nullopt
+                                           : std::optional(shape::Range{
+                                                 low, high.value_or(shape::Range::kHighest)})};
     }
   }
   const at::Tensor traced = recorder_.add_input(real, name, dims);
@@ -127,45 +165,65 @@ int Outside::follow_object(Source source, handle value, std::string name, Catego
   const bool is_value = PyLong_Check(raw) || PyFloat_Check(raw) || PyUnicode_Check(raw);
   Expectation expectation = instance_of(value);
   if (category == Category::Class) expectation = {Kind::Class, assign_tag(as_type(value))};
-  if ((category == Category::Routine && !in_python) || is_value) expectation = {Kind::Identical, 0, borrow(value)};
-  const int index = record(std::move(source), std::move(expectation), value, std::move(name), describe(value));
+  if ((category == Category::Routine && !in_python) || is_value)
+    expectation = {Kind::Identical, 0, borrow(value)};
+  const int index =
+      record(std::move(source), std::move(expectation), value, std::move(name), describe(value));
   if (category == Category::Tuple) follow_tuple(index);
   if (category == Category::Routine) follow_method(index);
   // A tuple has no identity worth keeping, unless it has attributes.
-  if (category != Category::Tuple || (type_of(value)->tp_dictoffset != 0 && places_[index].stand_in.is(value))) known_.emplace(raw, Known{index});
+  if (category != Category::Tuple ||
+      (type_of(value)->tp_dictoffset != 0 && places_[index].stand_in.is(value)))
+    known_.emplace(raw, Known{index});
   return index;
 }
 
 void Outside::follow_tuple(int source) {
   const object tuple = places_[source].value;
-  if (++nesting_ > kMaxTupleNesting) throw Refusal("tuples are nested more than " + std::to_string(kMaxTupleNesting) + " deep");
+  if (++nesting_ > kMaxTupleNesting)
+    throw Refusal("tuples are nested more than " + std::to_string(kMaxTupleNesting) + " deep");
   const bool is_slice = PySlice_Check(tuple.ptr());
   std::vector<object> items = keys_of(tuple);
-  if (!is_slice) expect_more(source, {Kind::Length, std::ssize(items)}, "of length " + std::to_string(items.size()));
+  if (!is_slice)
+    expect_more(source, {Kind::Length, std::ssize(items)},
+                "of length " + std::to_string(items.size()));
   bool swapped = false;
   for (Py_ssize_t i = 0; i < std::ssize(items); ++i) {
-    const auto offset = static_cast<Py_ssize_t>(offsetof(PySliceObject, start) + i * sizeof(PyObject*));
-    const object stand_in = adopt({is_slice ? Route::Field : Route::Element, source, is_slice ? offset : i}, items[i],
-                                  name_of(source) + "[" + std::to_string(i) + "]");
+    const auto offset =
+        static_cast<Py_ssize_t>(offsetof(PySliceObject, start) + i * sizeof(PyObject*));
+    const object stand_in =
+        adopt({is_slice ? Route::Field : Route::Element, source, is_slice ? offset : i}, items[i],
+              name_of(source) + "[" + std::to_string(i) + "]");
     swapped |= !std::exchange(items[i], stand_in).is(stand_in);
   }
   --nesting_;
+  const handle attributes = existing_dict(tuple.ptr());
+  if (swapped && attributes && PyDict_GET_SIZE(attributes.ptr()) > 0)
+    throw Refusal(name_of(source) + " is a tuple with attributes");
   if (swapped) places_[source].stand_in = tuple_of(type_of(tuple), items);
+  stand_in_sources_.emplace(places_[source].stand_in.ptr(), source);
 }
 
 void Outside::follow_method(int source) {
   const object method = places_[source].value;
   const auto part = [&](size_t offset, const std::string& name) {
-    return adopt({Route::Field, source, static_cast<Py_ssize_t>(offset)}, field_at(method, static_cast<Py_ssize_t>(offset)), name);
+    return adopt({Route::Field, source, static_cast<Py_ssize_t>(offset)},
+                 field_at(method, static_cast<Py_ssize_t>(offset)), name);
   };
   if (PyMethod_Check(method.ptr())) {
     const object function = part(offsetof(PyMethodObject, im_func), name_of(source) + ".__func__");
-    const object self = part(offsetof(PyMethodObject, im_self), guards.source(source).route == Route::Function ? "self" : name_of(source) + ".__self__");
-    if (!self.is(handle(PyMethod_GET_SELF(method.ptr())))) places_[source].stand_in = steal(PyMethod_New(function.ptr(), self.ptr()));
+    const object self = part(
+        offsetof(PyMethodObject, im_self),
+        guards.source(source).route == Route::Function ? "self" : name_of(source) + ".__self__");
+    if (!self.is(handle(PyMethod_GET_SELF(method.ptr()))))
+      places_[source].stand_in = steal(PyMethod_New(function.ptr(), self.ptr()));
     return;
   }
   const auto wrapper = unbind_method_wrapper(method);
-  const handle self = wrapper ? wrapper->second : handle(PyCFunction_Check(method.ptr()) ? PyCFunction_GET_SELF(method.ptr()) : nullptr);
+  const handle self =
+      wrapper
+          ? wrapper->second
+          : handle(PyCFunction_Check(method.ptr()) ? PyCFunction_GET_SELF(method.ptr()) : nullptr);
   if (!self || PyModule_Check(self.ptr()) || is_constant(self)) return;
   if (!adopt({Route::Pinned, -1, 0, borrow(self)}, self, name_of(source) + ".__self__").is(self)) {
     throw Refusal(name_of(source) + " is a method bound to a tensor");
@@ -177,21 +235,33 @@ int Outside::pin(handle value) {
   const bool weakly = type_of(value)->tp_weaklistoffset != 0;
   std::string name = "<" + std::string(type_of(value)->tp_name) + ">";
   if (PyType_Check(value.ptr())) name = as_type(value)->tp_name;
-  if (PyFunction_Check(value.ptr())) name = py::str(reinterpret_cast<PyFunctionObject*>(value.ptr())->func_qualname);
-  if (const char* module = PyModule_Check(value.ptr()) ? PyModule_GetName(value.ptr()) : nullptr) name = module;
+  if (PyFunction_Check(value.ptr()))
+    name = py::str(reinterpret_cast<PyFunctionObject*>(value.ptr())->func_qualname);
+  if (const char* module = PyModule_Check(value.ptr()) ? PyModule_GetName(value.ptr()) : nullptr)
+    name = module;
   PyErr_Clear();
-  return follow({weakly ? Route::WeaklyPinned : Route::Pinned, -1, 0, weakly ? steal(PyWeakref_NewRef(value.ptr(), nullptr)) : borrow(value)}, value, name);
+  return follow({weakly ? Route::WeaklyPinned : Route::Pinned, -1, 0,
+                 weakly ? steal(PyWeakref_NewRef(value.ptr(), nullptr)) : borrow(value)},
+                value, name);
 }
 
 void Outside::identify(handle value) {
+  if (const handle real = real_tensor(value)) {
+    attributes(value);  // makes the real tensor known
+    value = real;
+  }
   Known& known = *find(value);
   const Route route = guards.source(known.source).route;
-  if (std::exchange(known.identified, true) || route == Route::Pinned || route == Route::WeaklyPinned) return;
+  if (std::exchange(known.identified, true) || route == Route::Pinned ||
+      route == Route::WeaklyPinned)
+    return;
   if (type_of(value)->tp_weaklistoffset == 0) {
-    expect_more(known.source, {Kind::Identical, 0, borrow(value)}, "the same object as when captured");
+    expect_more(known.source, {Kind::Identical, 0, borrow(value)},
+                "the same object as when captured");
     return;
   }
-  record({Route::WeaklyPinned, -1, 0, steal(PyWeakref_NewRef(value.ptr(), nullptr))}, {Kind::Same, known.source}, value, name_of(known.source),
+  record({Route::WeaklyPinned, -1, 0, steal(PyWeakref_NewRef(value.ptr(), nullptr))},
+         {Kind::Same, known.source}, value, name_of(known.source),
          "the same object as when captured");
 }
 
@@ -201,22 +271,46 @@ handle Outside::real_tensor(handle traced) const {
 }
 
 void Outside::guard_class(handle traced) {
-  if (const handle real = real_tensor(traced)) expect_more(traced_sources_.at(traced.ptr()), instance_of(real), describe(real));
+  if (const handle real = real_tensor(traced))
+    expect_more(traced_sources_.at(traced.ptr()), instance_of(real), describe(real));
+}
+
+int Outside::source_behind(handle stand_in) const {
+  const auto it = stand_in_sources_.find(stand_in.ptr());
+  return it != stand_in_sources_.end() ? it->second : -1;
+}
+
+bool Outside::guard_is(handle a, handle b) {
+  const auto source = [&](handle value) {
+    if (source_behind(value) >= 0) return source_behind(value);
+    const object plain = specialize(value);
+    return record({Route::Pinned, -1, 0, plain}, {Kind::Identical, 0, plain}, plain,
+                  describe(plain), "itself");
+  };
+  const int first = source(a);
+  const int second = source(b);
+  const bool same = places_[first].value.is(places_[second].value);
+  expect_more(first, {same ? Kind::Same : Kind::Other, second},
+              (same ? "the same object as " : "another object than ") + name_of(second));
+  return same;
 }
 
 void Outside::guard_distinct(handle value) {
   if (real_tensor(value)) distinct_.insert(traced_sources_.at(value.ptr()));
-  if (const Known* known = find(value); known != nullptr && !PyType_Check(value.ptr())) distinct_.insert(known->source);
+  if (const Known* known = find(value); known != nullptr && !PyType_Check(value.ptr()))
+    distinct_.insert(known->source);
 }
 
 void Outside::seal() {
   for (const int source : distinct_) {
     const object value = places_[source].value;
     const auto leads_here = [&](const Place& place) { return place.value.is(value); };
-    if (std::ranges::count_if(tensor_sources, [&](int input) { return leads_here(places_[input]); }) > 1) {
+    if (std::ranges::count_if(tensor_sources,
+                              [&](int input) { return leads_here(places_[input]); }) > 1) {
       throw capture::Retry(&capture::Caution::tie_inputs);
     }
-    expect_more(source, {Kind::Occurrences, std::ranges::count_if(places_, leads_here)}, "distinct from every other object that is read");
+    expect_more(source, {Kind::Occurrences, std::ranges::count_if(places_, leads_here)},
+                "distinct from every other object that is read");
   }
 }
 

@@ -13,7 +13,9 @@ using Route = Source::Route;
 /// Keeps out of the run whatever would otherwise outlast it, or happen inside it by chance.
 class Isolation {
  public:
-  Isolation() : context_(steal(PyContext_CopyCurrent())), handled_(py::reinterpret_steal<object>(PyErr_GetHandledException())) {
+  Isolation()
+      : context_(steal(PyContext_CopyCurrent())),
+        handled_(py::reinterpret_steal<object>(PyErr_GetHandledException())) {
     check(PyContext_Enter(context_.ptr()));
   }
   Isolation(const Isolation&) = delete;
@@ -34,7 +36,10 @@ class Isolation {
 class Attempt {
  public:
   Attempt(const Invocation& call, const CaptureSettings& settings, Caution caution)
-      : call_(call), settings_(settings), recorder_(observer_, caution), outside_(recorder_, settings.outside) {}
+      : call_(call),
+        settings_(settings),
+        recorder_(observer_, caution),
+        outside_(recorder_, settings.outside) {}
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
   ~Attempt() { outside_.restore(); }  // NOLINT(bugprone-exception-escape): it only undoes stores
@@ -46,6 +51,8 @@ class Attempt {
     } catch (const Refusal& refusal) {
       if (observer_.raised) return raised(*observer_.raised);
       return stop(Outcome::Refused, refusal.what(), !refusal.passing);
+    } catch (const WarmUp& cause) {
+      return stop(Outcome::WarmUp, cause.what(), false);
     } catch (const capture::Retry&) {
       throw;
     } catch (const py::error_already_set& error) {
@@ -62,14 +69,19 @@ class Attempt {
   Captured trace() {
     // Operators look these classes up without an instruction that says so.
     for (const handle type : {THPVariableClass, ParameterClass}) outside_.pin(type);
-    const object function = outside_.adopt({Route::Function}, call_.function, settings_.function_name);
+    const object function =
+        outside_.adopt({Route::Function}, call_.function, settings_.function_name);
     py::tuple arguments(call_.positional);
     py::dict keywords;
     for (size_t i = 0; i < call_.count(); ++i) {
-      const handle keyword = i < call_.positional ? nullptr : PyTuple_GET_ITEM(call_.keywords, i - call_.positional);
+      const handle keyword =
+          i < call_.positional ? nullptr : PyTuple_GET_ITEM(call_.keywords, i - call_.positional);
       const std::vector<std::string>& names = settings_.argument_names;
-      std::string name = i < names.size() ? names[i] : "args[" + std::to_string(i - names.size()) + "]";
-      const object value = outside_.adopt({Route::Argument, -1, static_cast<Py_ssize_t>(i)}, call_.arguments[i], keyword ? keyword.cast<std::string>() : name);
+      std::string name =
+          i < names.size() ? names[i] : "args[" + std::to_string(i - names.size()) + "]";
+      const object value =
+          outside_.adopt({Route::Argument, -1, static_cast<Py_ssize_t>(i)}, call_.arguments[i],
+                         keyword ? keyword.cast<std::string>() : name);
       if (keyword) {
         keywords[keyword] = value;
       } else {
@@ -98,12 +110,15 @@ class Attempt {
   }
 
   std::shared_ptr<Entry> make_entry() {
-    return std::make_shared<Entry>(Entry{mode_, call_.positional, borrow(call_.keywords), outside_.guards, outside_.tensor_sources, outside_.number_sources});
+    return std::make_shared<Entry>(Entry{mode_, call_.positional, borrow(call_.keywords),
+                                         outside_.guards, outside_.tensor_sources,
+                                         outside_.number_sources});
   }
 
   Captured stop(Outcome outcome, const std::string& cause, bool is_repeatable) {
     const std::string& where = observer_.failed_at;
-    Captured captured{outcome, (where.empty() ? "" : where + ": ") + cause.substr(0, cause.find('\n'))};
+    Captured captured{outcome,
+                      (where.empty() ? "" : where + ": ") + cause.substr(0, cause.find('\n'))};
     if (is_repeatable) {
       captured.entry = make_entry();
       captured.trace = recorder_.entry_conditions();
@@ -112,13 +127,15 @@ class Attempt {
   }
 
   Captured raised(const py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception) && !observer_.raised_on_purpose) throw error;  // an interrupt
+    if (!error.matches(PyExc_Exception) && !observer_.raised_on_purpose)
+      throw error;  // an interrupt
     if (!observer_.raised_on_purpose) return failed(error.what());
     return stop(Outcome::Failed, std::string("it raised ") + error.what(), true);
   }
 
   Captured failed(const std::string& cause) {
-    if (recorder_.eager_fails) return stop(Outcome::EagerFails, "it catches an error from a tensor op: " + cause, false);
+    if (recorder_.eager_fails)
+      return stop(Outcome::EagerFails, "it catches an error from a tensor op: " + cause, false);
     if (!outside_.number_sources.empty()) throw capture::Retry(&Caution::plain_numbers);
     return stop(Outcome::Failed, cause, true);
   }
@@ -137,7 +154,8 @@ class Attempt {
 Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
   const runtime::Mode mode = runtime::Mode::current();
   if (const char* obstacle = mode.obstacle()) {
-    return {Outcome::Refused, obstacle, std::make_shared<Entry>(Entry{mode, call.positional, borrow(call.keywords)})};
+    return {Outcome::Refused, obstacle,
+            std::make_shared<Entry>(Entry{mode, call.positional, borrow(call.keywords)})};
   }
   Caution caution;
   for (int attempts = 1;; ++attempts) {
@@ -146,7 +164,10 @@ Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
       captured.attempts = attempts;
       return captured;
     } catch (const capture::Retry& retry) {
-      if (std::exchange(caution.*retry.needed, true)) return {.outcome = Outcome::Refused, .reason = "its aliasing cannot be followed", .attempts = attempts};
+      if (std::exchange(caution.*retry.needed, true))
+        return {.outcome = Outcome::Refused,
+                .reason = "its aliasing cannot be followed",
+                .attempts = attempts};
     }
   }
 }

@@ -17,6 +17,7 @@ struct Captured {
     Traced,
     Refused,     // the program does something that cannot be captured
     Failed,      // something raised, perhaps only because it was being captured
+    WarmUp,      // it can be captured once it has run
     EagerFails,  // an op raised when it was run for real
   };
   Outcome outcome = Outcome::Traced;

@@ -8,10 +8,25 @@ namespace {
 using capture::Refusal;
 using Names = std::unordered_set<std::string_view>;
 
-bool is_data_descriptor(handle value) { return value && type_of(value)->tp_descr_set != nullptr && type_of(value)->tp_descr_get != nullptr; }
+bool is_data_descriptor(handle value) {
+  return value && type_of(value)->tp_descr_set != nullptr &&
+         type_of(value)->tp_descr_get != nullptr;
+}
 
-/// Whether a class does this in C. If it does it in Python, the observer will see how.
-bool is_native(PyTypeObject* type, const char* method) { return Py_IS_TYPE(lookup(type, method).ptr(), &PyWrapperDescr_Type); }
+/// Whether an object's class does this in the usual way. If it does it in Python, the observer will
+/// see how. A dict may borrow one of its own C methods, as in `__getattr__ = dict.get`.
+bool is_usual(Outside& outside, handle owner, const char* method) {
+  const handle found = lookup(type_of(owner), method);
+  if (!found || PyFunction_Check(found.ptr())) return false;
+  const bool is_slot = Py_IS_TYPE(found.ptr(), &PyWrapperDescr_Type);
+  if (is_slot && PyUnicode_CompareWithASCIIString(PyDescr_NAME(found.ptr()), method) == 0)
+    return true;
+  if ((!is_slot && !Py_IS_TYPE(found.ptr(), &PyMethodDescr_Type)) || !PyDict_Check(owner.ptr())) {
+    throw Refusal(std::string("the ") + method + " of " + describe(owner) + " cannot be followed");
+  }
+  outside.open(owner);
+  return false;
+}
 
 std::string text(handle name) { return py::str(name); }
 
@@ -20,16 +35,22 @@ std::string text(handle name) { return py::str(name); }
 }
 
 const PyMemberDef* member_of(handle descriptor) {
-  return descriptor && Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type) ? reinterpret_cast<PyMemberDescrObject*>(descriptor.ptr())->d_member : nullptr;
+  return descriptor && Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type)
+             ? reinterpret_cast<PyMemberDescrObject*>(descriptor.ptr())->d_member
+             : nullptr;
 }
 
-bool holds_object(const PyMemberDef& member) { return member.type == T_OBJECT || member.type == T_OBJECT_EX; }
+bool holds_object(const PyMemberDef& member) {
+  return member.type == T_OBJECT || member.type == T_OBJECT_EX;
+}
 
 Swap read_field(Outside& outside, handle owner, Py_ssize_t offset, const std::string& name) {
   return {borrow(field_at(owner, offset)), outside.field(owner, offset, name)};
 }
 
-Swap read_item(Outside& outside, handle dict, handle key) { return {borrow(get_item(dict, key)), outside.item(dict, key)}; }
+Swap read_item(Outside& outside, handle dict, handle key) {
+  return {borrow(get_item(dict, key)), outside.item(dict, key)};
+}
 
 /// The function inside a property, a classmethod or a staticmethod.
 object read_member(Outside& outside, handle owner, const char* name) {
@@ -37,15 +58,20 @@ object read_member(Outside& outside, handle owner, const char* name) {
 }
 
 void read_tensor_property(handle tensor, handle name) {
-  static const Names safe = {"T", "H", "mT", "mH", "data", "requires_grad", "shape", "dtype", "layout", "device", "ndim", "nbytes", "itemsize", "real", "imag"};
+  static const Names safe = {"T",        "H",     "mT",     "mH",     "data", "requires_grad",
+                             "shape",    "dtype", "layout", "device", "ndim", "nbytes",
+                             "itemsize", "real",  "imag"};
   const std::string property = text(name);
-  if (!safe.contains(property) && (!property.starts_with("is_") || property == "is_leaf")) refuse("reads", tensor, name);
+  if (!safe.contains(property) && (!property.starts_with("is_") || property == "is_leaf"))
+    refuse("reads", tensor, name);
 }
 
 Swap read_getter(Outside& outside, handle owner, handle name) {
   static const std::unordered_map<std::string_view, size_t> function_fields = {
-      {"__code__", offsetof(PyFunctionObject, func_code)},         {"__name__", offsetof(PyFunctionObject, func_name)},
-      {"__qualname__", offsetof(PyFunctionObject, func_qualname)}, {"__defaults__", offsetof(PyFunctionObject, func_defaults)},
+      {"__code__", offsetof(PyFunctionObject, func_code)},
+      {"__name__", offsetof(PyFunctionObject, func_name)},
+      {"__qualname__", offsetof(PyFunctionObject, func_qualname)},
+      {"__defaults__", offsetof(PyFunctionObject, func_defaults)},
       {"__kwdefaults__", offsetof(PyFunctionObject, func_kwdefaults)}};
   static const Names names = {"__name__", "__qualname__", "__module__", "__doc__"};
   const std::string property = text(name);
@@ -53,46 +79,67 @@ Swap read_getter(Outside& outside, handle owner, handle name) {
   if (property == "__class__") {
     outside.guard_class(owner);
     const handle real = outside.real_tensor(owner);
-    return real ? Swap{borrow(as_object(type_of(owner))), borrow(as_object(type_of(real)))} : Swap();
+    return real ? Swap{borrow(as_object(type_of(owner))), borrow(as_object(type_of(real)))}
+                : Swap();
   }
   if (PyType_Check(raw)) {
     outside.pin(owner);
     if (!names.contains(property) && property != "__bases__") refuse("reads", owner, name);
     return {};
   }
-  if (property == "__dict__") return {is_tensor(owner) ? steal(PyObject_GenericGetDict(raw, nullptr)) : object(), outside.attributes(owner)};
+  if (property == "__dict__")
+    return {is_tensor(owner) ? steal(PyObject_GenericGetDict(raw, nullptr)) : object(),
+            outside.attributes(owner)};
   if (is_tensor(owner)) {
     read_tensor_property(owner, name);
     return {};
   }
   // These lead from an object born in the call to ones that were not.
-  if (PyFrame_Check(raw) || PyTraceBack_Check(raw) || PyGen_Check(raw) || PyContextToken_CheckExact(raw)) refuse("reads", owner, name);
+  if (PyFrame_Check(raw) || PyTraceBack_Check(raw) || PyGen_Check(raw) ||
+      PyContextToken_CheckExact(raw))
+    refuse("reads", owner, name);
   if (!outside.knows(owner)) return {};
-  if (PyFunction_Check(raw) && function_fields.contains(property)) return read_field(outside, owner, static_cast<Py_ssize_t>(function_fields.at(property)), property);
-  if (PyFunction_Check(raw) && property == "__annotations__") return {owner.attr(name), outside.field(owner, offsetof(PyFunctionObject, func_annotations), property)};
-  if (PyCell_Check(raw)) return read_field(outside, owner, offsetof(PyCellObject, ob_ref), property);
-  if (categorize(owner) != Category::Routine || !names.contains(property)) refuse("reads", owner, name);
+  if (PyFunction_Check(raw) && function_fields.contains(property))
+    return read_field(outside, owner, static_cast<Py_ssize_t>(function_fields.at(property)),
+                      property);
+  if (PyFunction_Check(raw) && property == "__annotations__")
+    return {owner.attr(name),
+            outside.field(owner, offsetof(PyFunctionObject, func_annotations), property)};
+  if (PyCell_Check(raw))
+    return read_field(outside, owner, offsetof(PyCellObject, ob_ref), property);
+  if (categorize(owner) != Category::Routine || !names.contains(property))
+    refuse("reads", owner, name);
   return {};
 }
 
-/// What follows from finding `found` in the class of `owner`, or in `owner` itself if that is a class.
-Swap read_descriptor(Outside& outside, handle owner, handle name, handle found, object stand_in, bool on_instance) {
+/// What follows from finding `found` in the class of `owner`, or in `owner` itself if that is a
+/// class.
+Swap read_descriptor(Outside& outside, handle owner, handle name, handle found, object stand_in,
+                     bool on_instance) {
   if (!found) return {};
-  if (is_a(found, &PyClassMethod_Type) || is_a(found, &PyStaticMethod_Type)) read_member(outside, found, "__func__");
+  if (is_a(found, &PyClassMethod_Type) || is_a(found, &PyStaticMethod_Type))
+    read_member(outside, found, "__func__");
   if (on_instance && is_a(found, &PyProperty_Type)) {
     const object getter = read_member(outside, found, "fget");
     if (getter && !PyFunction_Check(getter.ptr())) refuse("reads", owner, name);
   }
-  if (on_instance && Py_IS_TYPE(found.ptr(), &PyGetSetDescr_Type)) return read_getter(outside, owner, name);
-  if (const PyMemberDef* member = on_instance ? member_of(found) : nullptr; member != nullptr && !PyType_Check(owner.ptr())) {
-    if (PyFrame_Check(owner.ptr()) || PyTraceBack_Check(owner.ptr()) || (outside.knows(owner) && !holds_object(*member))) refuse("reads", owner, name);
-    if (outside.knows(owner) && !PyTuple_Check(owner.ptr())) return read_field(outside, owner, member->offset, text(name));
+  if (on_instance && Py_IS_TYPE(found.ptr(), &PyGetSetDescr_Type))
+    return read_getter(outside, owner, name);
+  if (const PyMemberDef* member = on_instance ? member_of(found) : nullptr;
+      member != nullptr && !PyType_Check(owner.ptr())) {
+    if (PyFrame_Check(owner.ptr()) || PyTraceBack_Check(owner.ptr()) ||
+        (outside.knows(owner) && !holds_object(*member)))
+      refuse("reads", owner, name);
+    if (outside.knows(owner) && !PyTuple_Check(owner.ptr()))
+      return read_field(outside, owner, member->offset, text(name));
   }
   return {borrow(found), std::move(stand_in)};
 }
 
-Swap read_from_class(Outside& outside, PyTypeObject* type, handle owner, handle name, bool on_instance) {
-  return read_descriptor(outside, owner, name, lookup(type, name), outside.class_attribute(type, name), on_instance);
+Swap read_from_class(Outside& outside, PyTypeObject* type, handle owner, handle name,
+                     bool on_instance) {
+  return read_descriptor(outside, owner, name, lookup(type, name),
+                         outside.class_attribute(type, name), on_instance);
 }
 
 Swap read_through_super(Outside& outside, handle proxy, handle name) {
@@ -101,8 +148,10 @@ Swap read_through_super(Outside& outside, handle proxy, handle name) {
   if (self.is_none()) return {};
   outside.pin(start);
   const std::vector<object> order = keys_of(as_type(start)->tp_mro);
-  for (auto it = std::ranges::find(order, object(proxy.attr("__thisclass__")).ptr(), address) + 1; it < order.end(); ++it) {
-    if (get_item(as_type(*it)->tp_dict, name)) return read_from_class(outside, as_type(*it), self, name, !self.is(start));
+  for (auto it = std::ranges::find(order, object(proxy.attr("__thisclass__")).ptr(), address) + 1;
+       it < order.end(); ++it) {
+    if (get_item(as_type(*it)->tp_dict, name))
+      return read_from_class(outside, as_type(*it), self, name, !self.is(start));
   }
   return {};
 }
@@ -114,7 +163,8 @@ bool is_thread_local(handle owner) {
 
 /// The dict of an object from outside, or null if it has none.
 object attributes_of(Outside& outside, handle owner) {
-  static const handle get = object(import_name("_thread", "_local").attr("__getattribute__")).release();
+  static const handle get =
+      object(import_name("_thread", "_local").attr("__getattribute__")).release();
   if (!outside.knows(owner) && !outside.real_tensor(owner)) return {};
   if (is_thread_local(owner)) return outside.query(get, py::make_tuple("__dict__"), owner);
   return type_of(owner)->tp_dictoffset != 0 ? outside.attributes(owner) : object();
@@ -146,31 +196,40 @@ Swap read_generic(Outside& outside, handle owner, handle name) {
 
 Swap before_attribute_read(Outside& outside, handle owner, handle name, bool directly) {
   PyTypeObject* type = type_of(owner);
-  if (is_tensor(owner) && !capture::Traced::of(THPVariable_Unpack(owner.ptr()))) throw Refusal("it uses a tensor that came by a route that cannot be followed");
-  if (!directly && !is_native(type, "__getattribute__")) return {};
+  if (is_tensor(owner) && !capture::Traced::of(THPVariable_Unpack(owner.ptr())))
+    throw Refusal("it uses a tensor that came by a route that cannot be followed");
+  if (!directly) std::ignore = is_usual(outside, owner, "__getattr__");
+  if (!directly && !is_usual(outside, owner, "__getattribute__")) return {};
   if (type == &PySuper_Type) return read_through_super(outside, owner, name);
-  if (PyMethod_Check(owner.ptr()) && !lookup(type, name)) return before_attribute_read(outside, PyMethod_GET_FUNCTION(owner.ptr()), name);
+  if (PyMethod_Check(owner.ptr()) && !lookup(type, name))
+    return before_attribute_read(outside, PyMethod_GET_FUNCTION(owner.ptr()), name);
   if (PyWeakref_CheckProxy(owner.ptr())) refuse("reads", owner, name);
   if (!PyType_Check(owner.ptr())) return read_generic(outside, owner, name);
   outside.pin(owner);
-  const bool from_metaclass = is_data_descriptor(lookup(type, name)) || !lookup(as_type(owner), name);
-  return read_from_class(outside, from_metaclass ? type : as_type(owner), owner, name, from_metaclass);
+  const bool from_metaclass =
+      is_data_descriptor(lookup(type, name)) || !lookup(as_type(owner), name);
+  return read_from_class(outside, from_metaclass ? type : as_type(owner), owner, name,
+                         from_metaclass);
 }
 
-void before_attribute_write(Outside& outside, handle owner, handle name, bool deletes, bool directly) {
+void before_attribute_write(Outside& outside, handle owner, handle name, bool deletes,
+                            bool directly) {
   PyTypeObject* type = type_of(owner);
-  if (!directly && !is_native(type, deletes ? "__delattr__" : "__setattr__")) return;
+  if (!directly && !is_usual(outside, owner, deletes ? "__delattr__" : "__setattr__")) return;
   const handle found = lookup(type, name);
   const bool is_outside = outside.knows(owner) || outside.real_tensor(owner);
   outside.class_attribute(type, name);
   if (found && is_a(found, &PyProperty_Type)) {
     const object setter = read_member(outside, found, deletes ? "fdel" : "fset");
     if (!setter || PyFunction_Check(setter.ptr())) return;
-  } else if (found && type_of(found)->tp_descr_set != nullptr && native_base(type_of(found)) == &PyBaseObject_Type) {
+  } else if (found && type_of(found)->tp_descr_set != nullptr &&
+             native_base(type_of(found)) == &PyBaseObject_Type) {
     return;  // a descriptor written in Python
   }
   const bool has_setter = found && type_of(found)->tp_descr_set != nullptr;
-  if (PyType_Check(owner.ptr()) || (is_tensor(owner) && (is_outside || (has_setter && text(name) != "requires_grad")))) refuse("sets", owner, name);
+  if (PyType_Check(owner.ptr()) ||
+      (is_tensor(owner) && (is_outside || (has_setter && text(name) != "requires_grad"))))
+    refuse("sets", owner, name);
   if (!is_outside) return;
   if (const PyMemberDef* member = member_of(found); member != nullptr && holds_object(*member)) {
     if (deletes) outside.field(owner, member->offset, text(name));
@@ -178,7 +237,8 @@ void before_attribute_write(Outside& outside, handle owner, handle name, bool de
     return;
   }
   if (has_setter || PyWeakref_CheckProxy(owner.ptr())) refuse("sets", owner, name);
-  if (const object dict = attributes_of(outside, owner)) deletes ? outside.open(dict) : outside.write_item(dict, name);
+  if (const object dict = attributes_of(outside, owner))
+    deletes ? outside.open(dict) : outside.write_item(dict, name);
 }
 
 Swap before_item_read(Outside& outside, handle container, handle key) {
@@ -187,17 +247,20 @@ Swap before_item_read(Outside& outside, handle container, handle key) {
     return {};
   }
   if (is_simple_lookup(container, key)) return read_item(outside, container, key);
-  if (PyList_CheckExact(container.ptr()) && PyLong_CheckExact(key.ptr()) && outside.knows(container)) {
+  if (PyList_CheckExact(container.ptr()) && PyLong_CheckExact(key.ptr()) &&
+      outside.knows(container)) {
     const Py_ssize_t index = PyNumber_AsSsize_t(key.ptr(), nullptr);
     object stand_in = outside.element(container, index);
-    return {borrow(index >= 0 && stand_in ? PyList_GET_ITEM(container.ptr(), index) : nullptr), std::move(stand_in)};
+    return {borrow(index >= 0 && stand_in ? PyList_GET_ITEM(container.ptr(), index) : nullptr),
+            std::move(stand_in)};
   }
   outside.expose(container, Depth::Top);
   if (!PyDict_Check(container.ptr())) return {};
   outside.expose(key, Depth::All);
   if (const PyMemberDef* member = member_of(lookup(type_of(container), "default_factory"))) {
     const object factory = outside.field(container, member->offset, "default_factory");
-    if (factory && !PyFunction_Check(factory.ptr()) && !PyType_Check(factory.ptr())) throw Refusal("a defaultdict's factory is " + describe(factory));
+    if (factory && !PyFunction_Check(factory.ptr()) && !PyType_Check(factory.ptr()))
+      throw Refusal("a defaultdict's factory is " + describe(factory));
   }
   return {};
 }
@@ -208,7 +271,8 @@ void before_item_write(Outside& outside, handle container, handle key, bool dele
     return;
   }
   outside.expose(container, Depth::Top);
-  if (PyDict_Check(container.ptr()) || is_tensor(container)) outside.expose(key, is_tensor(container) ? Depth::Data : Depth::All);
+  if (PyDict_Check(container.ptr()) || is_tensor(container))
+    outside.expose(key, is_tensor(container) ? Depth::Data : Depth::All);
 }
 
 }  // namespace pliant::python

@@ -10,20 +10,27 @@ struct Swap {
   object real;
   object stand_in;
 
-  [[nodiscard]] object apply(object value) const { return real && value.is(real) ? stand_in : std::move(value); }
+  [[nodiscard]] object apply(object value) const {
+    return real && value.is(real) ? stand_in : std::move(value);
+  }
 };
 
-/// To be called before `owner.name` is read. With `directly`, the read is by `object.__getattribute__`.
+/// To be called before `owner.name` is read. With `directly`, the read is by
+/// `object.__getattribute__`.
 Swap before_attribute_read(Outside& outside, handle owner, handle name, bool directly = false);
 
-/// To be called before `owner.name` is set or deleted. With `directly`, that is by `object.__setattr__`.
-void before_attribute_write(Outside& outside, handle owner, handle name, bool deletes, bool directly = false);
+/// To be called before `owner.name` is set or deleted. With `directly`, that is by
+/// `object.__setattr__`.
+void before_attribute_write(Outside& outside, handle owner, handle name, bool deletes,
+                            bool directly = false);
 
 /// To be called before `container[key]` is read.
 Swap before_item_read(Outside& outside, handle container, handle key);
 void before_item_write(Outside& outside, handle container, handle key, bool deletes);
 
-inline bool is_simple_key(handle key) { return PyType_Check(key.ptr()) || (is_constant(key) && !PySlice_Check(key.ptr())); }
+inline bool is_simple_key(handle key) {
+  return PyType_Check(key.ptr()) || (is_constant(key) && !PySlice_Check(key.ptr()));
+}
 
 /// Whether one key of this dict can be guarded without the others.
 inline bool is_simple_lookup(handle dict, handle key) {

@@ -9,20 +9,25 @@ namespace {
 
 using capture::Refusal;
 
-void add(Models& models, const std::string& owner, std::initializer_list<const char*> names, const Model& model) {
+void add(Models& models, const std::string& owner, std::initializer_list<const char*> names,
+         const Model& model) {
   for (const char* name : names) models[owner + "." + name] = model;
 }
 
 object get_attribute(NativeCall& call) {
   if (!PyUnicode_Check(call[1].ptr())) return call.run();
-  if (is_symbolic(call[0])) call.operands = py::make_tuple(specialize(call[0])) + call.operands[py::slice(1, std::ssize(call), 1)];
-  const Swap swap = before_attribute_read(call.outside, call[0], call[1], call.name == "__getattribute__");
+  if (is_symbolic(call[0]))
+    call.operands =
+        py::make_tuple(specialize(call[0])) + call.operands[py::slice(1, std::ssize(call), 1)];
+  const Swap swap =
+      before_attribute_read(call.outside, call[0], call[1], call.name == "__getattribute__");
   return call.name == "hasattr" ? call.run() : swap.apply(call.run());
 }
 
 object set_attribute(NativeCall& call) {
   const bool deletes = call.name.find("del") != std::string::npos;
-  if (PyUnicode_Check(call[1].ptr())) before_attribute_write(call.outside, call[0], call[1], deletes, call.name.starts_with("__"));
+  if (PyUnicode_Check(call[1].ptr()))
+    before_attribute_write(call.outside, call[0], call[1], deletes, call.name.starts_with("__"));
   return call.run();
 }
 
@@ -39,35 +44,54 @@ object is_instance(NativeCall& call) {
   const handle classes = call[1];
   static const handle union_type = import_name("types", "UnionType");
   if (PyTuple_Check(classes.ptr()) || is_a(classes, as_type(union_type))) {
-    const std::vector<object> options = keys_of(PyTuple_Check(classes.ptr()) ? borrow(classes) : classes.attr("__args__"));
-    return py::bool_(std::ranges::any_of(options, [&](const object& type) { return call.observer.call(call.callee, py::make_tuple(call[0], type), {}).cast<bool>(); }));
+    const std::vector<object> options =
+        keys_of(PyTuple_Check(classes.ptr()) ? borrow(classes) : classes.attr("__args__"));
+    return py::bool_(std::ranges::any_of(options, [&](const object& type) {
+      return call.observer.call(call.callee, py::make_tuple(call[0], type), {}).cast<bool>();
+    }));
   }
   if (is_symbolic(call[0])) call.operands = py::make_tuple(representative(call, call[0]), classes);
+  // The classes such as torch.FloatTensor look at dispatch keys, of which a traced tensor has more.
+  const capture::Traced* traced =
+      is_tensor(call[0]) ? capture::Traced::of(THPVariable_Unpack(call[0].ptr())) : nullptr;
+  if (traced != nullptr && std::string_view(type_of(classes)->tp_name) == "torch.tensortype") {
+    call.operands = py::make_tuple(steal(THPVariable_Wrap(traced->example())), classes);
+  }
   // Only Parameter tells one input from another.
-  if (classes.is(handle(ParameterClass)) && is_a(representative(call, call[0]), as_type(classes))) return py::bool_(true);
+  if (classes.is(handle(ParameterClass)) && is_a(representative(call, call[0]), as_type(classes)))
+    return py::bool_(true);
   return call.run();
 }
 
 object type_of_value(NativeCall& call) {
-  if (call.size() != 1 || !call.callee.is(as_object(&PyType_Type))) throw Refusal("it makes a class");
+  if (call.size() != 1 || !call.callee.is(as_object(&PyType_Type)))
+    throw Refusal("it makes a class");
   return borrow(as_object(type_of(representative(call, call[0]))));
 }
 
 object length(NativeCall& call) {
-  if (is_tensor(call[0]) && THPVariable_Unpack(call[0].ptr()).dim() > 0) return to_python(call.observer.recorder().sizes_of(THPVariable_Unpack(call[0].ptr()))[0]);
-  is_container(categorize(call[0])) ? call.outside.guard_length(call[0], false) : call.expose(Depth::Top);
+  if (is_tensor(call[0]) && THPVariable_Unpack(call[0].ptr()).dim() > 0)
+    return to_python(call.observer.recorder().sizes_of(THPVariable_Unpack(call[0].ptr()))[0]);
+  is_container(categorize(call[0])) ? call.outside.guard_length(call[0], false)
+                                    : call.expose(Depth::Top);
   return call.run();
 }
 
 object identity(NativeCall& call) {
+  // Torch hashes a tensor by its id, for which it is enough to know which tensors are distinct.
+  const handle real =
+      call.observer.is_inside_torch() ? handle() : call.outside.real_tensor(call[0]);
   if (is_tensor(call[0])) call.outside.guard_distinct(call[0]);
-  if (call.outside.knows(call[0])) call.outside.identify(call[0]);
+  if (real || call.outside.knows(call[0])) call.outside.identify(call[0]);
+  if (real) call.operands = py::make_tuple(real);
   return call.run();
 }
 
 /// Has a function that C code is to call go through the observer.
 object with_callback(NativeCall& call, std::optional<size_t> position, Depth depth) {
-  const auto wrap = [](handle function) { return function.is_none() ? borrow(function) : Observer::intercept(function, true); };
+  const auto wrap = [](handle function) {
+    return function.is_none() ? borrow(function) : Observer::intercept(function, true);
+  };
   py::list operands(call.operands);
   if (position && *position < call.size()) operands[*position] = wrap(call[*position]);
   call.operands = py::tuple(operands);
@@ -85,24 +109,38 @@ Model calling(std::optional<size_t> position, Depth depth) {
 
 object numeric(NativeCall& call) {
   const bool converts = call.owner == "class" && call.size() == 1;
-  if (converts && !PyType_HasFeature(as_type(call.callee), Py_TPFLAGS_IMMUTABLETYPE)) return exposing(Depth::All)(call);
-  if (converts && is_tensor(call[0])) call.operands = py::make_tuple(call.observer.call(call[0].attr("item"), py::tuple(), py::dict()));
+  if (converts && !PyType_HasFeature(as_type(call.callee), Py_TPFLAGS_IMMUTABLETYPE))
+    return exposing(Depth::All)(call);
+  if (converts && is_tensor(call[0]))
+    call.operands =
+        py::make_tuple(call.observer.call(call[0].attr("item"), py::tuple(), py::dict()));
   const bool picks = call.name == "min" || call.name == "max";
-  if (picks && call.size() == 1 && (PyTuple_Check(call[0].ptr()) || PyList_Check(call[0].ptr()))) call.expose(Depth::Top);
-  const bool from_list = picks && call.size() == 1 && (PyTuple_Check(call[0].ptr()) || PyList_CheckExact(call[0].ptr()));
-  if (const object result = call.keywords.empty() ? symbolic_call(call.name, from_list ? py::tuple(borrow(call[0])) : call.operands) : object()) return result;
+  if (picks && call.size() == 1 && (PyTuple_Check(call[0].ptr()) || PyList_Check(call[0].ptr())))
+    call.expose(Depth::Top);
+  const bool from_list = picks && call.size() == 1 &&
+                         (PyTuple_Check(call[0].ptr()) || PyList_CheckExact(call[0].ptr()));
+  if (const object result =
+          call.keywords.empty()
+              ? symbolic_call(call.name, from_list ? py::tuple(borrow(call[0])) : call.operands)
+              : object())
+    return result;
   return with_callback(call, std::nullopt, Depth::All);
 }
 
 /// `dict(x)` and `d.update(x)`: a mapping's values are only stored, but pairs are taken apart.
 object merge(NativeCall& call) {
-  for (const handle operand : call.operands) call.outside.expose(operand, PyDict_Check(operand.ptr()) || categorize(operand) == Category::Plain ? Depth::Top : Depth::All);
+  for (const handle operand : call.operands)
+    call.outside.expose(operand,
+                        PyDict_Check(operand.ptr()) || categorize(operand) == Category::Plain
+                            ? Depth::Top
+                            : Depth::All);
   return call.run();
 }
 
 object keyed(NativeCall& call) {
   // Unlike `__getitem__`, these two never call a subclass's `__missing__`.
-  if ((call.name == "get" || call.name == "__contains__") && PyDict_Check(call[0].ptr()) && is_simple_key(call[1])) {
+  if ((call.name == "get" || call.name == "__contains__") && PyDict_Check(call[0].ptr()) &&
+      is_simple_key(call[1])) {
     const Swap swap{borrow(get_item(call[0], call[1])), call.outside.item(call[0], call[1])};
     return call.name == "__contains__" ? call.run() : swap.apply(call.run());
   }
@@ -138,23 +176,34 @@ object size_numel(NativeCall& call) {
 }
 
 object follow_weak_reference(NativeCall& call) {
-  return call.outside.knows(call[0]) ? call.outside.query(call.callee, py::tuple(), call[0]) : call.run();
+  return call.outside.knows(call[0]) ? call.outside.query(call.callee, py::tuple(), call[0])
+                                     : call.run();
 }
 
 void add_containers(Models& models) {
   const Model all = exposing(Depth::All);
   const Model top = exposing(Depth::Top);
-  for (const char* owner : {"str", "bytes", "int", "float", "complex", "range", "slice", "set", "frozenset", "tuple", "list", "dict", "collections.OrderedDict",
-                            "torch.Size", "re.Pattern", "re.Match", "dict_keys", "generator", "BaseException"}) {
+  for (const char* owner :
+       {"str", "bytes", "int", "float", "complex", "range", "slice", "set", "frozenset", "tuple",
+        "list", "dict", "collections.OrderedDict", "torch.Size", "re.Pattern", "re.Match",
+        "dict_keys", "generator", "BaseException"}) {
     models[std::string(owner) + ".*"] = all;
   }
   for (const char* owner : {"dict", "collections.OrderedDict"}) {
-    add(models, owner, {"get", "pop", "setdefault", "move_to_end", "__getitem__", "__setitem__", "__delitem__", "__contains__"}, keyed);
-    add(models, owner, {"keys", "values", "items", "copy", "clear", "popitem", "__iter__", "__len__", "__reversed__"}, on_receiver);
+    add(models, owner,
+        {"get", "pop", "setdefault", "move_to_end", "__getitem__", "__setitem__", "__delitem__",
+         "__contains__"},
+        keyed);
+    add(models, owner,
+        {"keys", "values", "items", "copy", "clear", "popitem", "__iter__", "__len__",
+         "__reversed__"},
+        on_receiver);
     add(models, owner, {"update", "__init__"}, merge);
   }
   for (const char* owner : {"list", "tuple"}) {
-    add(models, owner, {"insert", "pop", "copy", "clear", "reverse", "__iter__", "__len__", "__getitem__"}, on_receiver);
+    add(models, owner,
+        {"insert", "pop", "copy", "clear", "reverse", "__iter__", "__len__", "__getitem__"},
+        on_receiver);
     add(models, owner, {"extend", "__init__", "__new__"}, top);
   }
   models["list.append"] = [](NativeCall& call) {
@@ -164,25 +213,50 @@ void add_containers(Models& models) {
   models["list.sort"] = calling(std::nullopt, Depth::All);
   models["torch.Size.numel"] = size_numel;
   add(models, "generator", {"send", "throw", "close", "__next__"}, on_receiver);
-  add(models, "re.Pattern", {"sub", "subn"}, [](NativeCall& call) { return with_callback(call, PyCallable_Check(call[1].ptr()) != 0 ? std::optional<size_t>(1) : std::nullopt, Depth::All); });
+  add(models, "re.Pattern", {"sub", "subn"}, [](NativeCall& call) {
+    return with_callback(
+        call, PyCallable_Check(call[1].ptr()) != 0 ? std::optional<size_t>(1) : std::nullopt,
+        Depth::All);
+  });
   // A field such as `{0.z}` reads an attribute out of the observer's sight.
   add(models, "str", {"format", "format_map"}, [all](NativeCall& call) {
     static const std::regex reaches_inside(R"(\{[^{}:!]*[.\[])");
-    if (PyUnicode_Check(call[0].ptr()) && std::regex_search(call[0].cast<std::string>(), reaches_inside)) refuse(call);
+    if (PyUnicode_Check(call[0].ptr()) &&
+        std::regex_search(call[0].cast<std::string>(), reaches_inside))
+      refuse(call);
     return all(call);
   });
   add(models, "mappingproxy", {"keys", "values", "items", "get", "copy"}, all);
-  add(models, "class", {"mappingproxy", "list", "tuple", "enumerate", "zip", "reversed", "itertools.chain", "itertools.islice", "itertools.product", "itertools.zip_longest",
-                        "itertools.pairwise", "itertools.combinations", "itertools.permutations", "itertools.cycle"}, top);
+  add(models, "class",
+      {"mappingproxy", "list", "tuple", "enumerate", "zip", "reversed", "itertools.chain",
+       "itertools.islice", "itertools.product", "itertools.zip_longest", "itertools.pairwise",
+       "itertools.combinations", "itertools.permutations", "itertools.cycle"},
+      top);
   add(models, "class", {"dict", "collections.OrderedDict"}, merge);
-  add(models, "class", {"set", "frozenset", "str", "bytes", "range", "complex", "itertools.count", "operator.itemgetter"}, all);
-  add(models, "class", {"object", "slice", "super", "functools.partial", "types.SimpleNamespace", "itertools.repeat", "method"}, just_run);
-  add(models, "class", {"map", "filter", "itertools.starmap", "itertools.takewhile"}, calling(0, Depth::Top));
+  add(models, "class",
+      {"set", "frozenset", "str", "bytes", "range", "complex", "itertools.count",
+       "operator.itemgetter"},
+      all);
+  add(models, "class",
+      {"object", "slice", "super", "functools.partial", "types.SimpleNamespace", "itertools.repeat",
+       "method"},
+      just_run);
+  add(models, "class", {"map", "itertools.takewhile"}, calling(0, Depth::Top));
+  models["class.itertools.starmap"] = calling(0, Depth::All);
+  models["class.filter"] = [](NativeCall& call) {
+    return with_callback(call, 0, call[0].is_none() ? Depth::All : Depth::Top);
+  };
+  // Which element it gives depends on the set's history, which a rollback does not restore.
+  models["set.pop"] = [](NativeCall& call) {
+    if (call.outside.knows(call[0])) refuse(call);
+    return call.run();
+  };
   models["class.itertools.accumulate"] = calling(1, Depth::All);
   models["itertools.chain.from_iterable"] = all;
   models["operator.itemgetter.__call__"] = top;
   models["class.collections.defaultdict"] = [](NativeCall& call) {
-    if (!PyType_Check(call[0].ptr()) && !PyFunction_Check(call[0].ptr()) && !call[0].is_none()) refuse(call);
+    if (!PyType_Check(call[0].ptr()) && !PyFunction_Check(call[0].ptr()) && !call[0].is_none())
+      refuse(call);
     return merge(call);
   };
 }
@@ -194,7 +268,8 @@ void add_builtin_models(Models& models) {
   add_containers(models);
   add(models, "builtins", {"getattr", "hasattr"}, get_attribute);
   add(models, "builtins", {"setattr", "delattr"}, set_attribute);
-  for (const char* owner : {"object", "type", "module", "types.SimpleNamespace", "dict", "list", "tuple"}) {
+  for (const char* owner :
+       {"object", "type", "module", "types.SimpleNamespace", "dict", "list", "tuple"}) {
     models[std::string(owner) + ".__getattribute__"] = get_attribute;
     add(models, owner, {"__setattr__", "__delattr__"}, set_attribute);
   }
@@ -202,7 +277,10 @@ void add_builtin_models(Models& models) {
   add(models, "object", {"__eq__", "__ne__", "__hash__", "__repr__", "__str__", "__format__"}, all);
   add(models, "type", {"__instancecheck__", "__subclasscheck__"}, just_run);
   add(models, "builtins", {"callable", "issubclass"}, just_run);
-  add(models, "builtins", {"abs", "round", "divmod", "pow", "sum", "any", "all", "hash", "repr", "ascii", "format", "chr", "ord", "bin", "hex", "oct"}, all);
+  add(models, "builtins",
+      {"abs", "round", "divmod", "pow", "sum", "any", "all", "hash", "repr", "ascii", "format",
+       "chr", "ord", "bin", "hex", "oct"},
+      all);
   add(models, "builtins", {"min", "max"}, numeric);
   add(models, "class", {"int", "float"}, numeric);
   models["class.bool"] = exposing(Depth::Top);
@@ -211,18 +289,28 @@ void add_builtin_models(Models& models) {
   models["builtins.len"] = length;
   models["builtins.id"] = identity;
   models["builtins.vars"] = variables;
-  models["sys.getrecursionlimit"] = [](NativeCall& call) { return call.outside.query(call.callee, call.operands); };
+  models["sys.getrecursionlimit"] = [](NativeCall& call) {
+    return call.outside.query(call.callee, call.operands);
+  };
   models["builtins.next"] = on_receiver;
-  models["builtins.iter"] = [](NativeCall& call) { return with_callback(call, call.size() == 2 ? std::optional<size_t>(0) : std::nullopt, Depth::Top); };
+  models["builtins.iter"] = [](NativeCall& call) {
+    return with_callback(call, call.size() == 2 ? std::optional<size_t>(0) : std::nullopt,
+                         Depth::Top);
+  };
   models["builtins.sorted"] = calling(std::nullopt, Depth::All);
   models["_functools.reduce"] = calling(0, Depth::Top);
   models["math.*"] = models["_operator.index"] = numeric;
-  add(models, "_operator", {"add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "matmul", "eq", "ne", "lt", "le", "gt", "ge",
-                            "and_", "or_", "xor", "not_", "truth", "getitem", "contains", "iadd", "isub", "imul"}, all);
+  add(models, "_operator",
+      {"add",  "sub",   "mul",     "truediv",  "floordiv", "mod",  "pow",  "neg", "matmul",
+       "eq",   "ne",    "lt",      "le",       "gt",       "ge",   "and_", "or_", "xor",
+       "not_", "truth", "getitem", "contains", "iadd",     "isub", "imul"},
+      all);
   add(models, "_contextvars.ContextVar", {"get", "set", "reset"}, context_variable);
   models["weakref.ReferenceType.__call__"] = follow_weak_reference;
-  // These keep caches of their own, which change no answer.
+  // These give the same answers until a class is registered, which changes the token.
   add(models, "_abc", {"_abc_instancecheck", "_abc_subclasscheck"}, [](NativeCall& call) {
+    static const handle token = import_name("abc", "get_cache_token");
+    call.outside.query(token, py::tuple());
     const Untraced untraced;
     return call.run();
   });

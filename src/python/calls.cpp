@@ -8,7 +8,8 @@ namespace {
 using capture::Refusal;
 
 object call_plainly(handle callee, const py::tuple& arguments, const py::dict& keywords) {
-  return steal(PyObject_Call(callee.ptr(), arguments.ptr(), keywords.empty() ? nullptr : keywords.ptr()));
+  return steal(
+      PyObject_Call(callee.ptr(), arguments.ptr(), keywords.empty() ? nullptr : keywords.ptr()));
 }
 
 py::tuple prepend(handle first, const py::tuple& rest) { return py::make_tuple(first) + rest; }
@@ -28,17 +29,22 @@ object run_model(NativeCall call) {
 
 /// The class in which a bound method is defined.
 PyTypeObject* definer_of(handle receiver, const char* name) {
-  PyTypeObject* type = PyType_Check(receiver.ptr()) && lookup(as_type(receiver), name) ? as_type(receiver) : type_of(receiver);
+  PyTypeObject* type = PyType_Check(receiver.ptr()) && lookup(as_type(receiver), name)
+                           ? as_type(receiver)
+                           : type_of(receiver);
   for (const object& base : keys_of(type->tp_mro)) {
     const handle found = get_item(as_type(base)->tp_dict, py::str(name));
-    if (found && categorize(found) == Category::Routine && !PyFunction_Check(found.ptr())) return as_type(base);
+    if (found && categorize(found) == Category::Routine && !PyFunction_Check(found.ptr()))
+      return as_type(base);
   }
   return type;
 }
 
-object call_builtin(Observer& observer, handle callee, const py::tuple& arguments, const py::dict& keywords) {
+object call_builtin(Observer& observer, handle callee, const py::tuple& arguments,
+                    const py::dict& keywords) {
   const auto* function = reinterpret_cast<PyCFunctionObject*>(callee.ptr());
-  NativeCall call{observer, observer.outside(), callee, "", function->m_ml->ml_name, arguments, keywords};
+  NativeCall call{observer, observer.outside(), callee, "", function->m_ml->ml_name, arguments,
+                  keywords};
   const handle self = function->m_self;
   if (self && PyModule_Check(self.ptr())) {
     call.owner = py::str(self.attr("__name__"));
@@ -52,14 +58,19 @@ object call_builtin(Observer& observer, handle callee, const py::tuple& argument
   return run_model(std::move(call));
 }
 
-object call_descriptor(Observer& observer, handle descriptor, const py::tuple& arguments, const py::dict& keywords) {
-  return run_model({observer, observer.outside(), descriptor, PyDescr_TYPE(descriptor.ptr())->tp_name, py::str(PyDescr_NAME(descriptor.ptr())), arguments, keywords});
+object call_descriptor(Observer& observer, handle descriptor, const py::tuple& arguments,
+                       const py::dict& keywords) {
+  return run_model({observer, observer.outside(), descriptor,
+                    PyDescr_TYPE(descriptor.ptr())->tp_name,
+                    py::str(PyDescr_NAME(descriptor.ptr())), arguments, keywords});
 }
 
-object instantiate(Observer& observer, handle callee, const py::tuple& arguments, const py::dict& keywords) {
+object instantiate(Observer& observer, handle callee, const py::tuple& arguments,
+                   const py::dict& keywords) {
   PyTypeObject* type = as_type(callee);
   PyTypeObject* base = native_base(type);
-  NativeCall call{observer, observer.outside(), callee, "class", base->tp_name, arguments, keywords};
+  NativeCall call{observer,      observer.outside(), callee,  "class",
+                  base->tp_name, arguments,          keywords};
   if (base != type) {
     observer.outside().pin(callee);
     if (PyFunction_Check(lookup(type, "__del__") ? lookup(type, "__del__").ptr() : Py_None)) {
@@ -67,16 +78,23 @@ object instantiate(Observer& observer, handle callee, const py::tuple& arguments
     }
     // The observer will see whatever these pass on to the base class.
     const bool initializes_itself = PyFunction_Check(lookup(type, "__init__").ptr());
-    if (base == &PyBaseObject_Type || (initializes_itself && (PyType_IsSubtype(base, &PyDict_Type) != 0 || base == &PyList_Type))) return call.run();
-    if (base == &PyTuple_Type && !PyCFunction_Check(lookup(type, "__new__").ptr())) return call.run();
+    if (base == &PyBaseObject_Type ||
+        (initializes_itself && (PyType_IsSubtype(base, &PyDict_Type) != 0 || base == &PyList_Type)))
+      return call.run();
+    if (base == &PyTuple_Type && !PyCFunction_Check(lookup(type, "__new__").ptr()))
+      return call.run();
   }
   if (PyExceptionClass_Check(callee.ptr())) return call.run();
   if (PyType_IsSubtype(base, &PyTuple_Type) != 0) call.name = "tuple";
   return run_model(std::move(call));
 }
 
-object call_partial(Observer& observer, handle partial, const py::tuple& arguments, const py::dict& keywords) {
-  const auto part = [&](const char* name) { return before_attribute_read(observer.outside(), partial, py::str(name), true).apply(partial.attr(name)); };
+object call_partial(Observer& observer, handle partial, const py::tuple& arguments,
+                    const py::dict& keywords) {
+  const auto part = [&](const char* name) {
+    return before_attribute_read(observer.outside(), partial, py::str(name), true)
+        .apply(partial.attr(name));
+  };
   const object stored = part("keywords");
   observer.outside().open(stored);
   py::dict merged = steal(PyDict_Copy(stored.ptr()));
@@ -84,35 +102,50 @@ object call_partial(Observer& observer, handle partial, const py::tuple& argumen
   return observer.call(part("func"), part("args") + arguments, merged);
 }
 
-/// A cached function runs for real, since its cache is what keeps its effects from repeating. The
-/// trace holds for as long as the cache keeps the entries that it has now.
-object call_cached(Observer& observer, handle function, const py::tuple& arguments, const py::dict& keywords) {
+/// The trace holds for as long as the cache keeps the entries that it has after this call.
+object call_cached(Observer& observer, handle function, const py::tuple& arguments,
+                   const py::dict& keywords) {
   constexpr Py_ssize_t kMostEntries = 256;
   Outside& outside = observer.outside();
-  const auto refuse = [&] { return Refusal("it calls " + std::string(py::str(function.attr("__qualname__"))) + ", whose results are cached"); };
-  if (!outside.knows(function)) throw refuse();
-  std::vector<object> given = keys_of(arguments);
-  std::ranges::copy(contents_of(keywords), std::back_inserter(given));
-  for (const object& argument : given) {
-    const Category category = categorize(argument);
-    if (category != Category::Constant && category != Category::Class && !(outside.knows(argument) && !is_container(category))) throw refuse();
-    outside.expose(argument, Depth::All);
-  }
-  object result;
+  const auto refuse = [&] {
+    return Refusal("it calls " + std::string(py::str(function.attr("__qualname__"))) +
+                   ", whose results are cached");
+  };
+  if (!outside.knows(function) || !PyFunction_Check(lru_cache_function(function).ptr()))
+    throw refuse();
+  const auto key = [&](handle argument) {
+    object plain = specialize(argument);
+    const Category category = categorize(plain);
+    if (category != Category::Constant && category != Category::Class &&
+        !(outside.knows(plain) && !is_container(category)))
+      throw refuse();
+    outside.expose(plain, Depth::All);
+    return plain;
+  };
+  py::list plain_arguments;
+  py::dict plain_keywords;
+  for (const handle argument : arguments) plain_arguments.append(key(argument));
+  for (const auto& [name, argument] : keywords) plain_keywords[name] = key(argument);
   {
     const Untraced untraced;
-    const capture::Recorder::Pause pause;
-    result = call_plainly(function, arguments, keywords);
+    if (object(function.attr("cache_info")().attr("maxsize")).equal(py::int_(0))) throw refuse();
   }
+  observer.cached_function = lru_cache_function(function);
+  const auto done = c10::make_scope_exit([&] { observer.cached_function = {}; });
+  const object result = call_plainly(function, py::tuple(plain_arguments), plain_keywords);
   const handle cache = field_at(function, lru_cache_offset());
-  if (PyDict_GET_SIZE(cache.ptr()) == 0 || PyDict_GET_SIZE(cache.ptr()) > kMostEntries) throw refuse();
+  if (PyDict_GET_SIZE(cache.ptr()) == 0 || PyDict_GET_SIZE(cache.ptr()) > kMostEntries)
+    throw refuse();
   outside.guard_entries(function, lru_cache_offset());
-  return outside.adopt({Source::Route::Pinned, -1, 0, result}, result, std::string(py::str(function.attr("__name__"))) + "()");
+  return outside.adopt({Source::Route::Pinned, -1, 0, result}, result,
+                       std::string(py::str(function.attr("__name__"))) + "()");
 }
 
 /// An operator's Python, on either side of the dispatcher, is part of the operator.
 bool is_operator(handle callee) {
-  static const std::array classes = {import_name("torch._ops", "OpOverload"), import_name("torch._ops", "OpOverloadPacket"), import_name("torch.library", "CustomOpDef")};
+  static const std::array classes = {import_name("torch._ops", "OpOverload"),
+                                     import_name("torch._ops", "OpOverloadPacket"),
+                                     import_name("torch.library", "CustomOpDef")};
   return std::ranges::any_of(classes, [&](handle type) { return is_a(callee, as_type(type)); });
 }
 
@@ -122,7 +155,8 @@ PyObject* intercepted_call(PyObject* state, PyObject* arguments, PyObject* keywo
   if (observer == nullptr) return PyObject_Call(callee.ptr(), arguments, keywords);
   object result;
   const bool done = observer->shield([&] {
-    result = observer->call(callee, borrow(arguments), keywords != nullptr ? py::dict(borrow(keywords)) : py::dict());
+    result = observer->call(callee, borrow(arguments),
+                            keywords != nullptr ? py::dict(borrow(keywords)) : py::dict());
     if (PyTuple_GET_ITEM(state, 1) == Py_True) observer->outside().expose(result, Depth::All);
   });
   return done ? result.release().ptr() : nullptr;
@@ -135,7 +169,11 @@ void NativeCall::expose(Depth depth, size_t first) const {
   for (const auto& [key, value] : keywords) outside.expose(value, depth);
 }
 
-object NativeCall::run() const { return call_plainly(callee, is_bound ? py::tuple(operands[py::slice(1, std::ssize(*this), 1)]) : operands, keywords); }
+object NativeCall::run() const {
+  return call_plainly(callee,
+                      is_bound ? py::tuple(operands[py::slice(1, std::ssize(*this), 1)]) : operands,
+                      keywords);
+}
 
 Model exposing(Depth depth) {
   return [depth](NativeCall& call) {
@@ -146,11 +184,14 @@ Model exposing(Depth depth) {
 
 void refuse(const NativeCall& call) {
   const bool is_bare = call.owner.empty() || call.owner == "builtins" || call.owner == "class";
-  throw Refusal("it calls `" + (is_bare ? "" : call.owner + ".") + call.name + "`, whose effects cannot be followed");
+  throw Refusal("it calls `" + (is_bare ? "" : call.owner + ".") + call.name +
+                "`, whose effects cannot be followed");
 }
 
 object Observer::intercept(handle callee, bool exposes_result) {
-  static PyMethodDef definition = {"intercepted_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(intercepted_call)), METH_VARARGS | METH_KEYWORDS, nullptr};
+  static PyMethodDef definition = {
+      "intercepted_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(intercepted_call)),
+      METH_VARARGS | METH_KEYWORDS, nullptr};
   return steal(PyCFunction_New(&definition, py::make_tuple(callee, exposes_result).ptr()));
 }
 
@@ -159,18 +200,27 @@ object Observer::call(handle callee, const py::tuple& arguments, const py::dict&
   static const handle cached = import_name("functools", "_lru_cache_wrapper");
   PyObject* const raw = callee.ptr();
   PyTypeObject* type = type_of(callee);
-  if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0) return call_plainly(callee, arguments, keywords);
-  if (PyMethod_Check(raw)) return call(PyMethod_GET_FUNCTION(raw), prepend(PyMethod_GET_SELF(raw), arguments), keywords);
+  if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0)
+    return call_plainly(callee, arguments, keywords);
+  if (PyMethod_Check(raw))
+    return call(PyMethod_GET_FUNCTION(raw), prepend(PyMethod_GET_SELF(raw), arguments), keywords);
   if (PyCFunction_Check(raw)) return call_builtin(*this, callee, arguments, keywords);
-  if (type == &PyMethodDescr_Type || type == &PyWrapperDescr_Type || type == &PyClassMethodDescr_Type) return call_descriptor(*this, callee, arguments, keywords);
-  if (const auto bound = unbind_method_wrapper(callee)) return call_descriptor(*this, bound->first, prepend(bound->second, arguments), keywords);
-  if (const object wrapped = unwrap_compiled(outside(), callee)) return call(wrapped, arguments, keywords);
+  if (type == &PyMethodDescr_Type || type == &PyWrapperDescr_Type ||
+      type == &PyClassMethodDescr_Type)
+    return call_descriptor(*this, callee, arguments, keywords);
+  if (const auto bound = unbind_method_wrapper(callee))
+    return call_descriptor(*this, bound->first, prepend(bound->second, arguments), keywords);
+  if (const object wrapped = unwrap_compiled(outside(), callee))
+    return call(wrapped, arguments, keywords);
   if (is_operator(callee)) {
     outside().expose(callee, Depth::All);
     return run_model({*this, outside(), callee, "torch.ops", "call", arguments, keywords});
   }
   const object method = outside().class_attribute(type, py::str("__call__"));
-  if (!Py_IS_TYPE(method.ptr(), &PyWrapperDescr_Type)) return call(method, type_of(method)->tp_descr_get != nullptr ? prepend(callee, arguments) : arguments, keywords);
+  if (!Py_IS_TYPE(method.ptr(), &PyWrapperDescr_Type))
+    return call(method,
+                type_of(method)->tp_descr_get != nullptr ? prepend(callee, arguments) : arguments,
+                keywords);
   if (PyType_Check(raw)) return instantiate(*this, callee, arguments, keywords);
   if (is_a(callee, as_type(partial))) return call_partial(*this, callee, arguments, keywords);
   if (is_a(callee, as_type(cached))) return call_cached(*this, callee, arguments, keywords);

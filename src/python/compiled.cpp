@@ -1,4 +1,5 @@
-// The Python object behind `pliant.compile`. It is written against the C API for its vectorcall entry.
+// The Python object behind `pliant.compile`. It is written against the C API for its vectorcall
+// entry.
 #include "python/function.h"
 #include "python/observer.h"
 
@@ -17,13 +18,15 @@ struct Compiled {
 PyTypeObject* compiled_type = nullptr;
 
 Compiled& unpack(handle self) {
-  if (type_of(self) != compiled_type) throw py::type_error("expected a function made by pliant.compile");
+  if (type_of(self) != compiled_type)
+    throw py::type_error("expected a function made by pliant.compile");
   return *reinterpret_cast<Compiled*>(self.ptr());
 }
 
 PyObject* vectorcall(PyObject* self, PyObject* const* arguments, size_t count, PyObject* keywords) {
   const auto& compiled = *reinterpret_cast<Compiled*>(self);
-  const Invocation call{compiled.wrapped, arguments, static_cast<size_t>(PyVectorcall_NARGS(count)), keywords};
+  const Invocation call{compiled.wrapped, arguments, static_cast<size_t>(PyVectorcall_NARGS(count)),
+                        keywords};
   try {
     return compiled.function->call(call).release().ptr();
   } catch (py::error_already_set& error) {
@@ -37,7 +40,8 @@ PyObject* vectorcall(PyObject* self, PyObject* const* arguments, size_t count, P
 }
 
 PyObject* bind(PyObject* self, PyObject* instance, PyObject* /*type*/) {
-  return instance == nullptr || instance == Py_None ? Py_NewRef(self) : PyMethod_New(self, instance);
+  return instance == nullptr || instance == Py_None ? Py_NewRef(self)
+                                                    : PyMethod_New(self, instance);
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
@@ -60,8 +64,10 @@ void deallocate(PyObject* self) {
   Py_DECREF(compiled_type);
 }
 
-object make_compiled(const object& wrapped, std::string name, std::vector<std::string> argument_names, bool fullgraph, bool dynamic) {
-  auto function = std::make_unique<Function>(Function::Options{std::move(name), std::move(argument_names), fullgraph, dynamic});
+object make_compiled(const object& wrapped, std::string name,
+                     std::vector<std::string> argument_names, bool fullgraph, bool dynamic) {
+  auto function = std::make_unique<Function>(
+      Function::Options{std::move(name), std::move(argument_names), fullgraph, dynamic});
   object self = steal(PyType_GenericAlloc(compiled_type, 0));
   Compiled& compiled = unpack(self);
   compiled.vectorcall = vectorcall;
@@ -73,14 +79,19 @@ object make_compiled(const object& wrapped, std::string name, std::vector<std::s
 }  // namespace
 
 object unwrap_compiled(Outside& outside, handle callee) {
-  return type_of(callee) == compiled_type ? outside.field(callee, offsetof(Compiled, wrapped), "__wrapped__") : object();
+  return type_of(callee) == compiled_type
+             ? outside.field(callee, offsetof(Compiled, wrapped), "__wrapped__")
+             : object();
 }
 
 void define_compiled_function(py::module_& module) {
-  static std::array members = {PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(Compiled, vectorcall), READONLY},
-                               PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(Compiled, dict), READONLY},
-                               PyMemberDef{"__weaklistoffset__", T_PYSSIZET, offsetof(Compiled, weak_references), READONLY}, PyMemberDef{}};
-  static std::array properties = {PyGetSetDef{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict}, PyGetSetDef{}};
+  static std::array members = {
+      PyMemberDef{"__vectorcalloffset__", T_PYSSIZET, offsetof(Compiled, vectorcall), READONLY},
+      PyMemberDef{"__dictoffset__", T_PYSSIZET, offsetof(Compiled, dict), READONLY},
+      PyMemberDef{"__weaklistoffset__", T_PYSSIZET, offsetof(Compiled, weak_references), READONLY},
+      PyMemberDef{}};
+  static std::array properties = {
+      PyGetSetDef{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict}, PyGetSetDef{}};
   static std::array slots = {PyType_Slot{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                              PyType_Slot{Py_tp_descr_get, reinterpret_cast<void*>(bind)},
                              PyType_Slot{Py_tp_traverse, reinterpret_cast<void*>(traverse)},
@@ -89,7 +100,8 @@ void define_compiled_function(py::module_& module) {
                              PyType_Slot{Py_tp_getset, properties.data()},
                              PyType_Slot{}};
   static PyType_Spec spec = {"pliant._C.CompiledFunction", sizeof(Compiled), 0,
-                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
+                                 Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                              slots.data()};
   compiled_type = as_type(steal(PyType_FromSpec(&spec)).release());
   module.attr("CompiledFunction") = as_object(compiled_type);

@@ -3,30 +3,40 @@
 #include <internal/pycore_frame.h>
 #include <opcode.h>
 
-static_assert(PY_MAJOR_VERSION == 3 && PY_MINOR_VERSION == 11, "this file is written for CPython 3.11");
+static_assert(PY_MAJOR_VERSION == 3 && PY_MINOR_VERSION == 11,
+              "this file is written for CPython 3.11");
 
 namespace pliant::python {
 
 unsigned assign_tag(PyTypeObject* type) {
   lookup(type, "__class__");  // a lookup gives it one, for the sake of the method cache
-  if (current_tag(type) == 0) throw std::runtime_error(std::string("the class ") + type->tp_name + " has no version tag");
+  if (current_tag(type) == 0)
+    throw std::runtime_error(std::string("the class ") + type->tp_name + " has no version tag");
   return current_tag(type);
 }
 
-handle lookup(PyTypeObject* type, const char* name) { return lookup(type, steal(PyUnicode_InternFromString(name))); }
-
-Py_ssize_t lru_cache_offset() {
-  struct Head {  // of lru_cache_object, in Modules/_functoolsmodule.c
-    PyObject base;
-    void *previous, *next;
-    Py_hash_t hash;
-    PyObject *key, *result;
-    void* wrapper;
-    int typed;
-    PyObject* cache;
-  };
-  return offsetof(Head, cache);
+handle lookup(PyTypeObject* type, const char* name) {
+  return lookup(type, steal(PyUnicode_InternFromString(name)));
 }
+
+namespace {
+
+struct LruCache {  // the start of lru_cache_object, in Modules/_functoolsmodule.c
+  PyObject base;
+  void *previous, *next;
+  Py_hash_t hash;
+  PyObject *key, *result;
+  void* wrapper;
+  int typed;
+  PyObject* cache;
+  Py_ssize_t hits;
+  PyObject* function;
+};
+
+}  // namespace
+
+Py_ssize_t lru_cache_offset() { return offsetof(LruCache, cache); }
+handle lru_cache_function(handle cache) { return field_at(cache, offsetof(LruCache, function)); }
 
 std::optional<std::pair<handle, handle>> unbind_method_wrapper(handle value) {
   struct Wrapper {  // wrapperobject, in Objects/descrobject.c
@@ -39,7 +49,8 @@ std::optional<std::pair<handle, handle>> unbind_method_wrapper(handle value) {
 }
 
 TraceFunction::TraceFunction(Py_tracefunc function)
-    : previous_(PyThreadState_Get()->c_tracefunc), previous_argument_(borrow(PyThreadState_Get()->c_traceobj)) {
+    : previous_(PyThreadState_Get()->c_tracefunc),
+      previous_argument_(borrow(PyThreadState_Get()->c_traceobj)) {
   PyEval_SetTrace(function, nullptr);
 }
 
@@ -49,7 +60,9 @@ void Frame::trace_instructions(bool on) const {
 }
 
 // During an instruction event the interpreter has saved its stack pointer, and it reloads it after.
-handle Frame::peek(int depth) const { return frame_->f_frame->localsplus[frame_->f_frame->stacktop - 1 - depth]; }
+handle Frame::peek(int depth) const {
+  return frame_->f_frame->localsplus[frame_->f_frame->stacktop - 1 - depth];
+}
 
 void Frame::replace(int depth, handle value) const {
   PyObject*& slot = frame_->f_frame->localsplus[frame_->f_frame->stacktop - 1 - depth];
@@ -68,27 +81,36 @@ handle Frame::generator() const {
   return reinterpret_cast<PyObject*>(_PyFrame_GetGenerator(frame_->f_frame));
 }
 
-int Frame::line() const { return PyCode_Addr2Line(code(), _PyInterpreterFrame_LASTI(frame_->f_frame) * 2); }
+int Frame::line() const {
+  return PyCode_Addr2Line(code(), _PyInterpreterFrame_LASTI(frame_->f_frame) * 2);
+}
 
 Instruction Frame::decode(const char* bytecode) const {
   using enum Instruction::Action;
   // The instruction after an EXTENDED_ARG has no event of its own.
-  const auto* at = reinterpret_cast<const uint8_t*>(bytecode) + ptrdiff_t{2} * _PyInterpreterFrame_LASTI(frame_->f_frame);
+  const auto* at = reinterpret_cast<const uint8_t*>(bytecode) +
+                   ptrdiff_t{2} * _PyInterpreterFrame_LASTI(frame_->f_frame);
   int argument = at[1];
   for (; at[0] == EXTENDED_ARG; at += 2) argument = argument << 8 | at[3];
   const auto named = [&](Instruction::Action action, int index, bool deletes = false) {
-    return Instruction{.action = action, .deletes = deletes, .name = PyTuple_GET_ITEM(code()->co_names, index)};
+    return Instruction{
+        .action = action, .deletes = deletes, .name = PyTuple_GET_ITEM(code()->co_names, index)};
   };
   const auto on_cell = [&](Instruction::Action action) {
-    return Instruction{.action = action, .name = PyTuple_GET_ITEM(code()->co_localsplusnames, argument), .cell = local(argument)};
+    return Instruction{.action = action,
+                       .name = PyTuple_GET_ITEM(code()->co_localsplusnames, argument),
+                       .cell = local(argument)};
   };
-  const auto on_top = [](Instruction::Action action, int count = 0) { return Instruction{.action = action, .count = count}; };
+  const auto on_top = [](Instruction::Action action, int count = 0) {
+    return Instruction{.action = action, .count = count};
+  };
   switch (at[0]) {
     case LOAD_GLOBAL: return named(LoadGlobal, argument >> 1);
     case STORE_GLOBAL:
     case DELETE_GLOBAL: return named(StoreGlobal, argument, at[0] == DELETE_GLOBAL);
     case LOAD_DEREF: return on_cell(LoadCell);
-    case STORE_DEREF: return on_cell(StoreCell);
+    case STORE_DEREF:
+    case DELETE_DEREF: return on_cell(StoreCell);
     case LOAD_ATTR:
     case LOAD_METHOD:
     case IMPORT_FROM: return named(LoadAttribute, argument);
@@ -98,7 +120,9 @@ Instruction Frame::decode(const char* bytecode) const {
     case STORE_SUBSCR:
     case DELETE_SUBSCR: return {.action = StoreItem, .deletes = at[0] == DELETE_SUBSCR};
     case IMPORT_NAME: return on_top(Import);
-    case BINARY_OP: return on_top(argument == NB_REMAINDER || argument == NB_INPLACE_REMAINDER ? Compare : Operate, 2);
+    case BINARY_OP:
+      return on_top(
+          argument == NB_REMAINDER || argument == NB_INPLACE_REMAINDER ? Compare : Operate, 2);
     case UNARY_POSITIVE:
     case UNARY_NEGATIVE:
     case UNARY_INVERT: return on_top(Operate, 1);
@@ -133,8 +157,9 @@ Instruction Frame::decode(const char* bytecode) const {
     case CALL_FUNCTION_EX: return on_top(CallUnpacking, 1 + (argument & 1));
     case MAKE_FUNCTION: return on_top(MakeFunction);
     case RAISE_VARARGS: return on_top(Raise);
-    case DELETE_DEREF: return on_cell(StoreCell);
-    // clang-format off
+    case RETURN_VALUE:
+      return on_top(Return);
+      // clang-format off
     case NOP: case RESUME: case POP_TOP: case PUSH_NULL: case COPY: case SWAP: case PRECALL: case KW_NAMES:
     case LOAD_CONST: case LOAD_FAST: case STORE_FAST: case DELETE_FAST: case LOAD_ASSERTION_ERROR:
     case LOAD_CLOSURE: case MAKE_CELL: case COPY_FREE_VARS:
@@ -143,11 +168,11 @@ Instruction Frame::decode(const char* bytecode) const {
     case JUMP_FORWARD: case JUMP_BACKWARD: case JUMP_BACKWARD_NO_INTERRUPT:
     case POP_JUMP_FORWARD_IF_NONE: case POP_JUMP_FORWARD_IF_NOT_NONE:
     case POP_JUMP_BACKWARD_IF_NONE: case POP_JUMP_BACKWARD_IF_NOT_NONE:
-    case RETURN_VALUE: case RETURN_GENERATOR: case YIELD_VALUE:
+    case RETURN_GENERATOR: case YIELD_VALUE:
     case PUSH_EXC_INFO: case POP_EXCEPT: case CHECK_EXC_MATCH: case RERAISE: case WITH_EXCEPT_START:
       return {};
     // clang-format on
-    default: return on_top(Unsupported);
+    default: return on_top(Unsupported, at[0]);
   }
 }
 

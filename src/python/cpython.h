@@ -6,7 +6,9 @@
 namespace pliant::python {
 
 /// Changes whenever the dict does, and is never shared by two dicts.
-inline uint64_t dict_version(PyObject* dict) { return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag; }
+inline uint64_t dict_version(PyObject* dict) {
+  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+}
 
 /// Likewise for a class and its bases. Zero if it has none at present.
 inline unsigned current_tag(PyTypeObject* type) { return type->tp_version_tag; }
@@ -24,6 +26,8 @@ inline PyObject* existing_dict(PyObject* value) {
 
 /// The offset of the dict in which a `functools.lru_cache` keeps its entries.
 Py_ssize_t lru_cache_offset();
+/// The function that it calls on a miss.
+handle lru_cache_function(handle cache);
 
 /// The slot wrapper and the object behind a bound one, such as `x.__setattr__`.
 std::optional<std::pair<handle, handle>> unbind_method_wrapper(handle value);
@@ -32,28 +36,29 @@ std::optional<std::pair<handle, handle>> unbind_method_wrapper(handle value);
 struct Instruction {
   enum class Action : uint8_t {
     Harmless,
-    Unsupported,
-    LoadGlobal,    // `name`
-    StoreGlobal,   // `name`; also a deletion, as for the other stores
-    LoadCell,      // `cell`
-    StoreCell,     // `cell`
-    LoadAttribute, // `name` of the top
+    Unsupported,    // `count` is its opcode
+    LoadGlobal,     // `name`
+    StoreGlobal,    // `name`; also a deletion, as for the other stores
+    LoadCell,       // `cell`
+    StoreCell,      // `cell`
+    LoadAttribute,  // `name` of the top
     StoreAttribute,
-    LoadItem,      // the container, then the key on top
+    LoadItem,  // the container, then the key on top
     StoreItem,
     Import,
-    Operate,       // on the top `count`, which it may look into
-    Compare,       // the top two, at any depth
-    Identity,      // of the top two
-    Contains,      // the item, then the container on top
-    Test,          // the truth of the top
-    Iterate,       // over the top
-    Advance,       // the iterator `count` below the top
-    Inspect,       // hashes or formats `count` values: from `first` below the top, every `stride`
-    Call,          // `count` below the top
-    CallUnpacking, // likewise, with the arguments in the containers above it
+    Operate,        // on the top `count`, which it may look into
+    Compare,        // the top two, at any depth
+    Identity,       // of the top two
+    Contains,       // the item, then the container on top
+    Test,           // the truth of the top
+    Iterate,        // over the top
+    Advance,        // the iterator `count` below the top
+    Inspect,        // hashes or formats `count` values: from `first` below the top, every `stride`
+    Call,           // `count` below the top
+    CallUnpacking,  // likewise, with the arguments in the containers above it
     MakeFunction,
     Raise,
+    Return,
   };
   Action action = Action::Harmless;
   bool deletes = false;

@@ -6,9 +6,13 @@ namespace {
 using runtime::Miss;
 using Stage = Entry::Mismatch::Stage;
 
-bool same_names(PyObject* a, PyObject* b) { return a == b || (a != nullptr && b != nullptr && same_constant(a, b)); }
+bool same_names(PyObject* a, PyObject* b) {
+  return a == b || (a != nullptr && b != nullptr && same_constant(a, b));
+}
 
-std::string located(const std::string& where, const std::string& text) { return where.empty() ? text : where + ": " + text; }
+std::string located(const std::string& where, const std::string& text) {
+  return where.empty() ? text : where + ": " + text;
+}
 
 /// Holds references, and may give up the GIL until it ends.
 class Running {
@@ -33,7 +37,8 @@ class Running {
 
 std::string Entry::describe_miss(const Miss& miss, const Values& values) const {
   switch (miss.cause) {
-    case Miss::Cause::Check: return located(miss.check->where, to_string(miss.check->condition) + " does not hold");
+    case Miss::Cause::Check:
+      return located(miss.check->where, to_string(miss.check->condition) + " does not hold");
     case Miss::Cause::Result: return "a library call's result has another rank, dtype or layout";
     case Miss::Cause::Overflow: return "a size does not fit 64 bits";
     case Miss::Cause::Raised: return "a library call raised";
@@ -42,16 +47,27 @@ std::string Entry::describe_miss(const Miss& miss, const Values& values) const {
   using Fit = runtime::Arrival::Fit;
   const Label& label = guards.label(tensor_sources[miss.input]);
   const at::Tensor& tensor = THPVariable_Unpack(values[tensor_sources[miss.input]]);
-  if (!runtime::is_plain(tensor)) return located(label.where, label.name + " is not a plain dense CPU tensor");
-  if (miss.fit == Fit::WrongSize) return located(label.where, c10::str(label.name, " has a static size that changed, to ", tensor.sizes()));
-  if (miss.fit == Fit::WrongLayout) return located(label.where, c10::str(label.name, " has another layout, with strides ", tensor.strides()));
-  return located(label.where, c10::str(label.name, " has another dtype, rank, autograd state or aliasing: it is ", tensor.scalar_type(),
-                                       tensor.sizes(), tensor.requires_grad() ? ", and requires a gradient" : ""));
+  if (!runtime::is_plain(tensor))
+    return located(label.where, label.name + " is not a plain dense CPU tensor");
+  if (miss.fit == Fit::WrongSize)
+    return located(label.where,
+                   c10::str(label.name, " has a static size that changed, to ", tensor.sizes()));
+  if (miss.fit == Fit::WrongLayout)
+    return located(label.where,
+                   c10::str(label.name, " has another layout, with strides ", tensor.strides()));
+  return located(
+      label.where,
+      c10::str(label.name, " has another dtype, rank, autograd state or aliasing: it is ",
+               tensor.scalar_type(), tensor.sizes(),
+               tensor.requires_grad() ? ", and requires a gradient" : ""));
 }
 
-std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime::Mode& current, handle read_marks, object& result, std::string* why) const {
+std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime::Mode& current,
+                                          handle read_marks, object& result,
+                                          std::string* why) const {
   if (current != mode) {
-    if (why != nullptr) *why = "the mode is (" + current.to_string() + "), not (" + mode.to_string() + ")";
+    if (why != nullptr)
+      *why = "the mode is (" + current.to_string() + "), not (" + mode.to_string() + ")";
     return Mismatch{Stage::Mode};
   }
   if (call.positional != positional || !same_names(call.keywords, keywords.ptr())) {
@@ -61,8 +77,11 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
   Values values;
   if (const int failed = guards.check(call, values); failed >= 0) {
     const Label& label = guards.label(failed);
-    if (why != nullptr) *why = located(label.where, label.name + " should be " + label.expected + ", and is " + describe(values[failed]));
-    return Mismatch{.stage = Stage::Guard, .guard = failed, .is_spent = guards.is_spent(failed, values)};
+    if (why != nullptr)
+      *why = located(label.where, label.name + " should be " + label.expected + ", and is " +
+                                      describe(values[failed]));
+    return Mismatch{
+        .stage = Stage::Guard, .guard = failed, .is_spent = guards.is_spent(failed, values)};
   }
   if (!executable) return std::nullopt;
 
@@ -78,9 +97,11 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
   runtime::Dims numbers;
   for (const int source : number_sources) {
     PyObject* number = values[source];
-    numbers.push_back(PyFloat_CheckExact(number) ? std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number)) : PyLong_AsLongLong(number));
+    numbers.push_back(PyFloat_CheckExact(number) ? std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number))
+                                                 : PyLong_AsLongLong(number));
   }
-  for (size_t i = 0; marked && i < inputs.size(); ++i) read_marks(handle(values[tensor_sources[i]]), guards.label(tensor_sources[i]).name);
+  for (size_t i = 0; marked && i < inputs.size(); ++i)
+    read_marks(handle(values[tensor_sources[i]]), guards.label(tensor_sources[i]).name);
 
   runtime::Results results;
   runtime::Frame frame{.before_long_work = [&running] { running.release(); }};
@@ -89,7 +110,8 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
   if (miss) {
     if (why != nullptr) *why = describe_miss(*miss, values);
     // A tensor that brings marks of its own is not bound by those of an earlier one.
-    const bool remarked = marked && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range;
+    const bool remarked =
+        marked && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range;
     return Mismatch{.stage = Stage::Plan, .miss = remarked ? std::nullopt : miss};
   }
   frame.slots.clear();  // so that each result has one owner when Python takes it

@@ -29,7 +29,8 @@ struct Entry {
   };
 
   /// Serves the call, or says why not. With `why`, also in words.
-  std::optional<Mismatch> run(const Invocation& call, const runtime::Mode& current, handle read_marks, object& result, std::string* why) const;
+  std::optional<Mismatch> run(const Invocation& call, const runtime::Mode& current,
+                              handle read_marks, object& result, std::string* why) const;
 
  private:
   [[nodiscard]] std::string describe_miss(const runtime::Miss& miss, const Values& values) const;

@@ -11,6 +11,7 @@ namespace {
 using Outcome = Captured::Outcome;
 
 constexpr size_t kMaxEntries = 64;
+constexpr int kMaxWarmUps = 8;  // any more are reported as fallbacks
 
 std::unordered_set<Function*>& all_functions() {
   static auto* const functions = new std::unordered_set<Function*>;  // guarded by the GIL
@@ -49,7 +50,10 @@ class Stopwatch {
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
   // It sets the total, since kernels compiled meanwhile have added their own share.
-  ~Stopwatch() { *clock_ = before_ + std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+  ~Stopwatch() {
+    *clock_ =
+        before_ + std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+  }
 
  private:
   runtime::CompileClock clock_;
@@ -69,6 +73,7 @@ void Function::reset() {
   graphs_.clear();
   reported_.clear();
   counters_ = {};
+  warm_ups_ = 0;
   *clock_ = 0;
 }
 
@@ -80,14 +85,18 @@ void Function::reset_all() {
 }
 
 py::dict Function::stats() const {
-  const runtime::Plan* plan = ran_last_ && ran_last_->executable ? &ran_last_->executable->forward() : nullptr;
+  const runtime::Plan* plan =
+      ran_last_ && ran_last_->executable ? &ran_last_->executable->forward() : nullptr;
   using py::literals::operator""_a;
-  return py::dict("calls"_a = counters_.calls, "captures"_a = counters_.captures, "compiles"_a = graphs_.size(),
-                  "eager_calls"_a = counters_.eager_calls, "kernels"_a = plan != nullptr ? plan->kernels() : 0,
-                  "library_calls"_a = plan != nullptr ? plan->library_calls() : 0, "compile_seconds"_a = clock_->load());
+  return py::dict("calls"_a = counters_.calls, "captures"_a = counters_.captures,
+                  "compiles"_a = graphs_.size(), "eager_calls"_a = counters_.eager_calls,
+                  "kernels"_a = plan != nullptr ? plan->kernels() : 0,
+                  "library_calls"_a = plan != nullptr ? plan->library_calls() : 0,
+                  "compile_seconds"_a = clock_->load());
 }
 
-Function::Verdict Function::try_entries(const Invocation& call, const runtime::Mode& mode, object& result, std::string* why) {
+Function::Verdict Function::try_entries(const Invocation& call, const runtime::Mode& mode,
+                                        object& result, std::string* why) {
   std::optional<std::string> out_of_range;
   // By position, and holding each entry: another thread may change the list while a plan runs.
   for (size_t i = 0; i < entries_.size(); ++i) {
@@ -102,12 +111,15 @@ Function::Verdict Function::try_entries(const Invocation& call, const runtime::M
       if (ran_last_ != entry) ran_last_ = entry;
       return Verdict::Served;
     }
-    if (mismatch->is_spent && why != nullptr && std::erase(entries_, entry) > 0) return try_entries(call, mode, result, why->empty() ? why : nullptr);
+    if (mismatch->is_spent && why != nullptr && std::erase(entries_, entry) > 0)
+      return try_entries(call, mode, result, why->empty() ? why : nullptr);
     const std::optional<runtime::Miss>& miss = mismatch->miss;
     if (miss && miss->is_error()) return Verdict::Eager;
-    if (miss && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range) out_of_range = to_string(miss->check->condition);
+    if (miss && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range)
+      out_of_range = to_string(miss->check->condition);
   }
-  if (out_of_range) throw py::value_error("a size is outside the range that it was marked with: " + *out_of_range);
+  if (out_of_range)
+    throw py::value_error("a size is outside the range that it was marked with: " + *out_of_range);
   return Verdict::Missed;
 }
 
@@ -131,14 +143,17 @@ object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) 
   Verdict verdict = Verdict::Missed;
   {
     const CaptureLock lock;
-    // Another thread may have captured this very call. And a first call may set up state lazily, for
-    // real, so that its own guards fail: hence two tries.
+    // Another thread may have captured this very call. And a first call may set up state lazily,
+    // for real, so that its own guards fail: hence two tries.
     for (int tries = 0;; ++tries) {
       std::string why;
       verdict = try_entries(call, mode, result, &why);
       if (verdict != Verdict::Missed) break;
       if (tries == 2 || entries_.size() >= kMaxEntries) {
-        captured = {Outcome::Refused, (tries == 2 ? "a fresh trace does not fit its own call: " : "it has " + std::to_string(kMaxEntries) + " traces already, and ") + why};
+        captured = {Outcome::Refused, (tries == 2 ? "a fresh trace does not fit its own call: "
+                                                  : "it has " + std::to_string(kMaxEntries) +
+                                                        " traces already, and ") +
+                                          why};
         break;
       }
       captured = capture(call, std::move(why));
@@ -155,7 +170,10 @@ Captured Function::capture(const Invocation& call, std::string cause) {
   {
     CaptureLock::is_observing = true;
     const auto done = c10::make_scope_exit([] { CaptureLock::is_observing = false; });
-    captured = capture_call(call, {{options_.dynamic, hooks.read_marks, history_}, options_.argument_names, options_.name, hooks.mark_error});
+    captured = capture_call(call, {{options_.dynamic, hooks.read_marks, history_},
+                                   options_.argument_names,
+                                   options_.name,
+                                   hooks.mark_error});
   }
   counters_.captures += captured.attempts;
   if (captured.entry) captured.entry->cause = std::move(cause);
@@ -177,11 +195,14 @@ void Function::install(Captured& captured) {
     const size_t digest = std::hash<std::string>()(captured.trace->canonical_text);
     {
       const py::gil_scoped_release release;
-      entry.executable.emplace(std::move(*captured.trace), runtime::CompileOptions{debug_options.verify, debug_options.reference, clock_});
+      entry.executable.emplace(
+          std::move(*captured.trace),
+          runtime::CompileOptions{debug_options.verify, debug_options.reference, clock_});
     }
     if (entry.refusal.empty()) graphs_.insert(digest);
   }
-  entries_.insert(entry.refusal.empty() ? entries_.begin() : entries_.end(), std::move(captured.entry));
+  entries_.insert(entry.refusal.empty() ? entries_.begin() : entries_.end(),
+                  std::move(captured.entry));
 }
 
 object Function::run_eagerly(const Invocation& call) {
@@ -190,6 +211,7 @@ object Function::run_eagerly(const Invocation& call) {
 }
 
 object Function::fall_back(const Invocation& call, Captured& captured) {
+  if (captured.outcome == Outcome::WarmUp && ++warm_ups_ <= kMaxWarmUps) return run_eagerly(call);
   // If something raised, eager may raise too, and then its error is the one to show.
   const object result = captured.outcome != Outcome::Refused ? run_eagerly(call) : object();
   const std::string reason = captured.reason;
@@ -200,10 +222,12 @@ object Function::fall_back(const Invocation& call, Captured& captured) {
 
 void Function::report(const std::string& reason) {
   if (options_.fullgraph) {
-    PyErr_SetString(hooks.capture_error.ptr(), ("cannot capture " + options_.name + ": " + reason).c_str());
+    PyErr_SetString(hooks.capture_error.ptr(),
+                    ("cannot capture " + options_.name + ": " + reason).c_str());
     throw py::error_already_set();
   }
-  if (reported_.size() >= kMaxEntries || std::ranges::find(reported_, reason) != reported_.end()) return;
+  if (reported_.size() >= kMaxEntries || std::ranges::find(reported_, reason) != reported_.end())
+    return;
   reported_.push_back(reason);
   hooks.warn(options_.name, reason);
 }

@@ -45,7 +45,8 @@ class Function {
   using EntryPtr = std::shared_ptr<const Entry>;
   enum class Verdict : uint8_t { Served, Eager, Missed };
 
-  Verdict try_entries(const Invocation& call, const runtime::Mode& mode, object& result, std::string* why);
+  Verdict try_entries(const Invocation& call, const runtime::Mode& mode, object& result,
+                      std::string* why);
   object call_slowly(const Invocation& call, const runtime::Mode& mode);
   Captured capture(const Invocation& call, std::string cause);
   void install(Captured& captured);
@@ -60,6 +61,7 @@ class Function {
   std::unordered_set<size_t> graphs_;  // digests of their canonical text
   std::vector<std::string> reported_;
   Counters counters_;
+  int warm_ups_ = 0;
   runtime::CompileClock clock_ = std::make_shared<std::atomic<double>>(0);
 };
 

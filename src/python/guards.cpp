@@ -8,7 +8,9 @@ using Kind = Expectation::Kind;
 
 bool has_keys(PyObject* container, PyObject* keys) {
   if (length_of(container) != PyTuple_GET_SIZE(keys)) return false;
-  return std::ranges::equal(keys_of(container), std::span(PySequence_Fast_ITEMS(keys), PyTuple_GET_SIZE(keys)), same_constant, address);
+  return std::ranges::equal(keys_of(container),
+                            std::span(PySequence_Fast_ITEMS(keys), PyTuple_GET_SIZE(keys)),
+                            same_constant, address);
 }
 
 bool fits_64_bits(PyObject* value) {
@@ -40,7 +42,8 @@ inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const
         guard.version = dict_version(parent);
       }
       return guard.item;
-    case Route::Element: return source.index < Py_SIZE(parent) ? PySequence_Fast_ITEMS(parent)[source.index] : nullptr;
+    case Route::Element:
+      return source.index < Py_SIZE(parent) ? PySequence_Fast_ITEMS(parent)[source.index] : nullptr;
     case Route::Attributes:
       if (PyObject* dict = existing_dict(parent)) return dict;
       return steal(PyObject_GenericGetDict(parent, nullptr)).ptr();  // the parent keeps it
@@ -52,12 +55,18 @@ inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const
       Py_XDECREF(value);  // the context keeps it
       return value;
     }
-    case Route::Query: guard.answer = parent != nullptr ? source.key(handle(parent), *source.arguments) : source.key(*source.arguments); return guard.answer.ptr();
+    case Route::Query: {
+      const object answer = parent != nullptr ? source.key(handle(parent), *source.arguments)
+                                              : source.key(*source.arguments);
+      if (answer.ref_count() == 1) guard.answer = answer;
+      return answer.ptr();
+    }
   }
   return nullptr;
 }
 
-inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& values, size_t position) {
+inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& values,
+                          size_t position) {
   const auto& [kind, number, expected] = guard.expectation;
   if (value == nullptr) return kind == Kind::Absent;
   switch (kind) {
@@ -65,6 +74,7 @@ inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& val
     case Kind::Constant: return value == expected.ptr() || same_constant(value, expected.ptr());
     case Kind::Identical: return value == expected.ptr();
     case Kind::Same: return value == values[number];
+    case Kind::Other: return value != values[number];
     case Kind::Instance: return current_tag(Py_TYPE(value)) == number;
     case Kind::Class: return PyType_Check(value) && current_tag(as_type(value)) == number;
     case Kind::Tensor: return THPVariable_CheckExact(value);
@@ -78,7 +88,8 @@ inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& val
       if (dict_version(value) != guard.version && !has_keys(value, expected.ptr())) return false;
       guard.version = dict_version(value);
       return true;
-    case Kind::Occurrences: return std::count(values.begin(), values.begin() + position, value) == number;
+    case Kind::Occurrences:
+      return std::count(values.begin(), values.begin() + position, value) == number;
   }
   return false;
 }
@@ -95,7 +106,8 @@ int Guards::check(const Invocation& call, Values& values) const {
 bool Guards::is_spent(int failed, const Values& values) const {
   const Guard& guard = guards_[failed];
   // A pinned object has died, or its class has been changed and will never have that tag again.
-  return guard.source.route == Route::WeaklyPinned && (values[failed] == Py_None || guard.expectation.kind != Kind::Same);
+  return guard.source.route == Route::WeaklyPinned &&
+         (values[failed] == Py_None || guard.expectation.kind != Kind::Same);
 }
 
 }  // namespace pliant::python

@@ -12,7 +12,9 @@ struct Invocation {
   size_t positional;
   PyObject* keywords;  // a tuple of names, or null
 
-  [[nodiscard]] size_t count() const { return positional + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0); }
+  [[nodiscard]] size_t count() const {
+    return positional + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0);
+  }
 };
 
 /// One step from a root, or from an earlier source. The value at its end may be absent.
@@ -41,13 +43,14 @@ struct Source {
 struct Expectation {
   enum class Kind : uint8_t {
     Absent,
-    Constant,     // equal to `value`
-    Identical,    // to `value`
-    Same,         // as source `number`
-    Instance,     // of the class with version tag `number`
-    Class,        // with that tag
-    Tensor,       // a Tensor or a Parameter: an input
-    Int,          // an input too
+    Constant,   // equal to `value`
+    Identical,  // to `value`
+    Same,       // as source `number`
+    Other,      // than that source
+    Instance,   // of the class with version tag `number`
+    Class,      // with that tag
+    Tensor,     // a Tensor or a Parameter: an input
+    Int,        // an input too
     Float,
     Length,       // `number`
     Filled,       // not empty
@@ -91,7 +94,7 @@ class Guards {
     // While a dict has this version, its item or its keys are as they were last time.
     mutable uint64_t version = 0;
     mutable PyObject* item = nullptr;
-    mutable object answer;  // keeps a query's result alive
+    mutable object answer;  // a query's result, if nothing else keeps it alive
   };
 
   static PyObject* fetch(const Guard& guard, const Invocation& call, const Values& values);

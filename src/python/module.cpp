@@ -9,7 +9,8 @@ namespace {
 py::list size_rules() {
   py::list list;
   for (const shape::Rule& rule : shape::rules()) {
-    list.append(py::make_tuple(rule.name, to_string(rule.from), to_string(rule.to), rule.when ? to_string(*rule.when) : "True"));
+    list.append(py::make_tuple(rule.name, to_string(rule.from), to_string(rule.to),
+                               rule.when ? to_string(*rule.when) : "True"));
   }
   return list;
 }
@@ -20,14 +21,19 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   define_numbers(module);
   define_compiled_function(module);
   module.def("reset", Function::reset_all);
-  module.def("set_hooks", [](object capture_error, object warn, object read_marks, object mark_error) {
-    Function::hooks = {capture_error.release(), warn.release(), read_marks.release(), mark_error.release()};
-  });
+  module.def("set_hooks",
+             [](object capture_error, object warn, object read_marks, object mark_error) {
+               Function::hooks = {capture_error.release(), warn.release(), read_marks.release(),
+                                  mark_error.release()};
+             });
 
   // For the tests.
   module.def("size_rules", size_rules);
   module.def("kernels_compiled", jit::compiled_count);
-  module.def("set_debug_options", [](bool verify, bool reference) { Function::debug_options = {verify, reference}; }, py::arg("verify"), py::arg("reference"));
+  module.def(
+      "set_debug_options",
+      [](bool verify, bool reference) { Function::debug_options = {verify, reference}; },
+      py::arg("verify"), py::arg("reference"));
 }
 
 }  // namespace pliant::python

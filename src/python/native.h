@@ -17,7 +17,9 @@ struct NativeCall {
   bool is_bound = false;
 
   [[nodiscard]] size_t size() const { return operands.size(); }
-  handle operator[](size_t i) const { return i < size() ? PyTuple_GET_ITEM(operands.ptr(), i) : Py_None; }
+  handle operator[](size_t i) const {
+    return i < size() ? PyTuple_GET_ITEM(operands.ptr(), i) : Py_None;
+  }
   /// Exposes the operands from `first` on, and the keywords.
   void expose(Depth depth, size_t first = 0) const;
   [[nodiscard]] object run() const;

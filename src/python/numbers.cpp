@@ -21,10 +21,14 @@ handle float_class;
 
 c10::SymNode node_of(handle number) {
   const object node = steal(PyObject_GenericGetAttr(number.ptr(), py::str("node").ptr()));
-  return py::isinstance<NodeAdapter>(node) ? node.cast<NodeAdapter&>().node : node.cast<c10::SymNode>();
+  return py::isinstance<NodeAdapter>(node) ? node.cast<NodeAdapter&>().node
+                                           : node.cast<c10::SymNode>();
 }
 
-bool holds(Expr condition) { return condition.is_constant() ? condition.is_true() : Recorder::current()->facts().guard(condition); }
+bool holds(Expr condition) {
+  return condition.is_constant() ? condition.is_true()
+                                 : Recorder::current()->facts().guard(condition);
+}
 bool is_int(Expr e) { return e.type() == Type::Int; }
 
 /// Whether converting to a float loses nothing, as mixed comparisons and true division need.
@@ -41,8 +45,12 @@ Result true_divide(Expr a, Expr b) {
   return float_op(Kind::FloatDiv, {a, b});
 }
 
-Result floor_divide(Expr a, Expr b) { return is_int(a) && is_int(b) && !holds(eq(b, 0)) ? Result(floordiv(a, b)) : std::nullopt; }
-Result modulo(Expr a, Expr b) { return is_int(a) && is_int(b) && !holds(eq(b, 0)) ? Result(mod(a, b)) : std::nullopt; }
+Result floor_divide(Expr a, Expr b) {
+  return is_int(a) && is_int(b) && !holds(eq(b, 0)) ? Result(floordiv(a, b)) : std::nullopt;
+}
+Result modulo(Expr a, Expr b) {
+  return is_int(a) && is_int(b) && !holds(eq(b, 0)) ? Result(mod(a, b)) : std::nullopt;
+}
 
 Result real_power(Expr a, Expr b) {
   if (!holds(gt(a, 0))) return std::nullopt;
@@ -69,7 +77,8 @@ Result compare(Expr a, Expr b) {
 }
 
 /// Tries `symbolic` on the operands' expressions. Returns null if it gives nothing.
-object attempt(const py::tuple& operands, const std::function<Result(const std::vector<Expr>&)>& symbolic) {
+object attempt(const py::tuple& operands,
+               const std::function<Result(const std::vector<Expr>&)>& symbolic) {
   std::vector<Expr> in;
   for (const handle operand : operands) {
     const Result e = expression_of(operand);
@@ -95,31 +104,42 @@ class Methods {
   py::dict table;
 
   /// With no `symbolic`, the number is always fixed first.
-  void binary(const std::string& name, handle plain, Result (*symbolic)(Expr, Expr) = nullptr, bool reflects = true) {
+  void binary(const std::string& name, handle plain, Result (*symbolic)(Expr, Expr) = nullptr,
+              bool reflects = true) {
     for (const bool reflected : {false, true}) {
       if (reflected && !reflects) break;
       add((reflected ? "__r" : "__") + name + "__", [=](const py::args& arguments) {
         const handle other = arguments[1];
-        if (!is_symbolic(other) && !PyLong_Check(other.ptr()) && !PyFloat_Check(other.ptr()) && !PyComplex_Check(other.ptr())) {
+        if (!is_symbolic(other) && !PyLong_Check(other.ptr()) && !PyFloat_Check(other.ptr()) &&
+            !PyComplex_Check(other.ptr())) {
           return borrow(Py_NotImplemented);
         }
-        const py::tuple operands = reflected ? py::tuple(py::make_tuple(other, arguments[0])) : py::tuple(arguments);
-        const object result = symbolic != nullptr && operands.size() == 2 ? attempt(operands, [&](const auto& in) { return symbolic(in[0], in[1]); }) : object();
+        const py::tuple operands =
+            reflected ? py::tuple(py::make_tuple(other, arguments[0])) : py::tuple(arguments);
+        const object result =
+            symbolic != nullptr && operands.size() == 2
+                ? attempt(operands, [&](const auto& in) { return symbolic(in[0], in[1]); })
+                : object();
         return result ? result : call_plain(plain, operands);
       });
     }
   }
 
-  void unary(const std::string& name, handle plain, const std::function<Result(Expr)>& symbolic = nullptr) {
+  void unary(const std::string& name, handle plain,
+             const std::function<Result(Expr)>& symbolic = nullptr) {
     add("__" + name + "__", [=](const py::args& arguments) {
-      const object result = symbolic && arguments.size() == 1 ? attempt(arguments, [&](const auto& in) { return symbolic(in[0]); }) : object();
+      const object result =
+          symbolic && arguments.size() == 1
+              ? attempt(arguments, [&](const auto& in) { return symbolic(in[0]); })
+              : object();
       return result ? result : call_plain(plain, arguments);
     });
   }
 
  private:
   void add(const std::string& name, const std::function<object(const py::args&)>& method) {
-    table[name.c_str()] = steal(PyInstanceMethod_New(py::cpp_function([method](const py::args& arguments) { return method(arguments); }).ptr()));
+    table[name.c_str()] = steal(PyInstanceMethod_New(
+        py::cpp_function([method](const py::args& arguments) { return method(arguments); }).ptr()));
   }
 };
 
@@ -135,7 +155,8 @@ py::dict number_methods() {
   m.binary("mod", op("mod"), modulo);
   m.binary("pow", builtin("pow"), power);
   m.binary("divmod", builtin("divmod"));
-  for (const char* name : {"lshift", "rshift", "and", "or", "xor"}) m.binary(name, op(("__" + std::string(name) + "__").c_str()));
+  for (const char* name : {"lshift", "rshift", "and", "or", "xor"})
+    m.binary(name, op(("__" + std::string(name) + "__").c_str()));
   m.binary("eq", op("eq"), compare<shape::eq>, false);
   m.binary("ne", op("ne"), compare<shape::ne>, false);
   m.binary("lt", op("lt"), compare<shape::lt>, false);
@@ -151,7 +172,8 @@ py::dict number_methods() {
   m.unary("trunc", import_name("math", "trunc"), [](Expr a) { return whole(Kind::Trunc, a); });
   m.unary("round", builtin("round"), [](Expr a) { return whole(Kind::Round, a); });
   m.unary("invert", op("invert"));
-  for (const char* name : {"int", "float", "hash", "repr", "str", "format"}) m.unary(name, builtin(name));
+  for (const char* name : {"int", "float", "hash", "repr", "str", "format"})
+    m.unary(name, builtin(name));
   m.table["__slots__"] = py::tuple();
   m.table["__module__"] = "pliant";
   return m.table;
@@ -160,7 +182,8 @@ py::dict number_methods() {
 void define_adapter(py::module_& module) {
   using Impl = c10::SymNodeImpl;
   py::class_<NodeAdapter> adapter(module, "_Node");
-  const auto forward = [&]<class R, class... Arguments>(const char* name, R (Impl::*method)(Arguments...)) {
+  const auto forward = [&]<class R, class... Arguments>(const char* name,
+                                                        R (Impl::*method)(Arguments...)) {
     adapter.def(name, [method](const NodeAdapter& self, Arguments... arguments) {
       if constexpr (std::is_same_v<R, c10::SymNode>) {
         return NodeAdapter{(*self.node.*method)(arguments...)};
@@ -170,16 +193,31 @@ void define_adapter(py::module_& module) {
     });
   };
 #define PLIANT_FORWARD(name) forward(#name, &Impl::name)
-  PLIANT_FORWARD(is_int), PLIANT_FORWARD(is_float), PLIANT_FORWARD(is_bool), PLIANT_FORWARD(has_hint), PLIANT_FORWARD(str);
-  PLIANT_FORWARD(neg), PLIANT_FORWARD(sym_not), PLIANT_FORWARD(clone), PLIANT_FORWARD(bool_), PLIANT_FORWARD(wrap_float);
-  PLIANT_FORWARD(wrap_bool), PLIANT_FORWARD(guard_float), PLIANT_FORWARD(guard_bool), PLIANT_FORWARD(expect_true);
-  PLIANT_FORWARD(guard_or_false), PLIANT_FORWARD(guard_or_true), PLIANT_FORWARD(statically_known_true);
+  PLIANT_FORWARD(is_int), PLIANT_FORWARD(is_float), PLIANT_FORWARD(is_bool),
+      PLIANT_FORWARD(has_hint), PLIANT_FORWARD(str);
+  PLIANT_FORWARD(neg), PLIANT_FORWARD(sym_not), PLIANT_FORWARD(clone), PLIANT_FORWARD(bool_),
+      PLIANT_FORWARD(wrap_float);
+  PLIANT_FORWARD(wrap_bool), PLIANT_FORWARD(guard_float), PLIANT_FORWARD(guard_bool),
+      PLIANT_FORWARD(expect_true);
+  PLIANT_FORWARD(guard_or_false), PLIANT_FORWARD(guard_or_true),
+      PLIANT_FORWARD(statically_known_true);
 #undef PLIANT_FORWARD
   adapter.def("is_nested_int", [](const NodeAdapter&) { return false; });
-  for (const auto& [name, method] : {std::pair("add", &Impl::add), {"sub", &Impl::sub}, {"mul", &Impl::mul}, {"truediv", &Impl::truediv},
-                                     {"eq", &Impl::eq}, {"ne", &Impl::ne}, {"lt", &Impl::lt}, {"le", &Impl::le}, {"gt", &Impl::gt},
-                                     {"ge", &Impl::ge}, {"sym_and", &Impl::sym_and}, {"sym_or", &Impl::sym_or}}) {
-    adapter.def(name, [method = method](const NodeAdapter& a, const NodeAdapter& b) { return NodeAdapter{(*a.node.*method)(b.node)}; });
+  for (const auto& [name, method] : {std::pair("add", &Impl::add),
+                                     {"sub", &Impl::sub},
+                                     {"mul", &Impl::mul},
+                                     {"truediv", &Impl::truediv},
+                                     {"eq", &Impl::eq},
+                                     {"ne", &Impl::ne},
+                                     {"lt", &Impl::lt},
+                                     {"le", &Impl::le},
+                                     {"gt", &Impl::gt},
+                                     {"ge", &Impl::ge},
+                                     {"sym_and", &Impl::sym_and},
+                                     {"sym_or", &Impl::sym_or}}) {
+    adapter.def(name, [method = method](const NodeAdapter& a, const NodeAdapter& b) {
+      return NodeAdapter{(*a.node.*method)(b.node)};
+    });
   }
 }
 
@@ -196,7 +234,9 @@ void define_numbers(py::module_& module) {
   float_class = subclass("float", torch::get_symfloat_class(), number_methods());
 }
 
-bool is_symbolic(handle value) { return type_of(value) == as_type(int_class) || type_of(value) == as_type(float_class); }
+bool is_symbolic(handle value) {
+  return type_of(value) == as_type(int_class) || type_of(value) == as_type(float_class);
+}
 
 std::optional<Expr> expression_of(handle value) {
   if (is_symbolic(value)) return static_cast<SizeNode&>(*node_of(value)).expr();
@@ -210,47 +250,63 @@ std::optional<Expr> expression_of(handle value) {
 
 object plain_number(Type type, int64_t bits) {
   if (type == Type::Bool) return py::bool_(bits != 0);
-  return steal(type == Type::Int ? PyLong_FromLongLong(bits) : PyFloat_FromDouble(std::bit_cast<double>(bits)));
+  return steal(type == Type::Int ? PyLong_FromLongLong(bits)
+                                 : PyFloat_FromDouble(std::bit_cast<double>(bits)));
 }
 
 object to_python(Expr e) {
   if (e.is_constant()) return plain_number(e.type(), e.hint());
   const c10::SymNode node = Recorder::current()->node_of(e);
-  object number = steal(PyBaseObject_Type.tp_new(as_type(is_int(e) ? int_class : float_class), py::tuple().ptr(), nullptr));
+  object number = steal(PyBaseObject_Type.tp_new(as_type(is_int(e) ? int_class : float_class),
+                                                 py::tuple().ptr(), nullptr));
   number.attr("node") = is_int(e) ? py::cast(node) : py::cast(NodeAdapter{node});
   return number;
 }
 
 object specialize(handle value) {
-  return is_symbolic(value) ? to_python(static_cast<SizeNode&>(*node_of(value)).specialize()) : borrow(value);
+  return is_symbolic(value) ? to_python(static_cast<SizeNode&>(*node_of(value)).specialize())
+                            : borrow(value);
 }
 
 bool claim_number(PyCodeObject* code, handle self) {
-  static const auto initializer = [](handle type) { return PyFunction_GET_CODE(lookup(as_type(type), "__init__").ptr()); };
-  static const std::array codes = {initializer(torch::get_symint_class()), initializer(torch::get_symfloat_class())};
+  static const auto initializer = [](handle type) {
+    return PyFunction_GET_CODE(lookup(as_type(type), "__init__").ptr());
+  };
+  static const std::array codes = {initializer(torch::get_symint_class()),
+                                   initializer(torch::get_symfloat_class())};
   const auto* it = std::ranges::find(codes, reinterpret_cast<PyObject*>(code));
   if (it != codes.end()) self.attr("__class__") = it == codes.begin() ? int_class : float_class;
   return it != codes.end();
 }
 
 object symbolic_call(std::string_view name, const py::tuple& arguments) {
-  if (std::ranges::none_of(std::span(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()), is_symbolic)) return {};
+  if (std::ranges::none_of(std::span(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()),
+                           is_symbolic))
+    return {};
   return attempt(arguments, [&](const std::vector<Expr>& in) -> Result {
     const Expr a = in[0];
     if ((name == "min" || name == "max") && in.size() > 1) {
       // The result has the type of whichever operand wins.
-      const auto is_like_a = [&](handle x) { return !PyBool_Check(x.ptr()) && expression_of(x).value_or(0).type() == a.type(); };
-      if (!std::ranges::all_of(std::span(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()), is_like_a)) return std::nullopt;
+      const auto is_like_a = [&](handle x) {
+        return !PyBool_Check(x.ptr()) && expression_of(x).value_or(0).type() == a.type();
+      };
+      if (!std::ranges::all_of(std::span(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()),
+                               is_like_a))
+        return std::nullopt;
       return std::accumulate(in.begin() + 1, in.end(), a, name == "min" ? shape::min : shape::max);
     }
     if (name == "pow" && in.size() == 2) return real_power(a, in[1]);
     if (in.size() != 1) return std::nullopt;
     if (name == "int") return whole(Kind::Trunc, a);
     if (name == "float") return to_float(a);
+    if (name == "isnan") return Expr::boolean(!holds(eq(a, a)));
+    if (name == "isfinite") return Expr::boolean(is_finite(a));
+    if (name == "isinf") return Expr::boolean(holds(eq(a, a)) && !is_finite(a));
     if (name == "index" && is_int(a)) return a;
     if (name == "sqrt" && holds(ge(a, 0))) return float_op(Kind::FloatSqrt, {a});
     if (name == "log" && holds(gt(a, 0))) return float_op(Kind::FloatLog, {a});
-    if (name == "exp" && is_finite(float_op(Kind::FloatExp, {a}))) return float_op(Kind::FloatExp, {a});
+    if (name == "exp" && is_finite(float_op(Kind::FloatExp, {a})))
+      return float_op(Kind::FloatExp, {a});
     return std::nullopt;
   });
 }
@@ -273,7 +329,8 @@ c10::SymNode node_behind(const at::Tensor& wrapped) {
   if (owner == nullptr) return {};
   const py::gil_scoped_acquire gil;
   PyObject* attributes = existing_dict(owner);
-  const handle number = attributes != nullptr ? get_item(attributes, py::str("_wrapped_number")) : handle();
+  const handle number =
+      attributes != nullptr ? get_item(attributes, py::str("_wrapped_number")) : handle();
   return number ? node_of(number) : c10::SymNode();
 }
 

@@ -1,6 +1,6 @@
-// Symbolic ints and floats as Python objects. They subclass torch.SymInt and torch.SymFloat, so that
-// torch's argument parser takes them, but they behave as int and float do: a comparison gives a
-// bool and a guard, and whatever cannot stay symbolic fixes the number and goes on with that.
+// Symbolic ints and floats as Python objects. They subclass torch.SymInt and torch.SymFloat, so
+// that torch's argument parser takes them, but they behave as int and float do: a comparison gives
+// a bool and a guard, and whatever cannot stay symbolic fixes the number and goes on with that.
 #pragma once
 
 #include "capture/recorder.h"

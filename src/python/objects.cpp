@@ -13,17 +13,25 @@ bool is_one_of(PyTypeObject* type, std::span<const handle> types) {
 
 bool is_constant(handle value, int depth) {
   static const std::array singletons = {
-      as_object(&PyBool_Type),  as_object(&PyEllipsis_Type),      as_object(Py_TYPE(Py_None)),   as_object(Py_TYPE(Py_NotImplemented)),
-      as_object(&PyCode_Type),  import_name("torch", "dtype"),    import_name("torch", "layout"), import_name("torch", "memory_format"),
+      as_object(&PyBool_Type),        as_object(&PyEllipsis_Type),
+      as_object(Py_TYPE(Py_None)),    as_object(Py_TYPE(Py_NotImplemented)),
+      as_object(&PyCode_Type),        import_name("torch", "dtype"),
+      import_name("torch", "layout"), import_name("torch", "memory_format"),
       import_name("re", "Pattern")};
-  static const std::array values = {as_object(&PyLong_Type),    as_object(&PyFloat_Type), as_object(&PyUnicode_Type),
-                                    as_object(&PyBytes_Type),   as_object(&PyRange_Type), as_object(&PyComplex_Type),
-                                    import_name("torch", "device"), import_name("torch", "finfo"), import_name("torch", "iinfo")};
+  static const std::array values = {
+      as_object(&PyLong_Type),        as_object(&PyFloat_Type),      as_object(&PyUnicode_Type),
+      as_object(&PyBytes_Type),       as_object(&PyRange_Type),      as_object(&PyComplex_Type),
+      import_name("torch", "device"), import_name("torch", "finfo"), import_name("torch", "iinfo")};
   static const handle size = import_name("torch", "Size");
   PyTypeObject* type = type_of(value);
+  static const std::unordered_set<std::string_view> numpy_scalars = {"numpy.float64", "numpy.int64",
+                                                                     "numpy.int32"};
   if (is_one_of(type, singletons) || is_one_of(type, values)) return true;
+  if (type->tp_name[0] == 'n' && numpy_scalars.contains(type->tp_name)) return true;
   if (type != &PyTuple_Type && type != as_type(size) && type != &PySlice_Type) return false;
-  return depth < kMaxConstantDepth && std::ranges::all_of(keys_of(value), [&](handle item) { return is_constant(item, depth + 1); });
+  return depth < kMaxConstantDepth &&
+         std::ranges::all_of(
+             keys_of(value), [&](handle item) { return is_constant(item, depth + 1); });
 }
 
 }  // namespace
@@ -33,27 +41,39 @@ bool is_constant(handle value) { return is_constant(value, 0); }
 bool same_constant(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (Py_TYPE(a) != Py_TYPE(b) || PyCode_Check(a)) return false;
-  if (PyFloat_CheckExact(a)) return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(a)) == std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(b));
-  if (PyTuple_Check(a) || PySlice_Check(a)) return std::ranges::equal(keys_of(a), keys_of(b), same_constant, address, address);
+  if (PyFloat_Check(a) && is_constant(a))
+    return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(a)) ==
+           std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(b));
+  if (PyTuple_Check(a) || PySlice_Check(a))
+    return std::ranges::equal(keys_of(a), keys_of(b), same_constant, address, address);
   return is_constant(b) && PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
 PyTypeObject* native_base(PyTypeObject* type) {
   static const destructor in_python = as_type(import_name("abc", "ABC"))->tp_dealloc;
-  while (type->tp_dealloc == in_python && PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) && !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) {
+  while (type->tp_dealloc == in_python && PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) &&
+         !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) {
     type = type->tp_base;
   }
   return type;
 }
 
 Category categorize(handle value) {
-  static const std::array routines = {as_object(&PyFunction_Type),    as_object(&PyMethod_Type),       as_object(&PyCFunction_Type),
-                                      as_object(&PyCMethod_Type),     as_object(&PyMethodDescr_Type),  as_object(&PyClassMethodDescr_Type),
-                                      as_object(&PyWrapperDescr_Type), as_object(&_PyMethodWrapper_Type)};
-  static const std::array plain = {as_object(&PyBaseObject_Type), as_object(&PyModule_Type), as_object(&PyLong_Type),
-                                   as_object(&PyUnicode_Type),    as_object(&PyFloat_Type),  as_object(&PyContextVar_Type),
-                                   import_name("types", "GenericAlias"), import_name("types", "UnionType"),
-                                   import_name("functools", "partial"), import_name("functools", "_lru_cache_wrapper")};
+  static const std::array routines = {
+      as_object(&PyFunction_Type),     as_object(&PyMethod_Type),
+      as_object(&PyCFunction_Type),    as_object(&PyCMethod_Type),
+      as_object(&PyMethodDescr_Type),  as_object(&PyClassMethodDescr_Type),
+      as_object(&PyWrapperDescr_Type), as_object(&_PyMethodWrapper_Type)};
+  static const std::array plain = {as_object(&PyBaseObject_Type),
+                                   as_object(&PyModule_Type),
+                                   as_object(&PyLong_Type),
+                                   as_object(&PyUnicode_Type),
+                                   as_object(&PyFloat_Type),
+                                   as_object(&PyContextVar_Type),
+                                   import_name("types", "GenericAlias"),
+                                   import_name("types", "UnionType"),
+                                   import_name("functools", "partial"),
+                                   import_name("functools", "_lru_cache_wrapper")};
   PyObject* const raw = value.ptr();
   if (is_constant(value)) return Category::Constant;
   if (is_symbolic(value)) return Category::Number;
@@ -75,7 +95,8 @@ std::vector<object> keys_of(handle container) {
   }
   std::vector<object> keys;
   if (PyTuple_Check(raw) || PyList_Check(raw)) {
-    for (PyObject* item : std::span(PySequence_Fast_ITEMS(raw), Py_SIZE(raw))) keys.push_back(borrow(item));
+    for (PyObject* item : std::span(PySequence_Fast_ITEMS(raw), Py_SIZE(raw)))
+      keys.push_back(borrow(item));
     return keys;
   }
   const object iterator = steal(native_base(Py_TYPE(raw))->tp_iter(raw));
@@ -87,23 +108,44 @@ std::vector<object> keys_of(handle container) {
 std::vector<object> contents_of(handle container) {
   if (!PyDict_Check(container.ptr())) return keys_of(container);
   std::vector<object> contents;
-  for (const object& key : keys_of(container)) contents.insert(contents.end(), {key, borrow(get_item(container, key))});
+  for (const object& key : keys_of(container))
+    contents.insert(contents.end(), {key, borrow(get_item(container, key))});
   return contents;
 }
 
 void extend(handle container, std::span<const object> contents) {
   PyObject* const raw = container.ptr();
   if (PyDict_Check(raw)) {
-    for (size_t i = 0; i < contents.size(); i += 2) set_item(container, contents[i], contents[i + 1]);
+    for (size_t i = 0; i < contents.size(); i += 2)
+      set_item(container, contents[i], contents[i + 1]);
     return;
   }
-  for (const object& item : contents) check(PyList_Check(raw) ? PyList_Append(raw, item.ptr()) : PySet_Add(raw, item.ptr()));
+  for (const object& item : contents)
+    check(PyList_Check(raw) ? PyList_Append(raw, item.ptr()) : PySet_Add(raw, item.ptr()));
 }
 
-void clear(handle container) { as_object(native_base(type_of(container))).attr("clear")(container); }
+bool identical(std::span<const object> a, std::span<const object> b) {
+  return std::ranges::equal(a, b, {}, address, address);
+}
+
+void overwrite(handle container, std::span<const object> contents) {
+  const std::vector<object> now = contents_of(container);  // keeps them alive until the end
+  if (identical(now, contents)) return;
+  bool same_keys = PyDict_Check(container.ptr()) && now.size() == contents.size();
+  for (size_t i = 0; same_keys && i < now.size(); i += 2)
+    same_keys = same_constant(now[i].ptr(), contents[i].ptr());
+  if (!same_keys) as_object(native_base(type_of(container))).attr("clear")(container);
+  extend(container, contents);
+}
+
+std::vector<object> referents_of(handle value) {
+  static const handle get_referents = import_name("gc", "get_referents");
+  return keys_of(get_referents(value));
+}
 
 void set_item(handle dict, handle key, handle value) {
-  check(native_base(type_of(dict))->tp_as_mapping->mp_ass_subscript(dict.ptr(), key.ptr(), value.ptr()));
+  check(native_base(type_of(dict))
+            ->tp_as_mapping->mp_ass_subscript(dict.ptr(), key.ptr(), value.ptr()));
 }
 
 handle get_item(handle dict, handle key) {
@@ -113,10 +155,14 @@ handle get_item(handle dict, handle key) {
 }
 
 object tuple_of(PyTypeObject* type, std::span<const object> items) {
-  if (type == &PySlice_Type) return steal(PySlice_New(items[0].ptr(), items[1].ptr(), items[2].ptr()));
+  if (type == &PySlice_Type)
+    return steal(PySlice_New(items[0].ptr(), items[1].ptr(), items[2].ptr()));
   const auto size = std::ssize(items);
-  const bool is_struct = type != &PyTuple_Type && type->tp_base == &PyTuple_Type && lookup(type, "n_sequence_fields");
-  object tuple = steal(type == &PyTuple_Type ? PyTuple_New(size) : (is_struct ? PyStructSequence_New(type) : type->tp_alloc(type, size)));
+  const bool is_struct =
+      type != &PyTuple_Type && type->tp_base == &PyTuple_Type && lookup(type, "n_sequence_fields");
+  object tuple = steal(type == &PyTuple_Type
+                           ? PyTuple_New(size)
+                           : (is_struct ? PyStructSequence_New(type) : type->tp_alloc(type, size)));
   for (Py_ssize_t i = 0; i < size; ++i) PyTuple_SET_ITEM(tuple.ptr(), i, items[i].inc_ref().ptr());
   return tuple;
 }
@@ -125,9 +171,14 @@ std::string describe(handle value) {
   constexpr size_t kLongest = 60;
   if (!value) return "absent";
   if (PyType_Check(value.ptr())) return std::string("the class ") + as_type(value)->tp_name;
-  if (!is_constant(value) && !PyCFunction_Check(value.ptr())) return std::string("a ") + type_of(value)->tp_name;
-  const std::string text = PyCode_Check(value.ptr()) ? "the code of " + std::string(py::str(value.attr("co_qualname"))) : std::string(py::repr(value));
-  return text.size() > kLongest ? std::string(py::str(py::str(text)[py::slice(0, kLongest, 1)])) + "..." : text;
+  if (!is_constant(value) && !PyCFunction_Check(value.ptr()))
+    return std::string("a ") + type_of(value)->tp_name;
+  const std::string text = PyCode_Check(value.ptr())
+                               ? "the code of " + std::string(py::str(value.attr("co_qualname")))
+                               : std::string(py::repr(value));
+  return text.size() > kLongest
+             ? std::string(py::str(py::str(text)[py::slice(0, kLongest, 1)])) + "..."
+             : text;
 }
 
 }  // namespace pliant::python

@@ -24,7 +24,9 @@ Category categorize(handle value);
 inline bool is_tensor(handle value) { return is_a(value, as_type(THPVariableClass)); }
 bool is_constant(handle value);
 bool same_constant(PyObject* a, PyObject* b);
-inline bool is_container(Category category) { return category >= Category::List && category <= Category::Set; }
+inline bool is_container(Category category) {
+  return category >= Category::List && category <= Category::Set;
+}
 
 /// The nearest base that is not written in Python.
 PyTypeObject* native_base(PyTypeObject* type);
@@ -40,7 +42,12 @@ std::vector<object> keys_of(handle container);
 std::vector<object> contents_of(handle container);
 /// Adds such contents to a list, a dict or a set.
 void extend(handle container, std::span<const object> contents);
-void clear(handle container);
+/// Gives it these contents. A dict whose keys stay the same is not disturbed, nor are its
+/// iterators.
+void overwrite(handle container, std::span<const object> contents);
+bool identical(std::span<const object> a, std::span<const object> b);
+/// What an object holds, as the garbage collector sees it.
+std::vector<object> referents_of(handle value);
 /// Deletes the item if the value is null.
 void set_item(handle dict, handle key, handle value);
 handle get_item(handle dict, handle key);

@@ -22,17 +22,22 @@ handle stop_error() {
 Observer* Observer::current() { return current_observer; }
 
 c10::SymNode Observer::unwrap(const c10::SymNode& node) const { return unwrap_node(node); }
-c10::SymNode Observer::number_behind(const at::Tensor& wrapped) const { return node_behind(wrapped); }
+c10::SymNode Observer::number_behind(const at::Tensor& wrapped) const {
+  return node_behind(wrapped);
+}
 c10::SymNode Observer::wrap_float(const c10::SymNode& node) const { return wrap_float_node(node); }
 
 std::string Observer::where() const {
-  const auto outside_torch = std::find_if(stack_.rbegin(), stack_.rend(), [](const Activation& active) { return !active.code->is_torch; });
+  const auto outside_torch =
+      std::find_if(stack_.rbegin(), stack_.rend(),
+                   [](const Activation& active) { return !active.code->is_torch; });
   if (stack_.empty()) return "";
   const Activation& active = outside_torch != stack_.rend() ? *outside_torch : stack_.back();
   return active.code->file + ":" + std::to_string(active.frame.line());
 }
 
-object Observer::run(Recorder& recorder, Outside& outside, handle function, const py::tuple& arguments, const py::dict& keywords) {
+object Observer::run(Recorder& recorder, Outside& outside, handle function,
+                     const py::tuple& arguments, const py::dict& keywords) {
   recorder_ = &recorder;
   outside_ = &outside;
   current_observer = this;
@@ -43,7 +48,8 @@ object Observer::run(Recorder& recorder, Outside& outside, handle function, cons
     py::error_already_set error;
     // Its traceback holds the frames, whose cleanup must run now, while it can still be stopped.
     if (!failure && !recorder.failure) raised = error;
-    give_up(std::make_exception_ptr(Refusal("it raised " + std::string(type_of(error.value())->tp_name))));
+    give_up(std::make_exception_ptr(
+        Refusal("it raised " + std::string(type_of(error.value())->tp_name))));
   }
   if (recorder.failure) give_up(recorder.failure);
   close_generators();
@@ -88,8 +94,8 @@ int Observer::trace(PyObject* /*unused*/, PyFrameObject* frame, int event, PyObj
   };
   if (event == PyTrace_CALL) notify([&] { self.on_call(Frame(frame)); });
   if (event == PyTrace_RETURN) notify([&] { self.on_return(argument); });
-  if (self.ignored_frames_ > 0) return 0;
-  if (event == PyTrace_EXCEPTION) notify([&] { self.on_exception(PyTuple_GET_ITEM(argument, 1)); });
+  if (event == PyTrace_EXCEPTION && self.ignored_frames_ == 0)
+    notify([&] { self.on_exception(PyTuple_GET_ITEM(argument, 1)); });
   if (event != PyTrace_OPCODE) return 0;
   if (self.recorder_->failure) self.give_up(self.recorder_->failure);
   if (!self.failure) notify([&] { self.on_instruction(); });
@@ -100,24 +106,35 @@ int Observer::trace(PyObject* /*unused*/, PyFrameObject* frame, int event, PyObj
 }
 
 const Observer::Code& Observer::code_of(PyCodeObject* code) {
-  static const std::string torch_folder = py::str(import_name("torch", "__path__")[py::int_(0)]).cast<std::string>() + "/";
+  static const std::string torch_folder =
+      py::str(import_name("torch", "__path__")[py::int_(0)]).cast<std::string>() + "/";
   if (const auto it = codes_.find(code); it != codes_.end()) return it->second;
   const std::string file = py::str(code->co_filename);
-  const bool is_import = file.starts_with("<frozen importlib") || file.ends_with("/importlib/__init__.py");
+  const bool is_import =
+      file.starts_with("<frozen importlib") || file.ends_with("/importlib/__init__.py");
   const bool is_library = file.starts_with(torch_folder) || file.ends_with("/pliant/_module.py");
-  return codes_[code] = {borrow(reinterpret_cast<PyObject*>(code)), steal(PyCode_GetCode(code)), file, is_library, is_import};
+  return codes_[code] = {borrow(reinterpret_cast<PyObject*>(code)), steal(PyCode_GetCode(code)),
+                         file, is_library, is_import};
 }
 
 void Observer::on_call(Frame frame) {
   PyCodeObject* raw = frame.code();
   ++ignored_frames_;
   frame.trace_instructions(false);
+  if (pause_ && !is_suspended_ && PyUnicode_CompareWithASCIIString(raw->co_name, "<module>") == 0)
+    run_for_real(frame);
   // Python that runs under an op, or sets up a number, is no part of the program.
-  if (ignored_frames_ > 1 || Recorder::current() != recorder_ || (raw->co_argcount > 0 && !frame.generator() && claim_number(raw, frame.local(0)))) return;
+  if (ignored_frames_ > 1 || Recorder::current() != recorder_ ||
+      (raw->co_argcount > 0 && !frame.generator() && claim_number(raw, frame.local(0))))
+    return;
   const Code& code = code_of(raw);
-  const bool handles_signal = frame.returns_to_c() && raw->co_argcount >= 2 && !frame.generator() && PyFrame_Check(frame.local(raw->co_argcount - 1).ptr());
-  if (code.is_import || handles_signal || (!stack_.empty() && stack_.back().last == Action::Import)) {
-    pause_.emplace();  // it happens for real, and once
+  const bool handles_signal = frame.returns_to_c() && raw->co_argcount >= 2 && !frame.generator() &&
+                              PyFrame_Check(frame.local(raw->co_argcount - 1).ptr());
+  const bool fills_cache = frame.function().is(cached_function);
+  if (code.is_import || handles_signal || fills_cache ||
+      (!stack_.empty() && stack_.back().last == Action::Import)) {
+    pause_.emplace();
+    if (fills_cache) run_for_real(frame);
     return;
   }
   --ignored_frames_;
@@ -127,10 +144,24 @@ void Observer::on_call(Frame frame) {
   if (!born_functions_.contains(frame.function().ptr())) outside_->enter(frame.function());
 }
 
+/// A module's body and a cached function run once, so they are not replayed: they run now, for
+/// real. They then come before the rest of the call, which is right only if it has had no effect so
+/// far.
+void Observer::run_for_real(Frame frame) {
+  is_suspended_ = !failure && !recorder_->has_effects() && outside_->suspend();
+  if (is_suspended_) return;
+  frame.trace_instructions(true);  // to stop it at its first
+  throw WarmUp("it fills a cache or imports a module after it has changed something");
+}
+
 void Observer::on_return(handle value) {
   if (ignored_frames_ > 0) {
     if (--ignored_frames_ > 0 || !pause_) return;
+    const bool was_suspended = std::exchange(is_suspended_, false);
+    if (was_suspended) recorder_->keep_random_state();
     pause_.reset();
+    if (was_suspended && !outside_->resume())
+      throw WarmUp("a cached function or an import changes what it has read");
     if (value && PyModule_Check(value.ptr())) outside_->pin(value);
     return;
   }
@@ -139,15 +170,18 @@ void Observer::on_return(handle value) {
   stack_.pop_back();
   if (value && frame.generator()) {
     object reference = steal(PyWeakref_NewRef(frame.generator().ptr(), nullptr));
-    if (generators_.empty() || !generators_.back().is(reference)) generators_.push_back(std::move(reference));
+    if (generators_.empty() || !generators_.back().is(reference))
+      generators_.push_back(std::move(reference));
   }
   if (!value || failure || !frame.returns_to_c()) return;
-  // What a generator yields to `sum` or `dict`, or a method returns to `list` or `**`, C looks into.
+  // What a generator yields to `sum` or `dict`, or a method returns to `list` or `**`, C looks
+  // into.
   const bool to_loop = !stack_.empty() && stack_.back().advancing.is(frame.generator());
   const std::string name = py::str(frame.code()->co_name);
   if (frame.generator() && !to_loop) outside_->expose(value, Depth::All);
   if (name == "keys") outside_->expose(value, Depth::Top);
-  if (name == "__iter__" && outside_->knows(value) && categorize(value) == Category::Opaque) outside_->expose(value, Depth::Top);
+  if (name == "__iter__" && outside_->knows(value) && categorize(value) == Category::Opaque)
+    outside_->expose(value, Depth::Top);
 }
 
 void Observer::on_exception(handle error) {
@@ -157,7 +191,8 @@ void Observer::on_exception(handle error) {
   active.swap = {};
   raised_on_purpose |= last == Action::Raise;
   // Whether a tensor op raises depends on more than the guards say, so nothing may catch it.
-  const bool from_op = PyErr_GivenExceptionMatches(error.ptr(), PyExc_RuntimeError) != 0 || PyErr_GivenExceptionMatches(error.ptr(), PyExc_IndexError) != 0;
+  const bool from_op = PyErr_GivenExceptionMatches(error.ptr(), PyExc_RuntimeError) != 0 ||
+                       PyErr_GivenExceptionMatches(error.ptr(), PyExc_IndexError) != 0;
   if (recorder_->failure || (active.on_tensors && from_op)) {
     give_up(std::make_exception_ptr(std::runtime_error(py::str(error).cast<std::string>())));
   }
@@ -166,15 +201,18 @@ void Observer::on_exception(handle error) {
 void Observer::on_instruction() {
   Activation& active = stack_.back();
   finish_instruction(active);
-  const Instruction instruction = active.frame.decode(PyBytes_AS_STRING(active.code->bytecode.ptr()));
+  const Instruction instruction =
+      active.frame.decode(PyBytes_AS_STRING(active.code->bytecode.ptr()));
   active.last = instruction.action;
   begin_instruction(active, instruction);
 }
 
 void Observer::finish_instruction(Activation& active) {
   const Frame frame = active.frame;
-  if (active.swap.real) frame.replace(0, std::exchange(active.swap, {}).apply(borrow(frame.peek(0))));
-  if (active.last == Action::MakeFunction) born_functions_[frame.peek(0).ptr()] = borrow(frame.peek(0));
+  if (active.swap.real)
+    frame.replace(0, std::exchange(active.swap, {}).apply(borrow(frame.peek(0))));
+  if (active.last == Action::MakeFunction)
+    born_functions_[frame.peek(0).ptr()] = borrow(frame.peek(0));
   if (active.last == Action::Import) outside_->pin(frame.peek(0));
   active.advancing = {};
   active.on_tensors = false;
@@ -182,11 +220,15 @@ void Observer::finish_instruction(Activation& active) {
 
 Swap Observer::load_global(Frame frame, handle name) {
   static const handle compiler = PyModule_GetDict(py::module_::import("torch.compiler").ptr());
-  if (!PyDict_CheckExact(frame.globals().ptr())) throw Refusal("a function's globals are not a plain dict");
+  if (!PyDict_CheckExact(frame.globals().ptr()))
+    throw Refusal("a function's globals are not a plain dict");
   const handle value = get_item(frame.globals(), name);
   // True for this thread alone, and only while it captures.
-  if (frame.globals().is(compiler) && PyUnicode_CompareWithASCIIString(name.ptr(), "_is_compiling_flag") == 0) return {borrow(value), py::bool_(true)};
-  if (object stand_in = outside_->item(frame.globals(), name)) return {borrow(value), std::move(stand_in)};
+  if (frame.globals().is(compiler) &&
+      PyUnicode_CompareWithASCIIString(name.ptr(), "_is_compiling_flag") == 0)
+    return {borrow(value), py::bool_(true)};
+  if (object stand_in = outside_->item(frame.globals(), name))
+    return {borrow(value), std::move(stand_in)};
   outside_->pin(frame.builtins());
   return {borrow(get_item(frame.builtins(), name)), outside_->item(frame.builtins(), name)};
 }
@@ -195,14 +237,40 @@ void Observer::compare_identity(Frame frame) {
   const handle a = frame.peek(1);
   const handle b = frame.peek(0);
   if (a.is(b)) return;
-  if ((outside_->knows(a) && outside_->knows(b) && type_of(a) == type_of(b)) || (outside_->real_tensor(a) && outside_->real_tensor(b))) {
+  if ((outside_->knows(a) && outside_->knows(b) && type_of(a) == type_of(b)) ||
+      (outside_->real_tensor(a) && outside_->real_tensor(b))) {
     outside_->guard_distinct(a);
+  }
+  const auto kind = [](handle value) {
+    return is_symbolic(value) ? type_of(plain_number(expression_of(value).value_or(0).type(), 0))
+                              : type_of(value);
+  };
+  if (kind(a) == kind(b) && (is_symbolic(a) || is_symbolic(b) || outside_->source_behind(a) >= 0 ||
+                             outside_->source_behind(b) >= 0)) {
+    if (outside_->guard_is(a, b)) frame.replace(1, b);
+    return;
   }
   // Whether a reshape is the very tensor that it was made from is an aliasing that can be seen.
   if (is_tensor(a) && is_tensor(b)) {
-    const capture::Memory& first = *capture::Traced::of(THPVariable_Unpack(a.ptr()))->window().memory;
-    if (first.pending == capture::Traced::of(THPVariable_Unpack(b.ptr()))->window().memory->pending) recorder_->settle(first);
+    const capture::Memory& first =
+        *capture::Traced::of(THPVariable_Unpack(a.ptr()))->window().memory;
+    if (first.pending == capture::Traced::of(THPVariable_Unpack(b.ptr()))->window().memory->pending)
+      recorder_->settle(first);
   }
+}
+
+/// Torch's indexing fixes a symbolic integer, but keeps the item of a tensor symbolic.
+void Observer::keep_index_symbolic(Frame frame) {
+  static const handle scalar_tensor = import_name("torch", "scalar_tensor");
+  const handle key = frame.peek(0);
+  const bool is_tuple = PyTuple_CheckExact(key.ptr());
+  if (!is_tensor(frame.peek(1)) || (!is_tuple && !is_symbolic(key))) return;
+  std::vector<object> indices = is_tuple ? keys_of(key) : std::vector{borrow(key)};
+  for (object& index : indices) {
+    if (is_symbolic(index) && PyIndex_Check(index.ptr()) != 0)
+      index = scalar_tensor(index, py::arg("dtype") = at::kLong);
+  }
+  frame.replace(0, tuple_of(&PyTuple_Type, indices));
 }
 
 void Observer::test_membership(handle item, handle container) {
@@ -210,40 +278,71 @@ void Observer::test_membership(handle item, handle container) {
     outside_->item(container, item);
     return;
   }
-  outside_->expose(container, PyDict_Check(container.ptr()) || categorize(container) == Category::Plain ? Depth::Top : Depth::All);
+  outside_->expose(container,
+                   PyDict_Check(container.ptr()) || categorize(container) == Category::Plain
+                       ? Depth::Top
+                       : Depth::All);
   outside_->expose(item, Depth::All);
 }
 
 void Observer::begin_instruction(Activation& active, const Instruction& instruction) {
   const Frame frame = active.frame;
   Outside& outside = *outside_;
-  const auto top_has_tensor = [&](int count) { return is_tensor(frame.peek(0)) || (count > 1 && is_tensor(frame.peek(1))); };
+  const auto top_has_tensor = [&](int count) {
+    return is_tensor(frame.peek(0)) || (count > 1 && is_tensor(frame.peek(1)));
+  };
   switch (instruction.action) {
     case Action::Harmless:
     case Action::Import:
     case Action::MakeFunction:
     case Action::Raise: break;
-    case Action::Unsupported: throw Refusal("it defines a class, uses `async`, or matches a class or mapping pattern");
-    case Action::LoadGlobal: active.swap = load_global(frame, instruction.name); break;
-    case Action::StoreGlobal: before_item_write(outside, frame.globals(), instruction.name, instruction.deletes); break;
-    case Action::LoadCell:
-      active.swap = {borrow(PyCell_GET(instruction.cell.ptr())), outside.field(instruction.cell, offsetof(PyCellObject, ob_ref), py::str(instruction.name), true)};
+    case Action::Unsupported:
+      throw Refusal(
+          "it runs the instruction " +
+          std::string(
+              py::str(py::module_::import("opcode").attr("opname")[py::int_(instruction.count)])) +
+          ": class definitions, `async`, `exec`, and class and mapping patterns are not followed");
+    case Action::Return:
+      // These must return the very type.
+      if (is_symbolic(frame.peek(0)) &&
+          std::ranges::any_of(
+              std::array{"__float__", "__int__", "__index__", "__hash__"}, [&](const char* name) {
+                return PyUnicode_CompareWithASCIIString(frame.code()->co_name, name) == 0;
+              })) {
+        frame.replace(0, specialize(frame.peek(0)));
+      }
       break;
-    case Action::StoreCell: outside.write_field(instruction.cell, offsetof(PyCellObject, ob_ref)); break;
+    case Action::LoadGlobal: active.swap = load_global(frame, instruction.name); break;
+    case Action::StoreGlobal:
+      before_item_write(outside, frame.globals(), instruction.name, instruction.deletes);
+      break;
+    case Action::LoadCell:
+      active.swap = {borrow(PyCell_GET(instruction.cell.ptr())),
+                     outside.field(instruction.cell, offsetof(PyCellObject, ob_ref),
+                                   py::str(instruction.name), true)};
+      break;
+    case Action::StoreCell:
+      outside.write_field(instruction.cell, offsetof(PyCellObject, ob_ref));
+      break;
     case Action::LoadAttribute:
       if (is_symbolic(frame.peek(0))) frame.replace(0, specialize(frame.peek(0)));
       active.swap = before_attribute_read(outside, frame.peek(0), instruction.name);
       active.on_tensors = top_has_tensor(1);
       break;
-    case Action::StoreAttribute: before_attribute_write(outside, frame.peek(0), instruction.name, instruction.deletes); break;
+    case Action::StoreAttribute:
+      before_attribute_write(outside, frame.peek(0), instruction.name, instruction.deletes);
+      break;
     case Action::LoadItem:
+      keep_index_symbolic(frame);
       active.swap = before_item_read(outside, frame.peek(1), frame.peek(0));
       active.on_tensors = top_has_tensor(2);
       break;
     case Action::StoreItem:
+      keep_index_symbolic(frame);
       before_item_write(outside, frame.peek(1), frame.peek(0), instruction.deletes);
       active.on_tensors = top_has_tensor(2);
-      if (!instruction.deletes && (is_tensor(frame.peek(1)) || PySlice_Check(frame.peek(0).ptr()))) outside.expose(frame.peek(2), is_tensor(frame.peek(1)) ? Depth::Data : Depth::Top);
+      if (!instruction.deletes && (is_tensor(frame.peek(1)) || PySlice_Check(frame.peek(0).ptr())))
+        outside.expose(frame.peek(2), is_tensor(frame.peek(1)) ? Depth::Data : Depth::Top);
       break;
     case Action::Operate:
       active.on_tensors = top_has_tensor(instruction.count);
@@ -251,7 +350,8 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       break;
     case Action::Compare:
       active.on_tensors = top_has_tensor(2);
-      for (int i = 0; i < 2; ++i) outside.expose(frame.peek(i), active.on_tensors ? Depth::Top : Depth::All);
+      for (int i = 0; i < 2; ++i)
+        outside.expose(frame.peek(i), active.on_tensors ? Depth::Top : Depth::All);
       break;
     case Action::Identity: compare_identity(frame); break;
     case Action::Contains: test_membership(frame.peek(1), frame.peek(0)); break;
@@ -259,7 +359,8 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       active.on_tensors = top_has_tensor(1);
       if (is_container(categorize(frame.peek(0)))) {
         outside.guard_length(frame.peek(0), true);
-      } else if (lookup(type_of(frame.peek(0)), "__bool__") || lookup(type_of(frame.peek(0)), "__len__")) {
+      } else if (lookup(type_of(frame.peek(0)), "__bool__") ||
+                 lookup(type_of(frame.peek(0)), "__len__")) {
         outside.expose(frame.peek(0), Depth::Top);
       }
       break;
@@ -269,13 +370,15 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       outside.expose(active.advancing, Depth::Top);
       break;
     case Action::Inspect:
-      for (int i = 0; i < instruction.count; ++i) outside.expose(frame.peek(instruction.first + i * instruction.stride), Depth::All);
+      for (int i = 0; i < instruction.count; ++i)
+        outside.expose(frame.peek(instruction.first + i * instruction.stride), Depth::All);
       break;
     case Action::CallUnpacking:
       for (int i = 0; i < instruction.count; ++i) outside.expose(frame.peek(i), Depth::Top);
       [[fallthrough]];
     case Action::Call:
-      if (!PyFunction_Check(frame.peek(instruction.count).ptr())) frame.replace(instruction.count, intercept(frame.peek(instruction.count), false));
+      if (!PyFunction_Check(frame.peek(instruction.count).ptr()))
+        frame.replace(instruction.count, intercept(frame.peek(instruction.count), false));
       break;
   }
 }

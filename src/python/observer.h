@@ -6,6 +6,12 @@
 
 namespace pliant::python {
 
+/// Something must be set up for real, and the capture is in no state for that. Once this call has
+/// run eagerly, the next one can be captured.
+struct WarmUp : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 class Observer final : public capture::Host {
  public:
   Observer() = default;
@@ -16,7 +22,8 @@ class Observer final : public capture::Host {
   static Observer* current();
 
   /// Runs the function under observation. Returns null, with no Python error set, if that failed.
-  object run(capture::Recorder& recorder, Outside& outside, handle function, const py::tuple& arguments, const py::dict& keywords);
+  object run(capture::Recorder& recorder, Outside& outside, handle function,
+             const py::tuple& arguments, const py::dict& keywords);
 
   /// Calls anything, following what it does. In calls.cpp.
   object call(handle callee, const py::tuple& arguments, const py::dict& keywords);
@@ -25,6 +32,13 @@ class Observer final : public capture::Host {
 
   Outside& outside() { return *outside_; }
   capture::Recorder& recorder() { return *recorder_; }
+
+  /// While this is set, a call of that function is a miss in a cache, and runs for real.
+  handle cached_function;
+  /// Whether the innermost frame is in one of torch's files.
+  [[nodiscard]] bool is_inside_torch() const {
+    return !stack_.empty() && stack_.back().code->is_torch;
+  }
 
   /// Why the run was given up, if it was, and where.
   std::exception_ptr failure;
@@ -54,13 +68,14 @@ class Observer final : public capture::Host {
     Frame frame;
     const Code* code;
     Instruction::Action last = Instruction::Action::Harmless;
-    Swap swap;             // for the result of the last instruction
-    handle advancing;      // the iterator of the last instruction
+    Swap swap;                // for the result of the last instruction
+    handle advancing;         // the iterator of the last instruction
     bool on_tensors = false;  // the last instruction may have run a tensor op
   };
 
   static int trace(PyObject* unused, PyFrameObject* frame, int event, PyObject* argument);
   void on_call(Frame frame);
+  void run_for_real(Frame frame);
   void on_return(handle value);
   void on_exception(handle error);
   void on_instruction();
@@ -68,6 +83,7 @@ class Observer final : public capture::Host {
   void begin_instruction(Activation& active, const Instruction& instruction);
   Swap load_global(Frame frame, handle name);
   void compare_identity(Frame frame);
+  void keep_index_symbolic(Frame frame);
   void test_membership(handle item, handle container);
   void give_up(std::exception_ptr reason);
   void close_generators();
@@ -81,6 +97,7 @@ class Observer final : public capture::Host {
   std::vector<object> generators_;  // weak references
   int ignored_frames_ = 0;
   std::optional<capture::Recorder::Pause> pause_;  // while those frames run
+  bool is_suspended_ = false;                      // likewise, if they may change things
 };
 
 /// Defined in compiled.cpp: the function that a compiled one wraps, or null for anything else.

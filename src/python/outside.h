@@ -33,12 +33,19 @@ class Outside {
     handle read_marks;
     History& history;
   };
-  Outside(capture::Recorder& recorder, Settings settings) : recorder_(recorder), settings_(settings) {}
+  Outside(capture::Recorder& recorder, Settings settings)
+      : recorder_(recorder), settings_(settings) {}
   Outside(const Outside&) = delete;
   Outside& operator=(const Outside&) = delete;
 
   /// Puts back everything that was written, and every real tensor that was swapped out.
   void restore();
+
+  /// For code that must run for real in the middle of a capture: whether that can be, since the
+  /// capture has written nothing yet. If so, the real tensors are back until `resume`.
+  [[nodiscard]] bool suspend();
+  /// Returns false if that code changed a container that the capture has read.
+  [[nodiscard]] bool resume();
 
   /// Guards a value. Returns what the program should see in its place: a traced tensor, a symbolic
   /// number, a tuple of such, or the value itself.
@@ -59,7 +66,8 @@ class Outside {
   object context_value(handle variable, bool has_default);
   object query(handle function, const py::tuple& arguments, handle subject = {});
 
-  /// Guards all of a container, and swaps stand-ins into it. From then on anything may be done to it.
+  /// Guards all of a container, and swaps stand-ins into it. From then on anything may be done to
+  /// it.
   void open(handle container);
   /// Opens containers to this depth. Refuses an object whose state cannot be guarded.
   void expose(handle value, Depth depth);
@@ -68,6 +76,10 @@ class Outside {
   void guard_entries(handle owner, Py_ssize_t offset);
   /// Guards that an object is this very one, and not only one like it.
   void identify(handle value);
+  /// The source behind a symbolic number or a tuple that stands in for another object, or -1.
+  [[nodiscard]] int source_behind(handle stand_in) const;
+  /// Whether the objects behind two values are one, under a guard.
+  bool guard_is(handle a, handle b);
   /// Guards that no other source leads to the same object.
   void guard_distinct(handle value);
   /// Guards whether an input is a Tensor or a Parameter.
@@ -112,7 +124,7 @@ class Outside {
 
   struct Known {
     int source;
-    py::dict items;  // the source of each key or class attribute that was read
+    py::dict items;                       // the source of each key or class attribute that was read
     std::map<Py_ssize_t, int> positions;  // likewise for elements and fields
     int attributes = -1;
     bool entered = false;
@@ -129,7 +141,8 @@ class Outside {
 
   Known* find(handle value);
   [[nodiscard]] const std::string& name_of(int source) const { return guards.label(source).name; }
-  int record(Source source, Expectation expectation, handle value, std::string name, std::string expected);
+  int record(Source source, Expectation expectation, handle value, std::string name,
+             std::string expected);
   void expect_more(int source, Expectation expectation, std::string expected);
   [[nodiscard]] Place place_of(const Source& source, handle value) const;
   int follow(Source source, handle value, std::string name);
@@ -139,8 +152,10 @@ class Outside {
   void follow_tuple(int source);
   void follow_method(int source);
   void open_keys(Known& known, handle container);
-  object read_key(Known& known, Source::Route route, handle key, handle value, const std::string& name);
-  object read_position(Known& known, Source::Route route, Py_ssize_t index, handle value, const std::string& name);
+  object read_key(Known& known, Source::Route route, handle key, handle value,
+                  const std::string& name);
+  object read_position(Known& known, Source::Route route, Py_ssize_t index, handle value,
+                       const std::string& name);
   [[nodiscard]] std::string item_name(int parent, handle key) const;
 
   capture::Recorder& recorder_;
@@ -148,7 +163,9 @@ class Outside {
   std::vector<Place> places_;  // by source
   std::unordered_map<PyObject*, Known> known_;
   std::unordered_map<PyObject*, int> traced_sources_;
-  std::vector<PyObject*> changed_;  // written or opened, in order
+  std::unordered_map<PyObject*, int> stand_in_sources_;  // of numbers and tuples
+  std::vector<PyObject*> changed_;                       // written or opened, in order
+  py::dict queries_;  // from a function and its arguments to a source
   std::set<int> distinct_;
   int nesting_ = 0;
 };

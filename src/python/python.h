@@ -36,7 +36,9 @@ inline void check(int status) {
 inline PyTypeObject* type_of(handle value) { return Py_TYPE(value.ptr()); }
 inline PyTypeObject* as_type(handle value) { return reinterpret_cast<PyTypeObject*>(value.ptr()); }
 inline handle as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }
-inline bool is_a(handle value, PyTypeObject* type) { return PyType_IsSubtype(type_of(value), type) != 0; }
+inline bool is_a(handle value, PyTypeObject* type) {
+  return PyType_IsSubtype(type_of(value), type) != 0;
+}
 
 /// The object in a field of another, which may be null.
 inline PyObject*& field_at(handle owner, Py_ssize_t offset) {
@@ -44,6 +46,8 @@ inline PyObject*& field_at(handle owner, Py_ssize_t offset) {
 }
 
 /// Looks up `module.attribute`, and keeps it for good.
-inline handle import_name(const char* module, const char* attribute) { return object(py::module_::import(module).attr(attribute)).release(); }
+inline handle import_name(const char* module, const char* attribute) {
+  return object(py::module_::import(module).attr(attribute)).release();
+}
 
 }  // namespace pliant::python

@@ -14,7 +14,8 @@ class Recipe::Writer {
 
   int write(handle value) {
     if (const auto it = written_.find(value.ptr()); it != written_.end()) return it->second.first;
-    if (++depth_ > kMaxDepth) throw Refusal("a result is nested more than " + std::to_string(kMaxDepth) + " deep");
+    if (++depth_ > kMaxDepth)
+      throw Refusal("a result is nested more than " + std::to_string(kMaxDepth) + " deep");
     const int step = write_new(value);
     --depth_;
     return step;
@@ -38,27 +39,42 @@ class Recipe::Writer {
 
   int add(handle value, Step step) {
     recipe_.steps_.push_back(std::move(step));
-    return written_.try_emplace(value.ptr(), recipe_.steps_.size() - 1, borrow(value)).first->second.first;
+    return written_.try_emplace(value.ptr(), recipe_.steps_.size() - 1, borrow(value))
+        .first->second.first;
   }
 
   int write_new(handle value) {
     PyObject* const raw = value.ptr();
     const Category category = categorize(value);
     const object type = borrow(as_object(type_of(value)));
-    if (category == Category::Constant || category == Category::Class) return add(value, {Kind::Constant, 0, borrow(value)});
+    if (category == Category::Constant || category == Category::Class)
+      return add(value, {Kind::Constant, 0, borrow(value)});
     if (category == Category::Tensor) return write_tensor(value);
-    if (outside_.knows(value)) return add(value, {Kind::Source, recipe_.sources_.emplace_back(outside_.source_of(value))});
+    if (const int source =
+            outside_.knows(value) ? outside_.source_of(value) : outside_.source_behind(value);
+        source >= 0) {
+      return add(value, {Kind::Source, recipe_.sources_.emplace_back(source)});
+    }
     if (category == Category::Number) {
-      recipe_.number_types_.push_back(recipe_.numbers_.emplace_back(expression_of(value).value_or(0)).type());
+      recipe_.number_types_.push_back(
+          recipe_.numbers_.emplace_back(expression_of(value).value_or(0)).type());
       return add(value, {Kind::Number, std::ssize(recipe_.numbers_) - 1});
     }
-    if (category == Category::Tuple) return with_state(value, add(value, {Kind::Tuple, 0, type, write_all(keys_of(value))}));
-    if (PyFrozenSet_CheckExact(raw)) return add(value, {Kind::FrozenSet, 0, {}, write_all(keys_of(value))});
-    if (PyMethod_Check(raw)) return add(value, {Kind::Method, 0, {}, {write(PyMethod_GET_FUNCTION(raw)), write(PyMethod_GET_SELF(raw))}});
+    if (category == Category::Tuple)
+      return with_state(value, add(value, {Kind::Tuple, 0, type, write_all(keys_of(value))}));
+    if (PyFrozenSet_CheckExact(raw))
+      return add(value, {Kind::FrozenSet, 0, {}, write_all(keys_of(value))});
+    if (PyMethod_Check(raw))
+      return add(value, {Kind::Method,
+                         0,
+                         {},
+                         {write(PyMethod_GET_FUNCTION(raw)), write(PyMethod_GET_SELF(raw))}});
     static const handle name_space = import_name("types", "SimpleNamespace");
     PyTypeObject* base = native_base(type_of(value));
-    if ((!is_container(category) || PyFrozenSet_Check(raw)) && base != &PyBaseObject_Type && base != as_type(name_space)) {
-      throw Refusal("it makes " + describe(value) + " that outlives the call, and cannot be rebuilt");
+    if ((!is_container(category) || PyFrozenSet_Check(raw)) && base != &PyBaseObject_Type &&
+        base != as_type(name_space)) {
+      throw Refusal("it makes " + describe(value) +
+                    " that outlives the call, and cannot be rebuilt");
     }
     // Made empty and filled afterwards, so that it may contain itself.
     const int step = add(value, {Kind::Blank, 0, type});
@@ -68,26 +84,32 @@ class Recipe::Writer {
 
   int write_tensor(handle value) {
     const capture::Traced* traced = capture::Traced::of(THPVariable_Unpack(value.ptr()));
-    if (traced == nullptr || traced->recorder() == nullptr) throw Refusal("it keeps a tensor that came by a route that cannot be followed");
+    if (traced == nullptr || traced->recorder() == nullptr)
+      throw Refusal("it keeps a tensor that came by a route that cannot be followed");
     recipe_.tensors_.push_back(THPVariable_Unpack(value.ptr()));
     const int step = add(value, {Kind::Tensor, std::ssize(recipe_.tensors_) - 1});
-    return outside_.real_tensor(value) ? step : with_attributes(value, step, existing_dict(value.ptr()));
+    return outside_.real_tensor(value) ? step
+                                       : with_attributes(value, step, existing_dict(value.ptr()));
   }
 
   int with_attributes(handle value, int step, handle dict) {
     if (!dict || (PyDict_GET_SIZE(dict.ptr()) == 0 && is_tensor(value))) return step;
     recipe_.steps_.push_back({Kind::Attributes, 0, {}, {step}});
     const int attributes = static_cast<int>(recipe_.steps_.size() - 1);
-    if (!written_.try_emplace(dict.ptr(), attributes, borrow(dict)).second) throw Refusal("it keeps the __dict__ of " + describe(value) + " apart from it");
+    if (!written_.try_emplace(dict.ptr(), attributes, borrow(dict)).second)
+      throw Refusal("it keeps the __dict__ of " + describe(value) + " apart from it");
     change(Kind::Extend, attributes, contents_of(dict));
     return step;
   }
 
   int with_state(handle value, int step) {
     for (PyTypeObject* type = type_of(value); type != nullptr; type = type->tp_base) {
-      for (const PyMemberDef* member = type->tp_members; member != nullptr && member->name != nullptr; ++member) {
-        const bool is_state = (member->type == T_OBJECT || member->type == T_OBJECT_EX) && (member->flags & READONLY) == 0;
-        if (is_state && field_at(value, member->offset) != nullptr) change(Kind::SetField, step, {borrow(field_at(value, member->offset))}, member->offset);
+      for (const PyMemberDef* member = type->tp_members;
+           member != nullptr && member->name != nullptr; ++member) {
+        const bool is_state = (member->type == T_OBJECT || member->type == T_OBJECT_EX) &&
+                              (member->flags & READONLY) == 0;
+        if (is_state && field_at(value, member->offset) != nullptr)
+          change(Kind::SetField, step, {borrow(field_at(value, member->offset))}, member->offset);
       }
     }
     return with_attributes(value, step, existing_dict(value.ptr()));
@@ -100,20 +122,25 @@ class Recipe::Writer {
 };
 
 Recipe::Recipe(Outside& outside, handle result, const std::vector<Outside::Effect>& effects) {
-  static constexpr std::array kSteps = {Step::Kind::Extend, Step::Kind::Replace, Step::Kind::SetField, Step::Kind::SetContext};
+  static constexpr std::array kSteps = {Step::Kind::Extend, Step::Kind::Replace,
+                                        Step::Kind::SetField, Step::Kind::SetContext};
   Writer writer(*this, outside);
   result_ = writer.write(result);
   for (const Outside::Effect& effect : effects) {
-    writer.change(kSteps[static_cast<size_t>(effect.kind)], writer.write(effect.target), effect.contents, effect.offset);
+    writer.change(kSteps[static_cast<size_t>(effect.kind)], writer.write(effect.target),
+                  effect.contents, effect.offset);
   }
 }
 
-void Recipe::locate_tensors(const std::vector<size_t>& positions, const std::vector<runtime::Handout>& handouts, const std::vector<int>& tensor_sources) {
+void Recipe::locate_tensors(const std::vector<size_t>& positions,
+                            const std::vector<runtime::Handout>& handouts,
+                            const std::vector<int>& tensor_sources) {
   for (Step& step : steps_) {
     if (step.kind != Step::Kind::Tensor) continue;
     step.index = static_cast<Py_ssize_t>(positions[step.index]);
     const runtime::Handout& handout = handouts[step.index];
-    if (handout.kind == runtime::Handout::Kind::Input) step = {Step::Kind::Source, tensor_sources[handout.index]};
+    if (handout.kind == runtime::Handout::Kind::Input)
+      step = {Step::Kind::Source, tensor_sources[handout.index]};
   }
 }
 
@@ -129,20 +156,25 @@ object Recipe::cook(const Values& values, runtime::Results& results) const {
     switch (step.kind) {
       case Kind::Constant: out = step.constant; break;
       case Kind::Source: out = borrow(values[step.index]); break;
-      case Kind::Tensor: out = steal(THPVariable_Wrap(std::move(results.tensors[step.index]))); break;
-      case Kind::Number: out = plain_number(number_types_[step.index], results.numbers[step.index]); break;
+      case Kind::Tensor:
+        out = steal(THPVariable_Wrap(std::move(results.tensors[step.index])));
+        break;
+      case Kind::Number:
+        out = plain_number(number_types_[step.index], results.numbers[step.index]);
+        break;
       case Kind::Tuple: out = tuple_of(as_type(step.constant), in); break;
       case Kind::FrozenSet: out = steal(PyFrozenSet_New(tuple_of(&PyTuple_Type, in).ptr())); break;
       case Kind::Method: out = steal(PyMethod_New(in[0].ptr(), in[1].ptr())); break;
-      case Kind::Blank: out = steal(native_base(as_type(step.constant))->tp_new(as_type(step.constant), py::tuple().ptr(), nullptr)); break;
+      case Kind::Blank:
+        out = steal(native_base(as_type(step.constant))
+                        ->tp_new(as_type(step.constant), py::tuple().ptr(), nullptr));
+        break;
       case Kind::Attributes: out = steal(PyObject_GenericGetDict(in[0].ptr(), nullptr)); break;
-      case Kind::Replace:
-        std::ranges::move(contents_of(in[0]), std::back_inserter(displaced));
-        clear(in[0]);
-        [[fallthrough]];
+      case Kind::Replace: overwrite(in[0], std::span<const object>(in).subspan(1)); break;
       case Kind::Extend: extend(in[0], std::span<const object>(in).subspan(1)); break;
       case Kind::SetField:
-        displaced.push_back(py::reinterpret_steal<object>(std::exchange(field_at(in[0], step.index), in.size() > 1 ? in[1].inc_ref().ptr() : nullptr)));
+        displaced.push_back(py::reinterpret_steal<object>(std::exchange(
+            field_at(in[0], step.index), in.size() > 1 ? in[1].inc_ref().ptr() : nullptr)));
         break;
       case Kind::SetContext: out = steal(PyContextVar_Set(in[0].ptr(), in[1].ptr())); break;
     }

@@ -15,7 +15,9 @@ class Recipe {
   runtime::Tensors take_tensors() { return std::move(tensors_); }
   std::vector<capture::Expr> take_numbers() { return std::move(numbers_); }
   /// Says where each of those tensors will be: among the plan's results, or at a source.
-  void locate_tensors(const std::vector<size_t>& positions, const std::vector<runtime::Handout>& handouts, const std::vector<int>& tensor_sources);
+  void locate_tensors(const std::vector<size_t>& positions,
+                      const std::vector<runtime::Handout>& handouts,
+                      const std::vector<int>& tensor_sources);
 
   /// The sources that `cook` reads, which the caller must keep alive while the plan runs.
   [[nodiscard]] const std::vector<int>& sources() const { return sources_; }

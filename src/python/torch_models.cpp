@@ -14,7 +14,8 @@ object run_op(NativeCall& call) {
   try {
     return call.run();
   } catch (py::error_already_set& error) {
-    if (error.matches(PyExc_RuntimeError) || error.matches(PyExc_IndexError)) throw std::runtime_error(py::str(error.value()).cast<std::string>());
+    if (error.matches(PyExc_RuntimeError) || error.matches(PyExc_IndexError))
+      throw std::runtime_error(py::str(error.value()).cast<std::string>());
     throw;
   }
 }
@@ -25,7 +26,8 @@ object run_operator(NativeCall& call) {
 }
 
 const Traced& traced_receiver(NativeCall& call) {
-  const Traced* traced = is_tensor(call[0]) ? Traced::of(THPVariable_Unpack(call[0].ptr())) : nullptr;
+  const Traced* traced =
+      is_tensor(call[0]) ? Traced::of(THPVariable_Unpack(call[0].ptr())) : nullptr;
   if (traced == nullptr) refuse(call);
   return *traced;
 }
@@ -36,28 +38,67 @@ object read_layout(NativeCall& call) {
   Recorder& recorder = call.observer.recorder();
   recorder.settle(*traced.window().memory);
   // Symbolic strides are right only where there are elements.
-  if (call.name != "stride" || !recorder.facts().guard(eq(product(traced.window().sizes), 0))) return run_op(call);
+  if (call.name != "stride" || !recorder.facts().guard(eq(product(traced.window().sizes), 0)))
+    return run_op(call);
   for (const Expr size : traced.window().sizes) recorder.facts().specialize(size);
-  return steal(THPVariable_Wrap(traced.example())).attr("stride")(*call.operands[py::slice(1, std::ssize(call), 1)], **call.keywords);
+  return steal(THPVariable_Wrap(traced.example()))
+      .attr("stride")(*call.operands[py::slice(1, std::ssize(call), 1)], **call.keywords);
 }
 
 object to_list(Observer& observer, handle tensor) {
-  if (THPVariable_Unpack(tensor.ptr()).dim() == 0) return observer.call(tensor.attr("item"), py::tuple(), py::dict());
+  if (THPVariable_Unpack(tensor.ptr()).dim() == 0)
+    return observer.call(tensor.attr("item"), py::tuple(), py::dict());
   py::list items;
-  for (const handle row : observer.call(tensor.attr("unbind"), py::tuple(), py::dict())) items.append(to_list(observer, row));
+  for (const handle row : observer.call(tensor.attr("unbind"), py::tuple(), py::dict()))
+    items.append(to_list(observer, row));
   return std::move(items);
 }
 
 object tolist(NativeCall& call) {
   constexpr int64_t kMostNumbers = 4096;  // each becomes a symbol
-  if (traced_receiver(call).example().numel() > kMostNumbers) throw capture::Refusal("it calls tolist() on a large tensor");
+  if (traced_receiver(call).example().numel() > kMostNumbers)
+    throw capture::Refusal("it calls tolist() on a large tensor");
   return to_list(call.observer, call[0]);
+}
+
+/// Torch's own conversion of a symbolic number in a list ignores the dtype that is asked for.
+object with_plain_numbers(handle data, int depth = 0) {
+  if ((!PyList_Check(data.ptr()) && !PyTuple_Check(data.ptr())) ||
+      depth > static_cast<int>(ir::kMaxRank))
+    return specialize(data);
+  std::vector<object> items = keys_of(data);
+  for (object& item : items) item = with_plain_numbers(item, depth + 1);
+  return tuple_of(&PyTuple_Type, items);
+}
+
+/// `torch.tensor` and `torch.as_tensor`. One number alone stays symbolic.
+object make_tensor(NativeCall& call) {
+  static const handle full = import_name("torch", "full");
+  if (call.size() == 1 && is_symbolic(call[0]))
+    return call.observer.call(full, py::make_tuple(py::tuple(), call[0]), call.keywords);
+  call.expose(Depth::Data);
+  if (call.size() > 0)
+    call.operands = py::make_tuple(with_plain_numbers(call[0])) +
+                    call.operands[py::slice(1, std::ssize(call), 1)];
+  if (call.keywords.contains("data"))
+    call.keywords["data"] = with_plain_numbers(call.keywords["data"]);
+  return run_op(call);
+}
+
+/// This one asks for the tensor's dispatch key, and does not know a traced tensor's.
+object new_tensor(NativeCall& call) {
+  static const handle tensor = import_name("torch", "tensor");
+  py::dict keywords = steal(PyDict_Copy(call.keywords.ptr()));
+  if (!keywords.contains("dtype") || keywords["dtype"].is_none())
+    keywords["dtype"] = call[0].attr("dtype");
+  return call.observer.call(tensor, call.operands[py::slice(1, std::ssize(call), 1)], keywords);
 }
 
 /// A getter of a global setting. The guard calls it again.
 object setting(NativeCall& call) {
   const auto starts = [&](const char* prefix) { return call.name.starts_with(prefix); };
-  const bool is_getter = starts("_get_") || starts("get_") || starts("_is_") || starts("is_") || starts("_has_") || starts("_are_");
+  const bool is_getter = starts("_get_") || starts("get_") || starts("_is_") || starts("is_") ||
+                         starts("_has_") || starts("_are_");
   if (!is_getter || !call.keywords.empty() || !is_constant(call.operands)) refuse(call);
   const Recorder::Pause pause;
   if (!is_constant(call.run())) refuse(call);
@@ -67,35 +108,82 @@ object setting(NativeCall& call) {
 }  // namespace
 
 void add_torch_models(Models& models) {
-  const auto add = [&](const std::string& owner, std::initializer_list<const char*> names, const Model& model) {
+  const auto add = [&](const std::string& owner, std::initializer_list<const char*> names,
+                       const Model& model) {
     for (const char* name : names) models[owner + "." + name] = model;
   };
   const Model refused = [](NativeCall& call) -> object { refuse(call); };
 
-  add("torch._C._VariableFunctionsClass", {"from_numpy", "frombuffer", "_from_blob", "asarray"}, refused);
-  for (const char* owner : {"torch._C._VariableFunctionsClass", "torch._C.TensorBase", "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}) {
+  add("torch._C._VariableFunctionsClass", {"from_numpy", "frombuffer", "_from_blob", "asarray"},
+      refused);
+  for (const char* owner :
+       {"torch._C._VariableFunctionsClass", "torch._C.TensorBase", "torch._C._nn",
+        "torch._C._linalg", "torch._C._special", "torch._C._fft"}) {
     models[std::string(owner) + ".*"] = run_op;
   }
   models["torch.ops.call"] = run_operator;
   // These see or change more of a tensor than its values and sizes.
   add("torch._C.TensorBase",
-      {"__new__", "_dtensor__new__", "_make_subclass", "_make_wrapper_subclass", "as_subclass", "new", "apply_", "map_", "map2_", "data_ptr",
-       "const_data_ptr", "numpy", "untyped_storage", "storage_offset", "set_", "is_set_to", "_is_view", "_use_count", "_fix_weakref",
-       "_view_func", "_view_func_unsafe", "_rev_view_func_unsafe", "retain_grad", "record_stream", "is_pinned", "pin_memory"},
+      {"__new__",
+       "_dtensor__new__",
+       "_make_subclass",
+       "_make_wrapper_subclass",
+       "as_subclass",
+       "new",
+       "apply_",
+       "map_",
+       "map2_",
+       "data_ptr",
+       "const_data_ptr",
+       "numpy",
+       "untyped_storage",
+       "storage_offset",
+       "set_",
+       "is_set_to",
+       "_is_view",
+       "_use_count",
+       "_fix_weakref",
+       "_view_func",
+       "_view_func_unsafe",
+       "_rev_view_func_unsafe",
+       "retain_grad",
+       "record_stream",
+       "is_pinned",
+       "pin_memory"},
       refused);
   add("torch._C.TensorBase", {"stride", "is_contiguous"}, read_layout);
   models["torch._C.TensorBase.tolist"] = tolist;
+  models["torch._C.TensorBase.new_tensor"] = new_tensor;
+  add("torch._C._VariableFunctionsClass", {"tensor", "as_tensor"}, make_tensor);
 
   models["torch._C.*"] = setting;
   // The mode that a call starts in is guarded, and the recorder undoes changes to it.
   add("torch._C",
-      {"is_grad_enabled", "_set_grad_enabled", "is_inference_mode_enabled", "get_default_dtype", "is_autocast_enabled", "set_autocast_enabled",
-       "set_autocast_dtype", "set_autocast_cache_enabled", "autocast_increment_nesting", "autocast_decrement_nesting", "clear_autocast_cache",
-       "_is_any_autocast_enabled", "get_autocast_dtype", "is_autocast_cache_enabled", "_get_tracing_state", "_is_tracing",
-       "_are_functorch_transforms_active", "_is_torch_function_mode_enabled", "_len_torch_function_stack", "_len_torch_dispatch_stack",
+      {"is_grad_enabled",
+       "_set_grad_enabled",
+       "is_inference_mode_enabled",
+       "get_default_dtype",
+       "is_autocast_enabled",
+       "set_autocast_enabled",
+       "set_autocast_dtype",
+       "set_autocast_cache_enabled",
+       "autocast_increment_nesting",
+       "autocast_decrement_nesting",
+       "clear_autocast_cache",
+       "_is_any_autocast_enabled",
+       "get_autocast_dtype",
+       "is_autocast_cache_enabled",
+       "_get_tracing_state",
+       "_is_tracing",
+       "_are_functorch_transforms_active",
+       "_is_torch_function_mode_enabled",
+       "_len_torch_function_stack",
+       "_len_torch_dispatch_stack",
        "_log_api_usage_once"},
       just_run);
-  add("torch._C", {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"}, exposing(Depth::Top));
+  add("torch._C",
+      {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"},
+      exposing(Depth::Top));
   add("torch._C", {"_infer_size"}, exposing(Depth::Data));
   add("class", {"torch.device", "torch.finfo", "torch.iinfo"}, exposing(Depth::Data));
 }

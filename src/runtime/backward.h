@@ -7,13 +7,15 @@
 
 namespace pliant::runtime {
 
-/// The backward of a trace. It has a plan for each pattern of present tangents and wanted gradients.
+/// The backward of a trace. It has a plan for each pattern of present tangents and wanted
+/// gradients.
 class Backward {
  public:
   Backward(passes::Partition parts, std::vector<ir::Expr> forward_symbols, CompileOptions options);
 
   /// A gradient that is not wanted, or that no tangent reaches, is undefined.
-  [[nodiscard]] Tensors run(Tensors tangents, const Tensors& saved, at::IntArrayRef symbols, const std::vector<bool>& wanted) const;
+  [[nodiscard]] Tensors run(Tensors tangents, const Tensors& saved, at::IntArrayRef symbols,
+                            const std::vector<bool>& wanted) const;
   /// The plan for all tangents and all gradients.
   [[nodiscard]] const Plan& whole() const { return whole_->plan; }
 
@@ -28,12 +30,13 @@ class Backward {
   Plan::Interface interface_;
   CompileOptions options_;
   mutable std::mutex mutex_;
-  mutable std::map<std::pair<std::vector<bool>, std::vector<bool>>, std::unique_ptr<Variant>> variants_;
+  mutable std::map<std::pair<std::vector<bool>, std::vector<bool>>, std::unique_ptr<Variant>>
+      variants_;
   const Variant* whole_;
 };
 
 /// Makes `outputs` the results of one autograd node that runs `backward` and leads to `inputs`.
-void attach_backward(std::shared_ptr<const Backward> backward, const Tensors& inputs, const Tensors& outputs,
-                     const Tensors& saved, std::vector<int64_t> symbols);
+void attach_backward(std::shared_ptr<const Backward> backward, const Tensors& inputs,
+                     const Tensors& outputs, const Tensors& saved, std::vector<int64_t> symbols);
 
 }  // namespace pliant::runtime

@@ -17,7 +17,8 @@ class Executable {
   Executable(Trace trace, const CompileOptions& options);
 
   using Inputs = std::span<const at::Tensor* const>;
-  [[nodiscard]] std::optional<Miss> run(Inputs inputs, at::IntArrayRef numbers, Frame& frame, Results& results) const;
+  [[nodiscard]] std::optional<Miss> run(Inputs inputs, at::IntArrayRef numbers, Frame& frame,
+                                        Results& results) const;
 
   [[nodiscard]] const std::vector<Handout>& handouts() const { return trace_.handouts; }
   [[nodiscard]] const Plan& forward() const { return *forward_; }
@@ -43,6 +44,9 @@ class GeneratorRollback {
   GeneratorRollback& operator=(const GeneratorRollback&) = delete;
   ~GeneratorRollback();
   void keep() { state_.reset(); }
+  /// Makes the present state the one to go back to.
+  void mark();
+  [[nodiscard]] bool has_drawn() const;
 
  private:
   at::Tensor state_;

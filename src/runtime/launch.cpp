@@ -20,7 +20,9 @@ Steps expected_steps(const passes::Stage& stage, const StageCode& code) {
     int64_t stride = 1;
     if (!stage.extents.empty()) {
       const ir::Expr e = stage.streams[s].address.strides.back();
-      stride = stage.extents.back().hint() > 1 ? e.hint() : static_cast<int64_t>(std::min(ir::magnitude(e), 2.0));
+      stride = stage.extents.back().hint() > 1
+                   ? e.hint()
+                   : static_cast<int64_t>(std::min(ir::magnitude(e), 2.0));
     }
     steps[s] = stride * code.streams()[s].unit;
   }
@@ -34,12 +36,18 @@ Launch::Launch(const passes::Kernel& kernel, const ir::Graph& graph, shape::Prog
     : shared_(kernel.shared) {
   std::unordered_map<ir::ValueId, std::optional<ir::PointOp>> accumulates;
   for (const passes::Stage& from : kernel.stages) {
-    Stage& stage = stages_.emplace_back(Stage{std::make_unique<StageCode>(from.body, clock), program.add(from.extents),
-                                              program.add(product(from.extents)), {}, program.add(from.scalars)});
+    Stage& stage = stages_.emplace_back(Stage{std::make_unique<StageCode>(from.body, clock),
+                                              program.add(from.extents),
+                                              program.add(product(from.extents)),
+                                              {},
+                                              program.add(from.scalars)});
     for (const auto& [buffer, address] : from.streams) {
-      if (const auto op = stage.code->streams()[stage.streams.size()].accumulates) accumulates[buffer] = op;
-      Stream& stream = stage.streams.emplace_back(Stream{.offset = program.add(address.offset), .strides = program.add(address.strides)});
-      if (const auto it = std::ranges::find(kernel.scratch, buffer, &passes::Scratch::value); it != kernel.scratch.end()) {
+      if (const auto op = stage.code->streams()[stage.streams.size()].accumulates)
+        accumulates[buffer] = op;
+      Stream& stream = stage.streams.emplace_back(
+          Stream{.offset = program.add(address.offset), .strides = program.add(address.strides)});
+      if (const auto it = std::ranges::find(kernel.scratch, buffer, &passes::Scratch::value);
+          it != kernel.scratch.end()) {
         stream.scratch = static_cast<int>(it - kernel.scratch.begin());
       } else if (buffer != ir::kNoValue) {
         stream.slot = slot_of(buffer);
@@ -48,8 +56,11 @@ Launch::Launch(const passes::Kernel& kernel, const ir::Graph& graph, shape::Prog
     std::ignore = stage.code->select(expected_steps(from, *stage.code).data());
   }
   for (const auto& [id, dead] : kernel.results) {
-    results_.push_back({{graph[id].dtype, accumulates[id]}, slot_of(id), dead == ir::kNoValue ? -1 : slot_of(dead),
-                        program.add(graph[id].sizes), graph[id].packing.order});
+    results_.push_back({{graph[id].dtype, accumulates[id]},
+                        slot_of(id),
+                        dead == ir::kNoValue ? -1 : slot_of(dead),
+                        program.add(graph[id].sizes),
+                        graph[id].packing.order});
   }
   for (const auto& [id, row_elements] : kernel.scratch) {
     scratch_.push_back({{graph[id].dtype, accumulates[id]}, program.add(row_elements)});
@@ -63,22 +74,27 @@ void Launch::allocate_results(Frame& frame) const {
       slot = frame.slots[result.takes_over];
       continue;
     }
-    slot.own(allocate(values_of(result.sizes, frame.registers.data()), result.order, to_torch(result.dtype)));
-    if (result.accumulates) kernel::reset(*result.accumulates, result.dtype, slot.data, slot.owned.numel());
+    slot.own(allocate(values_of(result.sizes, frame.registers.data()), result.order,
+                      to_torch(result.dtype)));
+    if (result.accumulates)
+      kernel::reset(*result.accumulates, result.dtype, slot.data, slot.owned.numel());
   }
 }
 
 void Launch::locate(const Stage& stage, const Frame& frame, Pointers& streams) {
   for (size_t s = 0; s < stage.streams.size(); ++s) {
     const Stream& stream = stage.streams[s];
-    const auto base = reinterpret_cast<intptr_t>(stream.slot >= 0 ? frame.slots[stream.slot].data : nullptr);
+    const auto base =
+        reinterpret_cast<intptr_t>(stream.slot >= 0 ? frame.slots[stream.slot].data : nullptr);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): an index stream is a number in a pointer's place
-    streams[s] = reinterpret_cast<char*>(base + frame.registers[stream.offset] * stage.code->streams()[s].unit);
+    streams[s] = reinterpret_cast<char*>(base + frame.registers[stream.offset] *
+                                                    stage.code->streams()[s].unit);
   }
 }
 
 void Launch::fill_steps(const Stage& stage, size_t loop, const int64_t* r, Steps& steps) {
-  for (size_t s = 0; s < stage.streams.size(); ++s) steps[s] = r[stage.streams[s].strides[loop]] * stage.code->streams()[s].unit;
+  for (size_t s = 0; s < stage.streams.size(); ++s)
+    steps[s] = r[stage.streams[s].strides[loop]] * stage.code->streams()[s].unit;
 }
 
 void Launch::push_loops(const Stage& stage, size_t outermost, const int64_t* r, Nest& nest) {
@@ -93,13 +109,19 @@ void Launch::push_loops(const Stage& stage, size_t outermost, const int64_t* r, 
 class Launch::Blocks {
  public:
   Blocks(const Launch& launch, const Frame& frame, int threads)
-      : launch_(launch), r_(frame.registers.data()), extents_(values_of(launch.stages_[0].extents, r_)), outer_(launch.shared_ - 1), row_loop_(outer_), rows_(extents_[outer_]) {
+      : launch_(launch),
+        r_(frame.registers.data()),
+        extents_(values_of(launch.stages_[0].extents, r_)),
+        outer_(launch.shared_ - 1),
+        row_loop_(outer_),
+        rows_(extents_[outer_]) {
     extents_.resize(launch.shared_);
     all_rows_ = c10::multiply_integers(extents_);
     if (all_rows_ == 0) return;
     merge_rows();
     int64_t widest = 1;
-    for (const Stage& stage : launch.stages_) widest = std::max(widest, r_[stage.elements] / all_rows_);
+    for (const Stage& stage : launch.stages_)
+      widest = std::max(widest, r_[stage.elements] / all_rows_);
     block_ = std::clamp<int64_t>(kBlockElements / widest, 1, rows_);
     // With too few rows to share out, the threads share each stage of each row.
     threads_in_stage_ = all_rows_ < 4L * threads ? threads : 1;
@@ -130,7 +152,9 @@ class Launch::Blocks {
  private:
   struct Prepared {
     Prepared(const Stage& stage, const int64_t* r)
-        : stage(stage), scalars(values_of(stage.scalars, r)), nest(*stage.code, scalars.data(), r[stage.elements]) {}
+        : stage(stage),
+          scalars(values_of(stage.scalars, r)),
+          nest(*stage.code, scalars.data(), r[stage.elements]) {}
     const Stage& stage;
     Dims scalars;
     Nest nest;
@@ -141,7 +165,8 @@ class Launch::Blocks {
   void merge_rows() {
     const auto runs_on = [&](const Stage& stage) {
       return std::ranges::all_of(stage.streams, [&](const Stream& stream) {
-        return stream.scratch >= 0 || r_[stream.strides[outer_ - 1]] == r_[stream.strides[row_loop_]] * rows_;
+        return stream.scratch >= 0 ||
+               r_[stream.strides[outer_ - 1]] == r_[stream.strides[row_loop_]] * rows_;
       });
     };
     for (; outer_ > 0; rows_ *= extents_[--outer_]) {
@@ -158,7 +183,9 @@ class Launch::Blocks {
     locate(stage, frame, prepared.start);
     for (size_t s = 0; s < stage.streams.size(); ++s) {
       const Stream& stream = stage.streams[s];
-      prepared.row_steps[s] = r_[stream.strides[stream.scratch >= 0 ? launch_.shared_ - 1 : row_loop_]] * stage.code->streams()[s].unit;
+      prepared.row_steps[s] =
+          r_[stream.strides[stream.scratch >= 0 ? launch_.shared_ - 1 : row_loop_]] *
+          stage.code->streams()[s].unit;
     }
     push_loops(stage, launch_.shared_, r_, prepared.nest);
     prepared.nest.next_steps() = prepared.row_steps;
@@ -169,10 +196,13 @@ class Launch::Blocks {
   void run_block(int64_t outer, int64_t first_row, char* scratch) const {
     const int64_t rows = std::min(block_, rows_ - first_row);
     std::array<int64_t, ir::kMaxRank> index;
-    for (size_t loop = outer_; loop-- > 0; outer /= extents_[loop]) index[loop] = outer % extents_[loop];
+    for (size_t loop = outer_; loop-- > 0; outer /= extents_[loop])
+      index[loop] = outer % extents_[loop];
     for (size_t k = 0; k < launch_.scratch_.size(); ++k) {
       const Scratch& buffer = launch_.scratch_[k];
-      if (buffer.accumulates) kernel::reset(*buffer.accumulates, buffer.dtype, scratch + scratch_at_[k], rows * r_[buffer.row_elements]);
+      if (buffer.accumulates)
+        kernel::reset(*buffer.accumulates, buffer.dtype, scratch + scratch_at_[k],
+                      rows * r_[buffer.row_elements]);
     }
     for (const Prepared& prepared : stages_) {
       const Stage& stage = prepared.stage;
@@ -180,13 +210,16 @@ class Launch::Blocks {
       for (size_t s = 0; s < stage.streams.size(); ++s) {
         const Stream& stream = stage.streams[s];
         if (stream.scratch >= 0) {
-          at[s] = scratch + scratch_at_[stream.scratch] + reinterpret_cast<intptr_t>(prepared.start[s]);
+          at[s] =
+              scratch + scratch_at_[stream.scratch] + reinterpret_cast<intptr_t>(prepared.start[s]);
           continue;
         }
         at[s] = prepared.start[s] + first_row * prepared.row_steps[s];
-        for (size_t loop = 0; loop < outer_; ++loop) at[s] += index[loop] * r_[stream.strides[loop]] * stage.code->streams()[s].unit;
+        for (size_t loop = 0; loop < outer_; ++loop)
+          at[s] += index[loop] * r_[stream.strides[loop]] * stage.code->streams()[s].unit;
       }
-      if (threads_in_stage_ > 1 && rows == block_ && r_[stage.elements] / all_rows_ * stage.code->cost() >= kWorkForThreads) {
+      if (threads_in_stage_ > 1 && rows == block_ &&
+          r_[stage.elements] / all_rows_ * stage.code->cost() >= kWorkForThreads) {
         prepared.nest.run_on_threads(at, threads_in_stage_);
       } else {
         prepared.nest.run(at, rows, block_);
@@ -211,7 +244,8 @@ class Launch::Blocks {
 void Launch::run(Frame& frame) const {
   const int64_t* r = frame.registers.data();
   double work = 0;
-  for (const Stage& stage : stages_) work += static_cast<double>(r[stage.elements]) * stage.code->cost();
+  for (const Stage& stage : stages_)
+    work += static_cast<double>(r[stage.elements]) * stage.code->cost();
   int threads = 1;
   if (work >= kWorkForThreads) {
     frame.starting_long_work();

@@ -20,21 +20,24 @@ StageCode::StageCode(kernel::Body body, CompileClock clock)
   for (const kernel::Instruction& step : body_) {
     if (!step.has_stream()) continue;
     streams_.push_back({step.dtype, step.code == Code::Index ? 1 : bytes(step.dtype),
-                        step.code == Code::Accumulate ? std::optional(step.op) : std::nullopt, step.code == Code::Store});
+                        step.code == Code::Accumulate ? std::optional(step.op) : std::nullopt,
+                        step.code == Code::Store});
   }
 }
 
 kernel::Function StageCode::select(const int64_t* steps) const {
   kernel::Variant variant;
   for (size_t s = 0; s < streams_.size(); ++s) {
-    variant.set(s, steps[s] == streams_[s].unit ? Step::Unit : (steps[s] == 0 ? Step::Still : Step::Strided));
+    variant.set(s, steps[s] == streams_[s].unit ? Step::Unit
+                                                : (steps[s] == 0 ? Step::Still : Step::Strided));
   }
   const kernel::Function function = find(variant);
   return function != nullptr ? function : compile(variant);
 }
 
 kernel::Function StageCode::find(kernel::Variant variant) const {
-  for (const Entry* entry = newest_.load(std::memory_order_acquire); entry != nullptr; entry = entry->older) {
+  for (const Entry* entry = newest_.load(std::memory_order_acquire); entry != nullptr;
+       entry = entry->older) {
     if (entry->variant == variant) return entry->code->function;
   }
   return nullptr;
@@ -49,7 +52,8 @@ kernel::Function StageCode::compile(kernel::Variant variant) const {
   }
   if (const kernel::Function function = find(variant)) return function;
   const auto start = std::chrono::steady_clock::now();
-  const Entry& entry = entries_.emplace_front(Entry{variant, jit::compile(body_, variant), newest_.load()});
+  const Entry& entry =
+      entries_.emplace_front(Entry{variant, jit::compile(body_, variant), newest_.load()});
   newest_.store(&entry, std::memory_order_release);
   *clock_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return entry.code->function;
@@ -58,20 +62,26 @@ kernel::Function StageCode::compile(kernel::Variant variant) const {
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
   // at::parallel_for is a template, and would need this library to be built with torch's OpenMP.
   const auto run = [](int64_t begin, int64_t end, void* context) {
-    for (int64_t i = begin; i < end; ++i) (**static_cast<const std::function<void(int64_t)>**>(context))(i);
+    for (int64_t i = begin; i < end; ++i)
+      (**static_cast<const std::function<void(int64_t)>**>(context))(i);
   };
   const auto* context = &task;
-  TORCH_CHECK(torch_parallel_for(0, count, 1, run, static_cast<void*>(&context)) == 0, "pliant: a kernel failed on a thread");
+  TORCH_CHECK(torch_parallel_for(0, count, 1, run, static_cast<void*>(&context)) == 0,
+              "pliant: a kernel failed on a thread");
 }
 
 // The arrays are large, so they are left as they are until they are used.
 Nest::Nest(const StageCode& code, const int64_t* scalars, int64_t elements)
-    : code_(&code), scalars_(scalars), width_(code.streams().size()), large_(elements >= kLargeNest) {}
+    : code_(&code),
+      scalars_(scalars),
+      width_(code.streams().size()),
+      large_(elements >= kLargeNest) {}
 
 void Nest::push(int64_t extent) {
   if (extent == 1 && (rank_ > 0 || large_)) return;
   bool merges = rank_ > 0 && extents_[rank_ - 1] > 1;
-  for (size_t s = 0; merges && s < width_; ++s) merges = steps_[rank_][s] == steps_[rank_ - 1][s] * extents_[rank_ - 1];
+  for (size_t s = 0; merges && s < width_; ++s)
+    merges = steps_[rank_][s] == steps_[rank_ - 1][s] * extents_[rank_ - 1];
   if (merges) {
     extents_[rank_ - 1] *= extent;
   } else {
@@ -135,8 +145,12 @@ void Nest::run_on_threads(const Pointers& streams, int threads) const {
   // Split the loop that divides most evenly, and the outermost of those. Splitting a reduced loop
   // costs each thread accumulators of its own, and splitting columns shortens the vector loop.
   constexpr int64_t kColumnsPerPiece = 64;
-  const auto pieces = [&](size_t loop) { return loop == 0 ? extents_[0] / kColumnsPerPiece : extents_[loop]; };
-  const auto merit = [&](size_t loop) { return std::pair(std::min<int64_t>(pieces(loop), 8L * threads), !reduces(loop)); };
+  const auto pieces = [&](size_t loop) {
+    return loop == 0 ? extents_[0] / kColumnsPerPiece : extents_[loop];
+  };
+  const auto merit = [&](size_t loop) {
+    return std::pair(std::min<int64_t>(pieces(loop), 8L * threads), !reduces(loop));
+  };
   size_t split = rank_ - 1;
   for (size_t loop = split; loop-- > 0;) {
     if (merit(loop) > merit(split)) split = loop;
@@ -158,7 +172,9 @@ void Nest::run_on_threads(const Pointers& streams, int threads) const {
     }
   }
   parallel_for(count, [&](int64_t task) {
-    const auto start = [&](int64_t k) { return k == count ? extents_[split] : pieces(split) * k / count * grain; };
+    const auto start = [&](int64_t k) {
+      return k == count ? extents_[split] : pieces(split) * k / count * grain;
+    };
     Extents extents = extents_;
     extents[split] = start(task + 1) - start(task);
     Pointers at = streams;
@@ -171,7 +187,8 @@ void Nest::run_on_threads(const Pointers& streams, int threads) const {
   for (const Partial& partial : partials) {
     const StageCode::Stream& stream = code_->streams()[partial.stream];
     if (stream.accumulates) {
-      kernel::combine(*stream.accumulates, stream.dtype, streams[partial.stream], partial.memory.get(), span(partial.stream));
+      kernel::combine(*stream.accumulates, stream.dtype, streams[partial.stream],
+                      partial.memory.get(), span(partial.stream));
     }
   }
 }

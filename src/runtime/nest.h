@@ -32,7 +32,9 @@ class StageCode {
   /// The code for these steps along the innermost loop, compiled now if it is new.
   [[nodiscard]] kernel::Function select(const int64_t* steps) const;
   /// For a single column, where the steps do not matter.
-  [[nodiscard]] kernel::Function any() const { return newest_.load(std::memory_order_acquire)->code->function; }
+  [[nodiscard]] kernel::Function any() const {
+    return newest_.load(std::memory_order_acquire)->code->function;
+  }
 
  private:
   struct Entry {

@@ -13,8 +13,9 @@ int64_t read_number(const at::Tensor& tensor) {
 at::Tensor Plan::materialize(const Operand& operand, const Frame& frame) const {
   const at::Tensor& base = frame.slots[operand.slot].tensor();
   if (!operand.is_view) return base;
-  return alias_of(base, values_of(operand.sizes, frame.registers.data()), values_of(operand.strides, frame.registers.data()),
-               base.storage_offset() + frame.registers[operand.offset]);
+  return alias_of(base, values_of(operand.sizes, frame.registers.data()),
+                  values_of(operand.strides, frame.registers.data()),
+                  base.storage_offset() + frame.registers[operand.offset]);
 }
 
 Arrival::Fit Plan::receive(const Received& into, const at::Tensor& tensor, Frame& frame) const {
@@ -28,11 +29,13 @@ Arrival::Fit Plan::receive(const Received& into, const at::Tensor& tensor, Frame
   return fit;
 }
 
-std::optional<Miss> Plan::enter(Frame& frame, std::span<const at::Tensor* const> inputs, at::IntArrayRef given) const {
+std::optional<Miss> Plan::enter(Frame& frame, std::span<const at::Tensor* const> inputs,
+                                at::IntArrayRef given) const {
   frame.registers.assign(sizes_.initial().begin(), sizes_.initial().end());
   frame.slots.resize(slots_);
   for (size_t i = 0; i < given_.size(); ++i) frame.registers[given_[i]] = given[i];
-  if (!sizes_.run(frame.registers.data(), 0, evaluated_before_inputs_)) return Miss{Miss::Cause::Overflow};
+  if (!sizes_.run(frame.registers.data(), 0, evaluated_before_inputs_))
+    return Miss{Miss::Cause::Overflow};
   for (const Received& input : inputs_) {
     const Arrival::Fit fit = receive(input, *inputs[input.input], frame);
     if (fit != Arrival::Fit::Yes) return Miss{Miss::Cause::Input, input.input, fit};
@@ -41,16 +44,23 @@ std::optional<Miss> Plan::enter(Frame& frame, std::span<const at::Tensor* const>
 }
 
 std::optional<Miss> Plan::run(Frame& frame) const {
-  const auto evaluated_by = [&](size_t steps) { return steps == 0 ? evaluated_before_inputs_ : steps_[steps - 1].evaluated; };
-  if (auto miss = run_steps(frame, std::span(steps_).subspan(entry_steps_), evaluated_by(entry_steps_))) return miss;
-  if (!sizes_.run(frame.registers.data(), evaluated_by(steps_.size()), sizes_.size())) return Miss{Miss::Cause::Overflow};
+  const auto evaluated_by = [&](size_t steps) {
+    return steps == 0 ? evaluated_before_inputs_ : steps_[steps - 1].evaluated;
+  };
+  if (auto miss =
+          run_steps(frame, std::span(steps_).subspan(entry_steps_), evaluated_by(entry_steps_)))
+    return miss;
+  if (!sizes_.run(frame.registers.data(), evaluated_by(steps_.size()), sizes_.size()))
+    return Miss{Miss::Cause::Overflow};
   return std::nullopt;
 }
 
-std::optional<Miss> Plan::run_steps(Frame& frame, std::span<const Step> steps, size_t evaluated) const {
+std::optional<Miss> Plan::run_steps(Frame& frame, std::span<const Step> steps,
+                                    size_t evaluated) const {
   int64_t* const r = frame.registers.data();
   for (const Step& step : steps) {
-    if (!sizes_.run(r, std::exchange(evaluated, step.evaluated), step.evaluated)) return Miss{Miss::Cause::Overflow};
+    if (!sizes_.run(r, std::exchange(evaluated, step.evaluated), step.evaluated))
+      return Miss{Miss::Cause::Overflow};
     if (const auto* test = std::get_if<Test>(&step.work)) {
       if (r[test->condition] == 0) return Miss{.cause = Miss::Cause::Check, .check = test->check};
     } else if (const auto* launch = std::get_if<Launch>(&step.work)) {
@@ -76,13 +86,15 @@ std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
   Tensors results;
   try {
     const BelowAutograd below;
-    results = call.routine->run(std::move(operands), values_of(call.numbers, frame.registers.data()));
+    results =
+        call.routine->run(std::move(operands), values_of(call.numbers, frame.registers.data()));
   } catch (const std::exception&) {
     return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception()};
   }
   if (results.size() != call.results.size()) return Miss{Miss::Cause::Result};
   for (size_t i = 0; i < results.size(); ++i) {
-    if (receive(call.results[i], results[i], frame) != Arrival::Fit::Yes) return Miss{Miss::Cause::Result};
+    if (receive(call.results[i], results[i], frame) != Arrival::Fit::Yes)
+      return Miss{Miss::Cause::Result};
   }
   return std::nullopt;
 }

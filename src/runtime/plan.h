@@ -30,7 +30,8 @@ struct Miss {
 
   /// Whether eager is expected to raise, so that capturing again would be of no use.
   [[nodiscard]] bool is_error() const {
-    return cause == Cause::Raised || cause == Cause::Overflow || (check != nullptr && check->kind == ir::Check::Kind::Error);
+    return cause == Cause::Raised || cause == Cause::Overflow ||
+           (check != nullptr && check->kind == ir::Check::Kind::Error);
   }
 };
 
@@ -46,12 +47,17 @@ class Plan {
   Plan(ir::Graph graph, const Interface& interface, const CompileOptions& options);
 
   /// Receives the inputs, which must outlive the frame, and tests the checks on their sizes.
-  [[nodiscard]] std::optional<Miss> enter(Frame& frame, std::span<const at::Tensor* const> inputs, at::IntArrayRef given) const;
+  [[nodiscard]] std::optional<Miss> enter(Frame& frame, std::span<const at::Tensor* const> inputs,
+                                          at::IntArrayRef given) const;
   [[nodiscard]] std::optional<Miss> run(Frame& frame) const;
 
   /// The graph's outputs and then its saved values.
-  [[nodiscard]] at::Tensor output(const Frame& frame, size_t index) const { return materialize(outputs_[index], frame); }
-  [[nodiscard]] int64_t report(const Frame& frame, size_t index) const { return frame.registers[reports_[index]]; }
+  [[nodiscard]] at::Tensor output(const Frame& frame, size_t index) const {
+    return materialize(outputs_[index], frame);
+  }
+  [[nodiscard]] int64_t report(const Frame& frame, size_t index) const {
+    return frame.registers[reports_[index]];
+  }
 
   [[nodiscard]] const ir::Graph& graph() const { return graph_; }
   [[nodiscard]] const std::string& listing() const { return listing_; }
@@ -96,9 +102,11 @@ class Plan {
   };
 
   [[nodiscard]] at::Tensor materialize(const Operand& operand, const Frame& frame) const;
-  [[nodiscard]] std::optional<Miss> run_steps(Frame& frame, std::span<const Step> steps, size_t evaluated) const;
+  [[nodiscard]] std::optional<Miss> run_steps(Frame& frame, std::span<const Step> steps,
+                                              size_t evaluated) const;
   [[nodiscard]] std::optional<Miss> call(const Step& step, Frame& frame) const;
-  [[nodiscard]] Arrival::Fit receive(const Received& into, const at::Tensor& tensor, Frame& frame) const;
+  [[nodiscard]] Arrival::Fit receive(const Received& into, const at::Tensor& tensor,
+                                     Frame& frame) const;
 
   ir::Graph graph_;
   bool conforms_;

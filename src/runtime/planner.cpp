@@ -31,14 +31,19 @@ ir::Graph optimize(ir::Graph graph, const CompileOptions& options) {
 class Planner {
  public:
   Planner(Plan& plan, const CompileOptions& options)
-      : plan_(plan), graph_(plan.graph_), sizes_(plan.sizes_), options_(options), places_(place_all(graph_)) {
+      : plan_(plan),
+        graph_(plan.graph_),
+        sizes_(plan.sizes_),
+        options_(options),
+        places_(place_all(graph_)) {
     for (const ir::Check& check : graph_.checks) untested_.push_back(&check);
   }
 
   void build(const Plan::Interface& interface) {
     for (const ir::Expr symbol : interface.given) plan_.given_.push_back(sizes_.bind(symbol));
     for (const ir::Node& node : graph_.nodes) {
-      if (const auto* input = node.as<ir::Input>()) plan_.inputs_.push_back(receive(node.results[0], input->index));
+      if (const auto* input = node.as<ir::Input>())
+        plan_.inputs_.push_back(receive(node.results[0], input->index));
     }
     plan_.evaluated_before_inputs_ = sizes_.size();
     test_what_is_known();
@@ -55,7 +60,8 @@ class Planner {
     for (const ir::Expr e : interface.reports) plan_.reports_.push_back(sizes_.add(e));
     plan_.slots_ = last_use_.size();
     for (size_t slot = 0; slot < last_use_.size(); ++slot) {
-      if (last_use_[slot] < plan_.steps_.size()) plan_.steps_[last_use_[slot]].dead.push_back(static_cast<int>(slot));
+      if (last_use_[slot] < plan_.steps_.size())
+        plan_.steps_[last_use_[slot]].dead.push_back(static_cast<int>(slot));
     }
   }
 
@@ -71,10 +77,13 @@ class Planner {
   Plan::Operand operand(ir::ValueId id) {
     const auto& [root, layout] = places_[id];
     if (root == id) return {.slot = slot_of(root), .is_view = false};
-    return {slot_of(root), true, sizes_.add(graph_[id].sizes), sizes_.add(layout.strides), sizes_.add(layout.offset)};
+    return {slot_of(root), true, sizes_.add(graph_[id].sizes), sizes_.add(layout.strides),
+            sizes_.add(layout.offset)};
   }
 
-  Plan::Received receive(ir::ValueId id, int input = -1) { return {slot_of(id), Arrival(graph_[id], sizes_), input}; }
+  Plan::Received receive(ir::ValueId id, int input = -1) {
+    return {slot_of(id), Arrival(graph_[id], sizes_), input};
+  }
 
   template <class Work>
   void append(Work work) {
@@ -92,12 +101,12 @@ class Planner {
   void add(const passes::Kernel& kernel) {
     if (kernel.stages.empty()) return;
     ++plan_.kernels_;
-    append(Launch(kernel, graph_, sizes_, [&](ir::ValueId id) { return slot_of(id); }, options_.clock));
+    append(Launch(
+        kernel, graph_, sizes_, [&](ir::ValueId id) { return slot_of(id); }, options_.clock));
   }
 
   void add(const passes::Unfused& unfused) {
     const ir::Node& node = graph_.nodes[unfused.node];
-    if (node.is<ir::Input>()) return;
     if (const auto* bind = node.as<ir::Bind>()) {
       append(Plan::Read{operand(node.operands[0]), sizes_.bind(bind->symbol)});
     } else {

@@ -20,7 +20,8 @@ struct Block {
   static Block* make(size_t capacity) {
     const size_t total = capacity + sizeof(Block) + kAlignment;
     void* memory = total > capacity ? std::malloc(total) : nullptr;
-    TORCH_CHECK(memory != nullptr, "pliant: can't allocate memory: you tried to allocate ", capacity, " bytes");
+    TORCH_CHECK(memory != nullptr, "pliant: can't allocate memory: you tried to allocate ",
+                capacity, " bytes");
     return new (memory) Block{capacity};
   }
 
@@ -44,10 +45,13 @@ class Pool final : public c10::Allocator {
       return {block->data(), block, std::free, c10::kCPU};
     }
     Block* block = take(bytes);
-    return {block->data(), block, [](void* freed) { instance().give(static_cast<Block*>(freed)); }, c10::kCPU};
+    return {block->data(), block, [](void* freed) { instance().give(static_cast<Block*>(freed)); },
+            c10::kCPU};
   }
 
-  void copy_data(void* to, const void* from, size_t count) const override { default_copy_data(to, from, count); }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
 
   void empty() {
     const std::lock_guard lock(mutex_);
@@ -64,7 +68,9 @@ class Pool final : public c10::Allocator {
   Block* take(size_t bytes) {
     const std::lock_guard lock(mutex_);
     // The block freed last is the likeliest to be in cache. One that is far too large is left.
-    const auto fits = [&](const Block* block) { return block->capacity >= bytes && block->capacity / 2 <= bytes; };
+    const auto fits = [&](const Block* block) {
+      return block->capacity >= bytes && block->capacity / 2 <= bytes;
+    };
     Block* block = nullptr;
     if (const auto it = std::ranges::find_if(kept_, fits); it != kept_.end()) {
       block = *it;

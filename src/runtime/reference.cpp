@@ -11,14 +11,18 @@ using namespace ir;  // NOLINT(google-build-using-namespace)
 
 at::Tensor call(const std::string& name, const char* overload, const Tensors& operands) {
   torch::jit::Stack stack(operands.begin(), operands.end());
-  c10::Dispatcher::singleton().findSchemaOrThrow(("aten::" + name).c_str(), overload).callBoxed(stack);
+  c10::Dispatcher::singleton()
+      .findSchemaOrThrow(("aten::" + name).c_str(), overload)
+      .callBoxed(stack);
   return stack[0].toTensor();
 }
 
 at::Tensor map(PointOp op, const Tensors& in) {
   const at::Tensor& a = in.front();
   const at::Tensor& b = in.back();
-  const auto divisor = [&] { return a.is_floating_point() ? b : at::where(b == 0, at::ones_like(b), b); };
+  const auto divisor = [&] {
+    return a.is_floating_point() ? b : at::where(b == 0, at::ones_like(b), b);
+  };
   switch (op) {
     case PointOp::Copy:
     case PointOp::Cast: return a;
@@ -39,7 +43,8 @@ at::Tensor map(PointOp op, const Tensors& in) {
     default: break;
   }
   const PointOpInfo about = info(op);
-  return call((about.signature == Signature::Bitwise ? "bitwise_" : "") + std::string(about.name), about.arity == 2 ? "Tensor" : "", in);
+  return call((about.signature == Signature::Bitwise ? "bitwise_" : "") + std::string(about.name),
+              about.arity == 2 ? "Tensor" : "", in);
 }
 
 at::Tensor reduce(const Reduce& op, at::Tensor x) {
@@ -48,7 +53,7 @@ at::Tensor reduce(const Reduce& op, at::Tensor x) {
       x = op.op == PointOp::Add ? x.sum(dim, true) : x.prod(dim, true);
     } else if (x.size(dim) == 0) {
       x = x.sum(dim, true);
-      kernel::reset(op.op, *from_torch(x.scalar_type()), x.data_ptr(), x.numel());  // NOLINT(bugprone-unchecked-optional-access)
+      kernel::reset(op.op, *from_torch(x.scalar_type()), x.data_ptr(), x.numel());
     } else {
       x = op.op == PointOp::Min ? x.amin(dim, true) : x.amax(dim, true);
     }
@@ -67,30 +72,38 @@ at::Tensor iota(at::IntArrayRef affine, at::IntArrayRef sizes) {
   return result;
 }
 
-at::Tensor gather(const std::vector<int>& dims, const Tensors& in, at::IntArrayRef map, at::IntArrayRef sizes) {
+at::Tensor gather(const std::vector<int>& dims, const Tensors& in, at::IntArrayRef map,
+                  at::IntArrayRef sizes) {
   Tensors coordinates;
-  for (size_t at = 0; at < map.size(); at += sizes.size() + 1) coordinates.push_back(iota(map.slice(at), sizes));
+  for (size_t at = 0; at < map.size(); at += sizes.size() + 1)
+    coordinates.push_back(iota(map.slice(at), sizes));
   for (size_t k = 0; k < dims.size(); ++k) coordinates[dims[k]] += in[k + 1];
-  return in[0].index(c10::List<std::optional<at::Tensor>>(std::vector<std::optional<at::Tensor>>(coordinates.begin(), coordinates.end())));
+  return in[0].index(c10::List<std::optional<at::Tensor>>(
+      std::vector<std::optional<at::Tensor>>(coordinates.begin(), coordinates.end())));
 }
 
 /// Writes into `out`. A write's target says where it lies by its own place in the base.
 void compute(const Op& op, const Tensors& in, at::IntArrayRef numbers, at::Tensor& out) {
   if (out.numel() == 0) return;
-  std::visit(Overloaded{[&](const Fill& fill) { out.copy_(c10::scalar_to_tensor(to_scalar(fill.value.type(), numbers[0]))); },
-                        [&](const Iota&) { out.copy_(iota(numbers, out.sizes())); },
-                        [&](const Map& m) { out.copy_(map(m.op, in)); },
-                        [&](const Reduce& r) { out.copy_(reduce(r, in[0])); },
-                        [&](const Concat& concat) { out.copy_(at::cat(in, concat.dim)); },
-                        [&](const Gather& g) { out.copy_(gather(g.dims, in, numbers, out.sizes())); },
-                        [&](const Write&) {
-                          const at::Tensor base = at::empty_strided(in[0].sizes(), in[0].strides(), in[0].options()).copy_(in[0]);
-                          const int64_t offset = in[1].storage_offset() - in[0].storage_offset();
-                          alias_of(base, in[1].sizes(), in[1].strides(), offset).copy_(in[2]);
-                          out.copy_(base);
-                        },
-                        [](const auto&) {}},
-             op);
+  std::visit(
+      Overloaded{
+          [&](const Fill& fill) {
+            out.copy_(c10::scalar_to_tensor(to_scalar(fill.value.type(), numbers[0])));
+          },
+          [&](const Iota&) { out.copy_(iota(numbers, out.sizes())); },
+          [&](const Map& m) { out.copy_(map(m.op, in)); },
+          [&](const Reduce& r) { out.copy_(reduce(r, in[0])); },
+          [&](const Concat& concat) { out.copy_(at::cat(in, concat.dim)); },
+          [&](const Gather& g) { out.copy_(gather(g.dims, in, numbers, out.sizes())); },
+          [&](const Write&) {
+            const at::Tensor base =
+                at::empty_strided(in[0].sizes(), in[0].strides(), in[0].options()).copy_(in[0]);
+            const int64_t offset = in[1].storage_offset() - in[0].storage_offset();
+            alias_of(base, in[1].sizes(), in[1].strides(), offset).copy_(in[2]);
+            out.copy_(base);
+          },
+          [](const auto&) {}},
+      op);
 }
 
 }  // namespace
@@ -98,13 +111,21 @@ void compute(const Op& op, const Tensors& in, at::IntArrayRef numbers, at::Tenso
 Graph lower_to_aten(const Graph& graph) {
   Graph out = graph.without_nodes();
   for (Node node : graph.nodes) {
+    // A tensor cannot have a negative stride.
+    const auto runs_backwards = [](const Affine& dim) {
+      return !std::ranges::all_of(dim.strides, [](Expr e) { return ge(e, 0).is_true(); });
+    };
+    if (const auto* view = node.as<View>();
+        view != nullptr && std::ranges::any_of(view->map.dims, runs_backwards))
+      node.op = Gather{view->map};
     if (node.is<Fill, Iota, Map, Reduce, Concat, Gather, Write>()) {
       Value& value = out.values[node.results[0]];
       value.declared = value.sizes;
       std::vector<Expr> numbers = value.sizes;
       for_each_expr(node.op, [&](Expr e) { numbers.push_back(e); });
       const auto run = [op = node.op, value](Tensors& in, at::IntArrayRef given) {
-        at::Tensor result = allocate(given.slice(0, value.sizes.size()), value.packing.order, to_torch(value.dtype));
+        at::Tensor result = allocate(given.slice(0, value.sizes.size()), value.packing.order,
+                                     to_torch(value.dtype));
         compute(op, in, given.slice(value.sizes.size()), result);
         return Tensors{result};
       };

@@ -5,8 +5,8 @@
 namespace pliant::runtime {
 
 /// Replaces each node that would be fused by a call that computes it with ATen. The plan that
-/// results is slow, and serves as an oracle: if it is right and the fused one is wrong, then capture
-/// is not at fault.
+/// results is slow, and serves as an oracle: if it is right and the fused one is wrong, then
+/// capture is not at fault.
 [[nodiscard]] ir::Graph lower_to_aten(const ir::Graph& graph);
 
 }  // namespace pliant::runtime

@@ -11,7 +11,8 @@ using Kind = Argument::Kind;
 c10::IValue fill(const Argument& argument, const Tensors& operands, at::IntArrayRef numbers) {
   const auto list = [&]<class T>(c10::List<T> items) {
     items.reserve(argument.items.size());
-    for (const Argument& item : argument.items) items.push_back(fill(item, operands, numbers).to<T>());
+    for (const Argument& item : argument.items)
+      items.push_back(fill(item, operands, numbers).to<T>());
     return c10::IValue(std::move(items));
   };
   switch (argument.kind) {
@@ -27,10 +28,13 @@ c10::IValue fill(const Argument& argument, const Tensors& operands, at::IntArray
   return argument.constant;
 }
 
-std::string text(const Argument& argument, std::span<const std::string> tensors, std::span<const std::string> numbers) {
+std::string text(const Argument& argument, std::span<const std::string> tensors,
+                 std::span<const std::string> numbers) {
   if (argument.kind == Kind::Tensor) return tensors[argument.index];
-  if (argument.kind == Kind::Number || argument.kind == Kind::WrappedNumber) return numbers[argument.index];
-  if (argument.kind == Kind::Constant) return argument.constant.isTensor() ? "None" : c10::str(argument.constant);
+  if (argument.kind == Kind::Number || argument.kind == Kind::WrappedNumber)
+    return numbers[argument.index];
+  if (argument.kind == Kind::Constant)
+    return argument.constant.isTensor() ? "None" : c10::str(argument.constant);
   std::vector<std::string> items;
   items.reserve(argument.items.size());
   for (const Argument& item : argument.items) items.push_back(text(item, tensors, numbers));
@@ -65,11 +69,14 @@ Tensors matmul(Tensors& operands, at::IntArrayRef /*numbers*/) {
 
 }  // namespace
 
-std::string FunctionCall::print(std::span<const std::string> tensors, std::span<const std::string> numbers) const {
-  return name_ + "(" + ir::join(tensors) + (tensors.empty() || numbers.empty() ? "" : ", ") + ir::join(numbers) + ")";
+std::string FunctionCall::print(std::span<const std::string> tensors,
+                                std::span<const std::string> numbers) const {
+  return name_ + "(" + ir::join(tensors) + (tensors.empty() || numbers.empty() ? "" : ", ") +
+         ir::join(numbers) + ")";
 }
 
-void for_each_tensor(const c10::IValue& value, const std::function<void(const at::Tensor&)>& visit) {
+void for_each_tensor(const c10::IValue& value,
+                     const std::function<void(const at::Tensor&)>& visit) {
   if (value.isTensor() && value.toTensor().defined()) visit(value.toTensor());
   if (!value.isList()) return;
   for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
@@ -89,7 +96,8 @@ Tensors OperatorCall::run(Tensors operands, at::IntArrayRef numbers) const {
   op_.callBoxed(stack);
   for (size_t i = 0; i < stack.size(); ++i) {
     const c10::AliasInfo* alias = op_.schema().returns()[i].alias_info();
-    if (alias == nullptr || !alias->isWrite()) for_each_tensor(stack[i], [&](const at::Tensor& x) { results.push_back(x); });
+    if (alias == nullptr || !alias->isWrite())
+      for_each_tensor(stack[i], [&](const at::Tensor& x) { results.push_back(x); });
   }
   return results;
 }
@@ -99,7 +107,8 @@ bool OperatorCall::draws_random_numbers() const {
   return op_.hasTag(at::Tag::nondeterministic_seeded) || !op_.schema().name().starts_with("aten::");
 }
 
-std::string OperatorCall::print(std::span<const std::string> tensors, std::span<const std::string> numbers) const {
+std::string OperatorCall::print(std::span<const std::string> tensors,
+                                std::span<const std::string> numbers) const {
   const std::string list = text({.kind = Kind::Tensors, .items = arguments_}, tensors, numbers);
   return c10::str(op_.operator_name(), "(", list.substr(1, list.size() - 2), ")");
 }

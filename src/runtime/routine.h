@@ -19,10 +19,14 @@ class Routine : public ir::Callee {
 class FunctionCall final : public Routine {
  public:
   using Function = std::function<Tensors(Tensors&, at::IntArrayRef)>;
-  FunctionCall(std::string name, Function function) : name_(std::move(name)), function_(std::move(function)) {}
+  FunctionCall(std::string name, Function function)
+      : name_(std::move(name)), function_(std::move(function)) {}
 
-  [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override { return function_(operands, numbers); }
-  [[nodiscard]] std::string print(std::span<const std::string> tensors, std::span<const std::string> numbers) const override;
+  [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override {
+    return function_(operands, numbers);
+  }
+  [[nodiscard]] std::string print(std::span<const std::string> tensors,
+                                  std::span<const std::string> numbers) const override;
 
  private:
   std::string name_;
@@ -31,7 +35,16 @@ class FunctionCall final : public Routine {
 
 /// An argument of an operator, with holes for the node's tensors and numbers.
 struct Argument {
-  enum class Kind : uint8_t { Constant, Tensor, Number, WrappedNumber, Ints, Tensors, OptionalTensors, Scalars };
+  enum class Kind : uint8_t {
+    Constant,
+    Tensor,
+    Number,
+    WrappedNumber,
+    Ints,
+    Tensors,
+    OptionalTensors,
+    Scalars
+  };
   Kind kind = Kind::Constant;
   c10::IValue constant;
   size_t index = 0;
@@ -48,7 +61,8 @@ class OperatorCall final : public Routine {
 
   [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override;
   [[nodiscard]] bool draws_random_numbers() const override;
-  [[nodiscard]] std::string print(std::span<const std::string> tensors, std::span<const std::string> numbers) const override;
+  [[nodiscard]] std::string print(std::span<const std::string> tensors,
+                                  std::span<const std::string> numbers) const override;
 
   /// The operator's arguments, with the holes filled.
   [[nodiscard]] torch::jit::Stack arguments(const Tensors& operands, at::IntArrayRef numbers) const;

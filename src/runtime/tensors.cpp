@@ -18,7 +18,8 @@ struct StrideWalk {
   [[nodiscard]] std::pair<Spacing, int64_t> spacing_of(int64_t stride) const {
     if (stride == end) return {Spacing::Packed, 0};
     if (stride == 0) return {Spacing::Repeated, 0};
-    return stride > end ? std::pair(Spacing::Gapped, stride - end) : std::pair(Spacing::Overlapping, stride - inner);
+    return stride > end ? std::pair(Spacing::Gapped, stride - end)
+                        : std::pair(Spacing::Overlapping, stride - inner);
   }
 
   void pass(int64_t stride, int64_t size) {
@@ -49,7 +50,8 @@ at::Tensor wrap_number(const at::Scalar& number) {
 
 bool is_plain(const at::Tensor& tensor) {
   using c10::DispatchKey;
-  static const c10::DispatchKeySet usual({DispatchKey::CPU, DispatchKey::ADInplaceOrView, DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
+  static const c10::DispatchKeySet usual({DispatchKey::CPU, DispatchKey::ADInplaceOrView,
+                                          DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
   return (tensor.key_set() | usual) == usual && tensor.has_storage();
 }
 
@@ -64,22 +66,28 @@ at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarTyp
                     !__builtin_mul_overflow(stride, std::max<int64_t>(size, 1), &stride),
                 "Storage size calculation overflowed with sizes=", sizes);
   }
-  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes, &pool(), true);
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(std::move(storage)), c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                                               c10::scalarTypeToTypeMeta(type));
+  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes,
+                                                       &pool(), true);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(std::move(storage)), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(type));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
   return tensor;
 }
 
-at::Tensor alias_of(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t storage_offset) {
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage()), base.key_set(), base.dtype());
+at::Tensor alias_of(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides,
+                    int64_t storage_offset) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(base.storage()), base.key_set(), base.dtype());
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   impl.set_sizes_and_strides(sizes, strides, storage_offset);
   if (!base.is_inference()) impl.set_version_counter(base.unsafeGetTensorImpl()->version_counter());
   return tensor;
 }
 
-at::Tensor alias_of(const at::Tensor& base) { return alias_of(base, base.sizes(), base.strides(), base.storage_offset()); }
+at::Tensor alias_of(const at::Tensor& base) {
+  return alias_of(base, base.sizes(), base.strides(), base.storage_offset());
+}
 
 bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   if (a.numel() == 0 || b.numel() == 0) return false;
@@ -122,7 +130,8 @@ ir::Packing classify(const at::Tensor& tensor) {
 Arrival::Arrival(const ir::Value& value, shape::Program& program)
     : type_(to_torch(value.dtype)),
       packing_(value.packing),
-      contiguous_(packing_.is_dense() && packing_.order == ir::contiguous_order(value.sizes.size())) {
+      contiguous_(packing_.is_dense() &&
+                  packing_.order == ir::contiguous_order(value.sizes.size())) {
   const auto number = [&](ir::Expr e) {
     const bool binds = e.kind() == shape::Kind::Symbol && !program.is_bound(e);
     return Number{binds ? program.bind(e) : program.add(e), binds};
@@ -138,7 +147,8 @@ Arrival::Fit Arrival::receive(const at::Tensor& tensor, int64_t* registers) cons
   for (size_t d = 0; d < sizes.size(); ++d) {
     if (!sizes_[d].accept(sizes[d], registers)) return Fit::WrongSize;
   }
-  return (contiguous_ ? tensor.is_contiguous() : has_layout(tensor, registers)) ? Fit::Yes : Fit::WrongLayout;
+  return (contiguous_ ? tensor.is_contiguous() : has_layout(tensor, registers)) ? Fit::Yes
+                                                                                : Fit::WrongLayout;
 }
 
 bool Arrival::has_layout(const at::Tensor& tensor, int64_t* registers) const {
@@ -147,7 +157,8 @@ bool Arrival::has_layout(const at::Tensor& tensor, int64_t* registers) const {
   for (size_t i = sizes_.size(); i-- > 0;) {
     const int d = packing_.order[i];
     const Spacing expected = packing_.is_dense() ? Spacing::Packed : packing_.spacing[d];
-    if (tensor.size(d) == 1 && (expected == Spacing::Packed || expected == Spacing::Repeated)) continue;
+    if (tensor.size(d) == 1 && (expected == Spacing::Packed || expected == Spacing::Repeated))
+      continue;
     const auto [spacing, gap] = walk.spacing_of(tensor.stride(d));
     if (spacing != expected || gap < 0) return false;
     if (!packing_.is_dense() && !gaps_[d].accept(gap, registers)) return false;

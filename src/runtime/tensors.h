@@ -26,7 +26,8 @@ bool is_plain(const at::Tensor& tensor);
 
 /// Whether a tensor carries a forward-mode gradient.
 inline bool has_tangent(const at::Tensor& tensor) {
-  const auto* meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  const auto* meta =
+      static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
   return meta != nullptr && meta->fw_grad_ != nullptr && !meta->fw_grad_->empty();
 }
 
@@ -34,21 +35,25 @@ inline bool has_tangent(const at::Tensor& tensor) {
 at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type);
 
 /// A tensor on the memory and version counter of `base`, with no tie to it in autograd.
-at::Tensor alias_of(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t storage_offset);
+at::Tensor alias_of(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides,
+                    int64_t storage_offset);
 at::Tensor alias_of(const at::Tensor& base);
 
 /// Whether the ranges of memory that two tensors span meet.
 bool may_overlap(const at::Tensor& a, const at::Tensor& b);
 
-/// The family of strides that a tensor belongs to. Its gaps are constants, for the caller to replace.
+/// The family of strides that a tensor belongs to. Its gaps are constants, for the caller to
+/// replace.
 ir::Packing classify(const at::Tensor& tensor);
 
 /// Library calls in a plan were recorded below autograd and autocast, and run there.
 class BelowAutograd {
-  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset};
+  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                            c10::autocast_dispatch_keyset};
 };
 
-/// Receives a tensor from outside a plan: binds the symbols that it declares, and verifies the rest.
+/// Receives a tensor from outside a plan: binds the symbols that it declares, and verifies the
+/// rest.
 class Arrival {
  public:
   enum class Fit : uint8_t { Yes, WrongType, WrongSize, WrongLayout };

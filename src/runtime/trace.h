@@ -40,8 +40,8 @@ struct Trace {
     size_t input, output;
     bool bumps_version;
   };
-  std::vector<Store> stores;           // new contents for inputs
-  std::vector<size_t> gradient_inputs; // the input that each of the joint graph's gradients is for
+  std::vector<Store> stores;            // new contents for inputs
+  std::vector<size_t> gradient_inputs;  // the input that each of the joint graph's gradients is for
 };
 
 }  // namespace pliant::runtime

@@ -103,7 +103,8 @@ std::span<const Expr> Expr::operands() const {
 }
 
 uint64_t Expr::hash() const {
-  return term_ != nullptr ? term_->hash : static_cast<uint64_t>(bits_) * 3 + static_cast<int>(type_);
+  return term_ != nullptr ? term_->hash
+                          : static_cast<uint64_t>(bits_) * 3 + static_cast<int>(type_);
 }
 
 bool precedes(Expr a, Expr b) {

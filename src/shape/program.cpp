@@ -22,7 +22,8 @@ bool Program::can_evaluate(Expr e) const {
 Register Program::add(Expr e) {
   if (const auto it = registers_.find(e); it != registers_.end()) return it->second;
   if (e.is_constant()) return registers_[e] = fresh(e.hint());
-  if (e.kind() == Kind::Symbol) throw std::logic_error(to_string(e) + " is used before it is known");
+  if (e.kind() == Kind::Symbol)
+    throw std::logic_error(to_string(e) + " is used before it is known");
   const std::vector<Register> in = add(e.operands());
   Register out = in[0];
   if (e.kind() == Kind::Sum) {

@@ -43,7 +43,9 @@ Range hull(Range a, Range b) { return {std::min(a.low, b.low), std::max(a.high, 
 Range quotient(Range a, Range b) {
   if (b.low < 0) return {};
   if (b.low != b.high || b.low == 0) return hull(a, {0, 0});
-  const auto divide = [&](int64_t x) { return widen(x) != x ? x : checked(Kind::FloorDiv, x, b.low); };
+  const auto divide = [&](int64_t x) {
+    return widen(x) != x ? x : checked(Kind::FloorDiv, x, b.low);
+  };
   return {divide(a.low), divide(a.high)};
 }
 
@@ -71,7 +73,8 @@ Range Scope::derive_range(Expr e) {
   switch (e.kind()) {
     case Kind::Sum: {
       Range total = range(e.term()->coefficients.back());
-      for (size_t i = 0; i < of.size(); ++i) total = total + of[i] * range(e.term()->coefficients[i]);
+      for (size_t i = 0; i < of.size(); ++i)
+        total = total + of[i] * range(e.term()->coefficients[i]);
       return total;
     }
     case Kind::Product:

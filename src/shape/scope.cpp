@@ -29,7 +29,9 @@ uint64_t hash_of(const Origin& origin) {
 }
 
 int64_t evaluate(const Term& term) {
-  const auto hint = [&](size_t i) { return i < term.operands.size() ? term.operands[i].hint() : 0; };
+  const auto hint = [&](size_t i) {
+    return i < term.operands.size() ? term.operands[i].hint() : 0;
+  };
   if (term.kind == Kind::Sum) {
     int64_t total = term.coefficients.back();
     for (size_t i = 0; i < term.operands.size(); ++i) {
@@ -47,10 +49,10 @@ int64_t evaluate(const Term& term) {
 
 Expr Scope::declare(const Origin& origin, std::string name, Type type, int64_t hint, Range range) {
   const Expr e(terms_.emplace_back(Term{.type = type,
-                                         .newest_symbol = static_cast<int>(symbols_.size()),
-                                         .hint = hint,
-                                         .hash = hash_of(origin),
-                                         .scope = this}));
+                                        .newest_symbol = static_cast<int>(symbols_.size()),
+                                        .hint = hint,
+                                        .hash = hash_of(origin),
+                                        .scope = this}));
   symbols_.push_back({e, origin, std::move(name)});
   narrowed_[e] = range;
   return e;
@@ -100,7 +102,10 @@ Expr Scope::simplify(Expr e) {
   if (!replaced_.contains(e) && e.kind() != Kind::Symbol) {
     std::vector<Expr> operands;
     for (const Expr operand : e.operands()) operands.push_back(simplify(operand));
-    result = rebuild(e, operands);
+    // What is learnt changes a polynomial only through its atoms.
+    const bool is_polynomial = e.kind() == Kind::Sum || e.kind() == Kind::Product;
+    if (!is_polynomial || !std::ranges::equal(operands, e.operands()))
+      result = rebuild(e, operands);
   }
   if (const auto it = replaced_.find(result); it != replaced_.end()) result = simplify(it->second);
   return simplified_[e] = result;

@@ -1,0 +1,46 @@
+# Each target sets up whatever it needs. The environment is .venv, and the build is in build/.
+PYTHON := .venv/bin/python
+CPP_FILES = $(wildcard src/*/*.cpp src/*/*.h tests/cpp/*.cpp tests/cpp/*.h)
+
+.PHONY: demo test test-all bench lint format build clean
+
+demo: build
+	$(PYTHON) examples/demo.py
+
+test: build
+	build/pliant_tests --gtest_brief=1
+	$(PYTHON) -m pytest -q
+
+# As `test`, with the whole of torch's op table and 10,000 random programs.
+test-all: export PLIANT_TEST_ALL = 1
+test-all: test
+
+bench: build
+	$(PYTHON) benchmarks/run.py
+
+lint: build
+	clang-format-19 --dry-run --Werror $(CPP_FILES)
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m mypy
+	run-clang-tidy-19 -quiet -p build '/(src|tests)/.*\.cpp$$'
+
+format: .venv/ready
+	clang-format-19 -i $(CPP_FILES)
+	$(PYTHON) -m ruff check --fix-only
+	$(PYTHON) -m ruff format
+
+# Python imports the package from the source tree, where a link leads to the built extension.
+build: .venv/ready
+	@echo "== Building pliant"
+	test -f build/build.ninja || CC=clang-19 CXX=clang++-19 cmake -S . -B build -G Ninja \
+		-DCMAKE_BUILD_TYPE=Release -DPLIANT_DEVELOP=ON -DPython_EXECUTABLE=$(CURDIR)/$(PYTHON)
+	cmake --build build --parallel $$(nproc)
+	ln -sfr build/_C.*.so python/pliant/
+
+.venv/ready: pyproject.toml scripts/setup
+	scripts/setup
+	touch $@
+
+clean:
+	rm -rf build python/pliant/_C.*.so

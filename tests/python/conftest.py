@@ -1,0 +1,17 @@
+import pytest
+import torch
+
+import pliant
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_verified():
+    torch.manual_seed(0)
+    pliant._C.set_debug_options(verify=True, reference=False)
+
+
+@pytest.fixture(params=["fused", "aten"])
+def backend(request):
+    """Runs a test on generated kernels, and again on the plan of ATen calls alone."""
+    pliant._C.set_debug_options(verify=True, reference=request.param == "aten")
+    return request.param

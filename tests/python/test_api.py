@@ -1,0 +1,135 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import pliant
+from harness import assert_same, check, randn
+
+
+def test_decorators_on_functions_and_methods():
+    class Scaler:
+        factor = 3
+
+        @pliant.compile(fullgraph=True)
+        def scale(self, x):
+            """Scales."""
+            return x * self.factor
+
+    @pliant.compile
+    def shift(x):
+        return Scaler().scale(x) + 1
+
+    assert shift(torch.ones(2)).tolist() == [4, 4]
+    assert Scaler().scale(torch.ones(1)).tolist() == [3]
+    assert (Scaler.scale.__name__, Scaler.scale.__doc__) == ("scale", "Scales.")
+    assert pliant.stats(Scaler().scale).calls == 1  # the other was captured as part of `shift`
+
+
+def test_a_compiled_module_is_the_same_module():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.5))
+    compiled, x = pliant.compile(model, fullgraph=True).eval(), randn(4, 2)
+    assert isinstance(compiled, nn.Sequential) and not model.training
+    assert list(compiled.state_dict()) == list(model.state_dict())
+    for other in (compiled, copy.deepcopy(compiled), pickle.loads(pickle.dumps(compiled))):
+        assert_same(other(x), model(x))
+        assert pliant.stats(other).compiles == 1
+
+
+def test_counters_and_reset():
+    compiled = check(lambda x: (x @ x).relu() + 1, (randn(2, 2),), (randn(3, 3),))
+    stats = pliant.stats(compiled)
+    assert (stats.calls, stats.kernels, stats.library_calls) == (2, 1, 1)
+    assert stats.compile_seconds > 0
+    pliant.reset()
+    assert not any(vars(pliant.stats(compiled)).values())
+    assert compiled(torch.ones(1, 1)) == 2
+    assert pliant.stats(compiled).captures == 1
+
+
+def test_explain_names_guards_checks_kernels_and_the_cause_of_a_recapture():
+    model = nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.5), nn.Tanh())
+    compiled = pliant.compile(model, fullgraph=True)
+    compiled(randn(4, 2))
+    compiled.eval()(randn(4, 2))
+    text = pliant.explain(compiled)
+    assert "Sequential[1].training should be True, and is False" in text
+    assert "input.size(1) == 2, else eager raises" in text
+    assert "library matmul" in text and "add tanh" in text
+
+
+def test_dynamic_false_and_mark_static_fix_sizes():
+    check(torch.sin, (randn(2),), (randn(3),), (randn(2),), compiles=2, dynamic=False)
+    compiled = pliant.compile(torch.sin)
+    for shape in [(2, 3), (5, 3), (2, 4)]:
+        x = randn(*shape)
+        pliant.mark_static(x, -1)
+        assert_same(compiled(x), x.sin())
+    assert pliant.stats(compiled).compiles == 2
+
+
+@pytest.mark.parametrize("mark", [pliant.mark_dynamic, torch._dynamo.mark_dynamic, None])
+def test_a_parameter_varies_once_it_is_marked_or_seen_to(mark):
+    layer, x = nn.Linear(2, 1, bias=False), randn(3, 2)
+    compiled = pliant.compile(layer, fullgraph=True)
+    for rows in (4, 1, 0, 7):
+        layer.weight = nn.Parameter(randn(rows, 2))
+        if mark:
+            mark(layer.weight, 0)
+        assert_same(compiled(x), layer(x))
+    assert pliant.stats(compiled).compiles == (1 if mark else 2)
+
+
+def test_a_size_outside_its_marked_range_raises():
+    compiled, x = pliant.compile(torch.sin), randn(3)
+    pliant.mark_dynamic(x, 0, min=1, max=4)
+    compiled(x)
+    with pytest.raises(ValueError, match="outside the range"):
+        compiled(randn(5))
+    wide, bad = randn(9), randn(9)
+    pliant.mark_dynamic(wide, 0, max=10)
+    assert_same(compiled(wide), wide.sin())
+    torch._dynamo.mark_dynamic(bad, 0, min=0, max=8)
+    for fn in (compiled, pliant.compile(torch.cos)):
+        with pytest.raises(ValueError, match=r"size\(0\) is 9"):
+            fn(bad)
+
+
+@pytest.mark.parametrize(
+    ("action", "error", "text"),
+    [
+        (lambda: pliant.compile(3), TypeError, "not int"),
+        (lambda: pliant.stats(len), TypeError, "what pliant.compile returned"),
+        (lambda: pliant.mark_dynamic([1], 0), TypeError, "only a tensor"),
+        (lambda: pliant.mark_static(randn(2), 1), IndexError, "dimension 1"),
+        (lambda: pliant.mark_dynamic(randn(2), 0, min=3, max=1), ValueError, "min <= max"),
+        (lambda: pliant.mark_dynamic(randn(2), 0, min=3), ValueError, "outside its marked range"),
+    ],
+)
+def test_bad_arguments(action, error, text):
+    with pytest.raises(error, match=text):
+        action()
+
+
+def test_a_custom_op_is_a_library_call():
+    @torch.library.custom_op("pliant_test::positives", mutates_args=())
+    def positives(x: torch.Tensor, scale: float) -> torch.Tensor:
+        return torch.from_numpy(x.numpy()[x.numpy() > 0] * scale)
+
+    calls = [(torch.tensor(v),) for v in ([1.0, -1.0, 2.0], [-1.0], [3.0])]
+    compiled = check(lambda x: positives(x + 0.5, 2.0) + torch.ops.aten.sum(x), *calls)
+    assert pliant.stats(compiled).library_calls == 1
+
+
+def test_a_compiled_module_can_be_sliced_and_parametrized():
+    class Registered(nn.Linear):
+        def __init_subclass__(cls, *, key):
+            raise AssertionError("a subclass was registered")
+
+    model, x = Registered(2, 2), randn(3, 2)
+    assert_same(pliant.compile(nn.Sequential(model, nn.Tanh()))[:1](x), model(x))
+    layer = nn.Linear(2, 2)
+    compiled = nn.utils.parametrizations.weight_norm(pliant.compile(layer, fullgraph=True))
+    assert_same(compiled(x), nn.functional.linear(x, compiled.weight, layer.bias))

@@ -1,0 +1,56 @@
+"""Unmodified transformers models at tiny sizes, and the demo."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import pliant
+from harness import assert_same
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 50}
+
+
+def batch(rows, length):
+    mask = (torch.arange(length) < torch.randint(1, length + 1, (rows, 1))).long()
+    return {"input_ids": torch.randint(1, 50, (rows, length)) * mask, "attention_mask": mask}
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.enable_grad])
+def test_bert_compiles_once(mode):
+    model = transformers.BertModel(transformers.BertConfig(intermediate_size=48, **SIZES)).eval()
+    compiled = pliant.compile(model, fullgraph=True)
+    for shape in [(3, 7), (1, 20), (5, 2), (1, 1)]:
+        inputs = batch(*shape)
+        with mode():
+            got, want = compiled(**inputs), model(**inputs)
+        assert_same(got, want, 1e-5)
+        if got.pooler_output.requires_grad:
+            ours, theirs = (
+                torch.autograd.grad(out.pooler_output.sum(), list(model.parameters()))
+                for out in (got, want)
+            )
+            assert_same(ours, theirs, 1e-4)
+    assert (pliant.stats(compiled).compiles, pliant.stats(compiled).eager_calls) == (1, 0)
+
+
+def test_llama_generates_with_its_cache():
+    config = transformers.LlamaConfig(intermediate_size=48, num_key_value_heads=2, **SIZES)
+    model = transformers.LlamaForCausalLM(config).eval()
+    compiled = pliant.compile(model, fullgraph=True)
+    for shape in [(2, 5), (3, 9)]:
+        ids = torch.randint(3, 50, shape)
+        mask = (torch.arange(shape[1]) >= torch.arange(shape[0])[:, None]).long()
+        options = {"attention_mask": mask, "max_new_tokens": 5, "do_sample": False}
+        assert_same(compiled.generate(ids, **options), model.generate(ids, **options))
+    assert pliant.stats(compiled).compiles == 2
+
+
+def test_the_demo(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(EXAMPLES), *sys.path])
+    runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
+    assert "compile count: 1, for 8 shapes" in capsys.readouterr().out
