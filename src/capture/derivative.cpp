@@ -100,7 +100,7 @@ at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Size
   at::Tensor example;
   run_for_real(recorder, [&] { example = traced.example().expand(hints); });
   const at::Tensor result =
-      recorder.make_tensor(traced.window().through(ir::broadcast_map(from, to), to), example);
+      recorder.make_tensor(traced.window().broadcast(from, to), example);
   if (!result.is_inference())
     result.unsafeGetTensorImpl()->set_version_counter(traced.version_counter());
   differentiate(

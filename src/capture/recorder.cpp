@@ -201,7 +201,7 @@ void Recorder::settle(const Memory& memory) {
 void Recorder::prepare_write(const Traced& target) {
   Memory& memory = *target.window().memory;
   if (memory.aliases || memory.has_opaque_alias) {
-    throw Refusal("it writes to memory that is also seen through as_strided, or a like view");
+    throw Refusal("it writes to memory that is also seen through as_strided or a broadcast");
   }
   settle(memory);
   memory.written = true;

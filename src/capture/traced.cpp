@@ -17,6 +17,12 @@ Window Window::through(ir::IndexMap map, Sizes new_sizes) const {
   return result;
 }
 
+Window Window::broadcast(const Sizes& from, const Sizes& to) const {
+  Window result = through(ir::broadcast_map(from, to), to);
+  result.steps.back().overlaps |= product(from) != product(to);
+  return result;
+}
+
 std::optional<ir::Order> order_of(at::MemoryFormat format, size_t rank) {
   if (format == at::MemoryFormat::Contiguous) return ir::contiguous_order(rank);
   if (format == at::MemoryFormat::ChannelsLast && rank == 4) return ir::Order{0, 2, 3, 1};

@@ -44,6 +44,8 @@ struct Window {
   ir::Affine layout;
 
   [[nodiscard]] Window through(ir::IndexMap map, Sizes new_sizes) const;
+  /// `from` is its own sizes, simplified.
+  [[nodiscard]] Window broadcast(const Sizes& from, const Sizes& to) const;
 };
 
 class Traced final : public c10::TensorImpl {

@@ -67,27 +67,9 @@ void squeeze(Call& call) {
 }
 
 void expand(Call& call) {
-  Sizes from = source_sizes(call);
-  Sizes to = call.numbers(1);
-  const size_t added = to.size() - from.size();
-  for (size_t i = 0; i < to.size(); ++i) {
-    if (call.facts.guard(eq(to[i], -1))) to[i] = from[i - added];
-    call.facts.require(ge(to[i], 0));
-  }
-  call.facts.require_broadcasts_to(from, to);
-  // The derivative sums over the dimensions that are known to repeat, so all must be known.
-  for (size_t d = 0;
-       d < from.size() && call[0].toTensor().requires_grad() && at::GradMode::is_enabled(); ++d) {
-    call.facts.require(from[d].hint() == to[d + added].hint() && from[d] != 1
-                           ? eq(from[d], to[d + added])
-                           : eq(from[d], 1),
-                       ir::Check::Kind::Branch);
-  }
-  from = call.facts.simplify(from);
-  to = call.facts.simplify(to);
-  Window window = source(call).through(ir::broadcast_map(from, to), to);
-  window.steps.back().overlaps |= product(from) != product(to);
-  call.yield(std::move(window));
+  const Sizes to = expanded_sizes(call, source_sizes(call));
+  const Sizes from = source_sizes(call);
+  call.yield(source(call).broadcast(from, to));
 }
 
 void view(Call& call) {
@@ -202,8 +184,18 @@ Cut diagonal(const Call& call, const Sizes& sizes, size_t first) {
   return cut;
 }
 
-std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes,
-                              const ir::Oracle& holds) {
+Sizes expanded_sizes(const Call& call, const Sizes& sizes) {
+  Sizes to = call.numbers(1);
+  for (size_t back = 1; back <= to.size(); ++back) {
+    Expr& size = to[to.size() - back];
+    if (back <= sizes.size() && call.facts.guard(eq(size, -1))) size = sizes[sizes.size() - back];
+    call.facts.require(ge(size, 0));
+  }
+  call.facts.require_broadcasts_to(sizes, to);
+  return call.facts.simplify(to);
+}
+
+std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes, const ir::Oracle& holds) {
   const Sizes from = facts.simplify(window.sizes);
   if (auto map = ir::split_map(from, sizes)) return window.through(std::move(*map), sizes);
   auto layout = ir::reshape_layout({window.layout.offset, facts.simplify(window.layout.strides)},

@@ -19,6 +19,9 @@ Cut select(const Call& call, const Sizes& sizes, size_t first);
 /// From `offset, dim1, dim2`.
 Cut diagonal(const Call& call, const Sizes& sizes, size_t first);
 
+/// What a call of `expand` asks for, with each -1 filled in.
+Sizes expanded_sizes(const Call& call, const Sizes& sizes);
+
 /// The window with other sizes, if it is a view by what the oracle says.
 std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes,
                               const ir::Oracle& holds);

@@ -38,10 +38,10 @@ Expr gives_contiguous(Facts& facts, const Window& window, const Sizes& sizes) {
          is_packed(window.layout, window.sizes, ir::contiguous_order(window.sizes.size()));
 }
 
-Stack reshape_handler(Call& call) {
+Stack reshape_to(Call& call, const Sizes& wanted) {
   const at::Tensor& x = tensor(call, 0);
   const Window& window = call.traced(0).window();
-  const Sizes sizes = call.facts.infer_sizes(call.numbers(1), product(window.sizes));
+  const Sizes sizes = call.facts.infer_sizes(wanted, product(window.sizes));
   const std::vector<c10::SymInt> shape = call.recorder.sym_ints(sizes);
   if (reshape(call.facts, window, sizes, ir::provable)) return {x.view_symint(shape)};
   PendingCopy guess;
@@ -56,6 +56,48 @@ Stack reshape_handler(Call& call) {
   }
   return {at::_unsafe_view_symint(
       copy_unless_aliased(call, at::MemoryFormat::Contiguous, std::move(guess)), shape)};
+}
+
+Stack flatten(Call& call) {
+  Sizes sizes = call.value(0).sizes();
+  const int first = call.dim(1, sizes.size());
+  const int last = call.dim(2, sizes.size());
+  if (first >= last) throw Decline();
+  sizes[first] = product(std::span(sizes).subspan(first, last - first + 1));
+  sizes.erase(sizes.begin() + first + 1, sizes.begin() + last + 1);
+  return reshape_to(call, sizes);
+}
+
+/// As `broadcast_to`, for a result that the program keeps. Autograd does not know that it is a view,
+/// and so would miss a later write.
+at::Tensor broadcast_view(Call& call, const at::Tensor& x, const Sizes& sizes) {
+  at::Tensor result = broadcast_to(call.recorder, x, sizes);
+  if (needs_gradient(x) && !result.is_same(x)) Traced::of(x)->window().memory->has_opaque_alias = true;
+  return result;
+}
+
+/// Torch's derivative needs to know which dimensions repeat.
+Stack expand(Call& call) {
+  if (!needs_gradient(tensor(call, 0))) throw Decline();
+  const Sizes from = call.value(0).sizes();
+  const Sizes to = expanded_sizes(call, from);
+  if (std::equal(from.rbegin(), from.rend(), to.rbegin(), [](Expr a, Expr b) { return a == 1 || a == b; })) throw Decline();
+  return {broadcast_view(call, tensor(call, 0), to)};
+}
+
+Stack broadcast_tensors(Call& call) {
+  Tensors tensors = call[0].toTensorVector();
+  Sizes sizes;
+  for (const at::Tensor& x : tensors) sizes = call.facts.broadcast(sizes, call.recorder.sizes_of(x));
+  for (at::Tensor& x : tensors) x = broadcast_view(call, x, sizes);
+  return {tensors};
+}
+
+/// Torch's own passes over an empty tensor.
+Stack dropout(Call& call) {
+  const double rate = call[1].toDouble();
+  if (!call[2].toBool() || !(rate > 0 && rate < 1)) throw Decline();
+  return {tensor(call, 0) * at::empty_like(tensor(call, 0)).bernoulli_(1 - rate).div_(1 - rate)};
 }
 
 Stack contiguous(Call& call) {
@@ -84,6 +126,7 @@ Stack chunk(Call& call) {
 
 /// Records the op as one library call, though torch could take it apart.
 Stack library_call(Call& call) {
+  if (decomposes(call.op) && at::autocast::is_autocast_enabled(at::kCPU)) throw Decline();  // its parts may be cast
   call.run_example();
   record_library_call(call);
   Stack results = call.results();
@@ -136,6 +179,16 @@ Stack attention(Call& call) {
   return library_call(call);
 }
 
+Stack recurrent(Call& call) {
+  if (call.named("dropout").toDouble() > 0 && call.named("train").toBool()) throw Decline();
+  return library_call(call);
+}
+
+Stack einsum(Call& call) {
+  if (call[1].toListRef().size() < 2) throw Decline();  // it may be a view
+  return library_call(call);
+}
+
 Stack is_nonzero(Call& call) {
   call.facts.require(eq(product(call.value(0).sizes()), 1));
   return {(tensor(call, 0).scalar_type() == at::kBool ? tensor(call, 0) : tensor(call, 0).ne(0))
@@ -159,7 +212,9 @@ Stack allclose(Call& call) {
 
 const Handler* find_handler(const Call& call) {
   static const auto handlers = [] {
-    std::unordered_map<std::string, Handler> table = {{"reshape", reshape_handler},
+    std::unordered_map<std::string, Handler> table = {{"reshape", [](Call& call) { return reshape_to(call, call.numbers(1)); }},
+        {"reshape_as", [](Call& call) { return reshape_to(call, call.value(1).sizes()); }},
+        {"flatten.using_ints", flatten}, {"expand", expand}, {"broadcast_tensors", broadcast_tensors}, {"dropout", dropout}, {"einsum", einsum},
                                                       {"contiguous", contiguous},
                                                       {"chunk", chunk},
                                                       {"linear", linear},
@@ -178,6 +233,7 @@ const Handler* find_handler(const Call& call) {
                              "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"}) {
       table[std::string(name) + ".vec"] = library_call;
     }
+    for (const char* name : {"lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input"}) table[name] = recurrent;
     return table;
   }();
   return call.is_in_place() ? nullptr : find_entry(handlers, call);

@@ -237,6 +237,7 @@ void Observer::compare_identity(Frame frame) {
   const handle a = frame.peek(1);
   const handle b = frame.peek(0);
   if (a.is(b)) return;
+  if (const handle real = outside_->real_tensor(a); real && real.is(outside_->real_tensor(b))) throw capture::Retry(&capture::Caution::tie_inputs);
   if ((outside_->knows(a) && outside_->knows(b) && type_of(a) == type_of(b)) ||
       (outside_->real_tensor(a) && outside_->real_tensor(b))) {
     outside_->guard_distinct(a);

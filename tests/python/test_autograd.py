@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pliant
-from harness import check, randn
+from harness import assert_call_matches, check, randn
 
 
 def test_a_network_trains_at_every_batch_size(backend):
@@ -116,3 +116,30 @@ def test_modes_entered_inside():
             return x * frozen, frozen, x @ x.t()
 
     check(fn, (randn(2, 3, grad=True),), (randn(5, 1, grad=True),), tolerance=2e-2)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.dropout(x, 0.3),
+        lambda x: F.dropout(x.mT, 0.3),
+        lambda x: F.mse_loss(x, x.detach().mean(1, keepdim=True).expand_as(x) + 1),
+        lambda x: x[:, :1].expand_as(x) * x,
+        lambda x: torch.rsub(x[:1], x),
+        lambda x: F.cross_entropy(x.flatten(0, 1), x.argmax(2).flatten(), reduction="sum"),
+        lambda x: F.normalize(x.reshape_as(x.mT), dim=1),
+    ],
+)
+def test_common_layers_need_one_capture(fn):
+    shapes = [(3, 5), (1, 6), (2, 1), (1, 1), (0, 3)]
+    check(fn, *[(randn(*s, 4, grad=True),) for s in shapes], tolerance=1e-5)
+
+
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM])
+def test_recurrent_layers_and_einsum_need_one_compile(layer):
+    rnn = layer(4, 3)
+    fn = lambda x: torch.einsum("lbd,mbd->blm", *[rnn(x)[0]] * 2)  # noqa: E731
+    compiled = pliant.compile(fn, fullgraph=True)
+    for shape in [(5, 2), (1, 1), (3, 7)]:
+        assert not assert_call_matches(compiled, fn, (randn(*shape, 4, grad=True),), 1e-5)
+    assert pliant.stats(compiled).compiles == 1
