@@ -8,12 +8,13 @@ from typing import Any, TypeVar, cast, overload
 
 from torch import nn  # loads the libraries that the extension links to
 
-from pliant import _C, _errors, _marks
+from pliant import _C, _errors, _marks, _shims
 from pliant._module import CompiledModule, wrap_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _C.set_hooks(_errors.CaptureError, _errors.warn_of_fallback, _marks.read_marks, _errors.MarkError)
+_C.set_shims(_shims.SHIMS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -139,6 +139,12 @@ Expr Builder::read_number(Val x, int64_t hint, const std::string& name) {
   return symbol;
 }
 
+bool Builder::draws_since(size_t position) const {
+  return std::ranges::any_of(std::span(graph_.nodes).subspan(position), [](const ir::Node& node) {
+    return node.is<ir::Library>() && node.as<ir::Library>()->callee->draws_random_numbers();
+  });
+}
+
 void Builder::fail_if_any(Val condition) {
   // Whatever a backward indexes or divides by, its forward has tested.
   if (!facts_.in_backward())

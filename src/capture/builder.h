@@ -65,6 +65,9 @@ class Builder {
 
   /// The one element of `x`, as a new symbol unless it is known.
   Expr read_number(Val x, int64_t hint, const std::string& name);
+  /// Whether any node from this position on draws random numbers.
+  [[nodiscard]] bool draws_since(size_t position) const;
+
   /// Counts the nodes that bind symbols, which gives each its origin.
   int next_producer() { return producers_++; }
 

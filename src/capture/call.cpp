@@ -97,6 +97,11 @@ Traced& Call::traced(size_t i) const {
   return *Traced::of(arguments_[i].toTensor());
 }
 
+const at::Tensor& Call::tensor(size_t i) const {
+  std::ignore = traced(i);
+  return arguments_[i].toTensor();
+}
+
 Val Call::value(size_t i) const {
   if (!is_number(i)) return traced(i).read();
   const Expr e = number(i);
@@ -126,6 +131,16 @@ ir::Order Call::format_order() const {
   return order ? *order : ir::pointwise_order(window.sizes, {window.layout.strides});
 }
 
+bool Call::has_opaque_dtype() const {
+  bool found = false;
+  const auto visit = [&](const at::Tensor& tensor) {
+    found |= is_opaque(runtime::from_torch(tensor.scalar_type()).value_or(DType::F32));
+  };
+  for (const c10::IValue& argument : arguments_) runtime::for_each_tensor(argument, visit);
+  std::ranges::for_each(examples_, visit);
+  return found;
+}
+
 std::vector<size_t> Call::written() const {
   // These update their running statistics without saying so in their schemas.
   if (name_ == "native_batch_norm")
@@ -153,6 +168,7 @@ c10::IValue Call::example_of(const c10::IValue& value) const {
     const at::Tensor& tensor = value.toTensor();
     if (!tensor.defined()) return value;
     if (const Traced* traced = Traced::of(tensor)) return traced->example();
+    if (tensor.is_complex()) return value;
   } else if (!value.isSymInt() && !value.isSymFloat() && !value.isSymBool()) {
     return value;
   }
@@ -167,8 +183,8 @@ void Call::run_example() {
   run_for_real(recorder, [&] { op.callBoxed(example_results_); });
   for (const c10::IValue& result : example_results_) {
     runtime::for_each_tensor(result, [&](const at::Tensor& tensor) {
-      dtype_of(tensor);
-      examples_.push_back(tensor);
+      run_for_real(recorder, [&] { examples_.push_back(runtime::resolved(tensor)); });
+      dtype_of(examples_.back());
     });
   }
 }

@@ -37,6 +37,8 @@ class Call {
   [[nodiscard]] Expr fitting(size_t i, DType dtype) const;
   [[nodiscard]] Sizes numbers(size_t i) const;
   [[nodiscard]] Traced& traced(size_t i) const;
+  /// Declines if it is a number.
+  [[nodiscard]] const at::Tensor& tensor(size_t i) const;
   /// A tensor, or a number as a value with no dimensions.
   [[nodiscard]] Val value(size_t i) const;
   [[nodiscard]] int dim(size_t i, size_t rank) const;
@@ -46,6 +48,8 @@ class Call {
   /// The order that the `memory_format` argument asks of a result like the first argument.
   [[nodiscard]] ir::Order format_order() const;
 
+  /// Whether an argument has one, or a result once the example has run.
+  [[nodiscard]] bool has_opaque_dtype() const;
   /// The positions of the arguments that the op writes.
   [[nodiscard]] std::vector<size_t> written() const;
   /// Runs the op on the examples. That raises eager's errors, and shows what a rule must produce.
@@ -82,6 +86,12 @@ class Call {
   Tensors results_;
 };
 
+/// Eager orders the result of many ops by rules of their own when an operand is not in row-major
+/// order.
+inline void require_usual_order(Val x) {
+  if (x.builder->order(x) != ir::contiguous_order(x.rank())) throw Decline();
+}
+
 /// A rule yields the op's results, or throws Decline.
 using Rule = std::function<void(Call&)>;
 /// By name and overload (`max.dim`), or by name alone for every overload that has no `out`.
@@ -92,6 +102,8 @@ void add_reduction_rules(Rules& rules);
 void add_view_rules(Rules& rules);
 void add_movement_rules(Rules& rules);
 void add_factory_rules(Rules& rules);
+void add_index_rules(Rules& rules);
+void add_loss_rules(Rules& rules);
 
 /// The entry for an op in such a table, or null.
 template <class Table>
@@ -105,6 +117,8 @@ const typename Table::mapped_type* find_entry(const Table& table, const Call& ca
   return it == table.end() ? nullptr : &it->second;
 }
 
+/// Whether the op returns a view of an argument.
+bool is_view_op(const c10::OperatorHandle& op);
 /// Whether torch defines the op only in terms of other ops.
 bool decomposes(const c10::OperatorHandle& op);
 

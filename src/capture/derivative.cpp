@@ -48,7 +48,11 @@ class Rerun final : public runtime::Routine {
     for (const size_t i : outputs_) results.push_back(all[i]);
     // At some sizes an op returns a constant.
     if (!std::ranges::all_of(results, &at::Tensor::requires_grad)) return Tensors(leaves.size());
-    return torch::autograd::grad(results, leaves, tangents, false, false, true);
+    Tensors found = torch::autograd::grad(results, leaves, tangents, false, false, true);
+    for (at::Tensor& gradient : found) {
+      if (gradient.defined()) gradient = gradient.resolve_conj().resolve_neg();
+    }
+    return found;
   }
 
   [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override {
@@ -95,12 +99,9 @@ at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Size
   const Sizes to = recorder.facts().simplify(sizes);
   if (from == to) return tensor;
   const Traced& traced = *Traced::of(tensor);
-  runtime::Dims hints;
-  for (const Expr size : to) hints.push_back(size.hint());
   at::Tensor example;
-  run_for_real(recorder, [&] { example = traced.example().expand(hints); });
-  const at::Tensor result =
-      recorder.make_tensor(traced.window().broadcast(from, to), example);
+  run_for_real(recorder, [&] { example = traced.example().expand(hints_of(to)); });
+  const at::Tensor result = recorder.make_tensor(traced.window().broadcast(from, to), example);
   if (!result.is_inference())
     result.unsafeGetTensorImpl()->set_version_counter(traced.version_counter());
   differentiate(
@@ -147,14 +148,14 @@ void differentiate_by_rerun(const Call& call, const Tensors& outputs) {
       examples.push_back(Traced::of(gradients[k])->example());
       operands.push_back(Traced::of(gradients[k])->read());
     }
-    runtime::Dims hints;
-    for (const Expr number : numbers) hints.push_back(number.hint());
     std::vector<size_t> inputs;
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (wanted[i]) inputs.push_back(i);
     }
     Tensors found;
-    run_for_real(recorder, [&] { found = Rerun(op, inputs, present).gradients(examples, hints); });
+    run_for_real(recorder, [&] {
+      found = Rerun(op, inputs, present).gradients(examples, hints_of(numbers));
+    });
     std::vector<size_t> reached;
     std::vector<std::optional<Sizes>> sizes;
     Tensors results;

@@ -1,5 +1,6 @@
 // The two places where capture enters torch's dispatcher.
 #include "capture/library.h"
+#include "capture/taping.h"
 #include "capture/whole.h"
 
 namespace pliant::capture {
@@ -54,6 +55,8 @@ void noting_failure(Recorder& recorder, const std::function<void()>& action) {
 
 Stack read_item(Call& call) {
   const at::Tensor& example = call.traced(0).example();
+  if (is_opaque(dtype_of(example)))
+    throw Refusal(c10::str("it reads a number of type ", example.scalar_type()));
   call.facts.require(ne(product(call.value(0).sizes()), 0));
   const Expr hint = call.recorder.expr_of(at::native::_local_scalar_dense_cpu(example));
   const Expr symbol = call.builder.read_number(call.value(0), hint.hint(), "item");
@@ -98,7 +101,8 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
   noting_failure(*recorder, [&] {
     // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
     if (op.schema().name() != "aten::lift_fresh") {
-      push(*stack, call_whole(*recorder, op, keys, admit_arguments(*recorder, op, *stack)));
+      Call call(*recorder, op, admit_arguments(*recorder, op, *stack));
+      push(*stack, recorder->taping().record(call, [&] { return call_whole(call, keys); }));
     } else if (Traced::of(stack->back().toTensor()) == nullptr) {
       stack->back() = record_constant(*recorder, stack->back().toTensor());
     }
@@ -115,11 +119,16 @@ bool decomposes(const c10::OperatorHandle& op) {
          !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
 }
 
+bool is_view_op(const c10::OperatorHandle& op) {
+  return op.schema().hasAnyAliasInfo() &&
+         (!op.schema().is_mutable() || op.hasTag(at::Tag::inplace_view));
+}
+
 const Rule* find_rule(const Call& call) {
   static const Rules rules = [] {
     Rules all;
     for (const auto add : {add_pointwise_rules, add_reduction_rules, add_view_rules,
-                           add_movement_rules, add_factory_rules})
+                           add_movement_rules, add_factory_rules, add_index_rules, add_loss_rules})
       add(all);
     return all;
   }();
@@ -143,6 +152,7 @@ Stack record(Call& call) {
   if (!call.op.hasTag(at::Tag::inplace_view)) call.separate_writes_from_reads();
   try {
     if (rule != nullptr) {
+      if (call.has_opaque_dtype() && !is_view_op(call.op)) throw Decline();
       (*rule)(call);
       return call.results();
     }

@@ -43,6 +43,7 @@ void Facts::require(Expr condition, Kind kind) {
 
 Expr Facts::specialize(Expr e) {
   const Expr value = Expr::constant(e.type(), e.hint());
+  if (tentative > 0 && !simplify(e).is_constant()) throw KeepWhole();
   if (e.type() == shape::Type::Float && std::isnan(value.real_hint())) {
     guard(eq(e, e));
     return value;

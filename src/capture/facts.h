@@ -21,6 +21,11 @@ struct Refusal : std::runtime_error {
 /// A rule does not cover this use of its op, which becomes a library call.
 struct Decline : std::exception {};
 
+/// Taking an op apart would fix a size, so the op becomes one library call.
+struct KeepWhole : Refusal {
+  KeepWhole() : Refusal("an op needs a fixed size") {}
+};
+
 class Facts {
  public:
   Facts(ir::Graph& graph, std::function<std::string()> where)
@@ -43,6 +48,10 @@ class Facts {
   void require_broadcasts_to(const Sizes& from, const Sizes& to);
   /// Fills in a size given as -1.
   Sizes infer_sizes(Sizes sizes, Expr elements);
+
+  /// How many of the ops being taken apart could be kept whole. If any, `specialize` throws
+  /// KeepWhole.
+  int tentative = 0;
 
   /// From now on the backward is traced. It cannot branch on what only it computes.
   void begin_backward() { forward_symbols_ = graph_.scope->symbols().size(); }

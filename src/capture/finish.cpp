@@ -1,5 +1,5 @@
 // The end of a capture: which tensors leave it and how, which inputs changed, and the backward.
-#include "capture/recorder.h"
+#include "capture/stages.h"
 #include "passes/simplify.h"
 
 namespace pliant::capture {
@@ -20,7 +20,9 @@ class Finisher {
     settle_visible_aliases();
     // A view whose base can be seen too must be a view of it again. Those come after all the rest.
     const auto is_view = [&](const at::Tensor& tensor) {
-      return tensor.is_view() && viewers_[memory_of(tensor)].size() > 1;
+      return tensor.is_view() && !recorder_.is_input(tensor) &&
+             viewers_[memory_of(tensor)].size() > 1 &&
+             memory_of(at::Tensor(tensor._base())) == memory_of(tensor);
     };
     for (const at::Tensor& tensor : escaping)
       add(is_view(tensor) ? at::Tensor(tensor._base()) : tensor);
@@ -34,15 +36,18 @@ class Finisher {
     const std::vector<Recorder::Input>& inputs = recorder_.inputs_;
     for (size_t i = 0; i < inputs.size(); ++i) {
       const at::Tensor& traced = inputs[i].traced;
-      if (traced.grad_fn() || traced.requires_grad() != inputs[i].real.requires_grad()) {
+      const Memory& memory = *memory_of(traced);
+      const bool has_history = !recorder_.stages().is_untouched(traced);
+      if (has_history ? !memory.written
+                      : traced.requires_grad() != inputs[i].real.requires_grad()) {
         throw Refusal("it changes the autograd history of an input");
       }
-      const Memory& memory = *memory_of(traced);
       if (!memory.written) continue;
       for (size_t other = 0; other < inputs.size(); ++other) {
         if (other != i && runtime::may_overlap(inputs[i].real, inputs[other].real))
           recorder_.refuse_overlap(inputs[i].real, inputs[other].real);
       }
+      if (has_history) add_root(traced, true, trace_.stores.size());
       trace_.stores.push_back(
           {i, graph_.outputs.size(), !traced.is_inference() && traced._version() > 0});
       graph_.outputs.push_back(memory.contents.id);
@@ -55,38 +60,10 @@ class Finisher {
   }
 
   void trace_backward() {
-    if (differentiable_.empty()) return;
-    Builder& builder = recorder_.builder();
-    builder.facts().begin_backward();
-    runtime::Tensors tangents;
-    for (const at::Tensor& output : differentiable_) {
-      const Traced& traced = *Traced::of(output);
-      const Sizes sizes = recorder_.sizes_of(output);
-      const ir::Value value{dtype_of(traced.example()),
-                            sizes,
-                            {ir::pointwise_order(sizes, {traced.window().layout.strides})},
-                            sizes};
-      const Val tangent =
-          builder.add_external(ir::Input{static_cast<int>(tangents.size())}, {}, {value})[0];
-      trace_.joint.tangents.push_back(tangent.id);
-      tangents.push_back(recorder_.make_tensor(recorder_.window_on(tangent),
-                                               ones(traced.example(), value.packing.order)));
-    }
-    runtime::Tensors sources;
-    std::vector<size_t> indices;
-    for (size_t i = 0; i < recorder_.inputs_.size(); ++i) {
-      if (!recorder_.inputs_[i].traced.requires_grad()) continue;
-      sources.push_back(recorder_.inputs_[i].traced);
-      indices.push_back(i);
-    }
-    if (sources.empty()) return;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const runtime::Tensors gradients =
-        torch::autograd::grad(differentiable_, sources, tangents, false, false, true);
-    for (size_t k = 0; k < gradients.size(); ++k) {
-      if (!gradients[k].defined()) continue;
-      trace_.gradient_inputs.push_back(indices[k]);
-      trace_.joint.gradients.push_back(Traced::of(gradients[k])->read().id);
+    const std::vector<runtime::Link> links = recorder_.stages().trace(roots_, trace_);
+    for (size_t i = 0; i < links.size(); ++i) {
+      const auto [is_store, position] = owners_[i];
+      (is_store ? trace_.stores[position].history : trace_.handouts[position].history) = links[i];
     }
   }
 
@@ -95,9 +72,16 @@ class Finisher {
     return Traced::of(tensor)->window().memory.get();
   }
 
-  static at::Tensor ones(const at::Tensor& like, const ir::Order& order) {
-    const Recorder::Pause pause;
-    return runtime::allocate(like.sizes(), order, like.scalar_type()).fill_(1);
+  void add_root(const at::Tensor& tensor, bool is_store, size_t position) {
+    roots_.push_back(tensor);
+    owners_.emplace_back(is_store, position);
+  }
+
+  /// Whether a library call made this memory as a view of an input, and can do so again.
+  [[nodiscard]] bool is_view_of_input(const Memory& memory) const {
+    return std::ranges::any_of(recorder_.inputs_, [&](const Recorder::Input& input) {
+      return memory_of(input.traced)->storage.is_alias_of(memory.storage);
+    });
   }
 
   void settle_visible_aliases() {
@@ -105,8 +89,9 @@ class Finisher {
     for (const auto& [memory, tensors] : viewers_) ++visible[memory->pending.get()];
     for (const auto& [memory, tensors] : viewers_) {
       const bool alone = visible[memory->pending.get()] == 1;
-      // A library call's view is handed out as a copy, which is right only if nothing can tell.
-      if (memory->aliases && (!alone || !graph_[memory->contents.id].packing.is_dense())) {
+      // Any other view that a library call made is handed out as a copy, if nothing can tell.
+      if (memory->aliases && !is_view_of_input(*memory) &&
+          (!alone || !graph_[memory->contents.id].packing.is_dense())) {
         throw Refusal("it returns a view made by as_strided, or a like op");
       }
       if (!alone) recorder_.settle(*memory);
@@ -119,35 +104,34 @@ class Finisher {
     const Window& window = traced->window();
     const Memory& memory = *window.memory;
     if (recorder_.is_input(tensor)) {
-      return append(traced, {Kind::Input, static_cast<size_t>(memory.input)});
+      return append(tensor, {Kind::Input, static_cast<size_t>(memory.input)});
     }
     Handout handout{Kind::AliasOfInput, static_cast<size_t>(memory.input), window.sizes,
-                    window.layout, tensor.grad_fn() != nullptr};
-    if (tensor.requires_grad() && !handout.differentiable)
+                    window.layout};
+    if (tensor.requires_grad() && !tensor.grad_fn())
       throw Refusal("it makes a leaf that requires a gradient, and keeps it");
-    if (handout.differentiable) differentiable_.push_back(tensor);
-    if (memory.input >= 0) return append(traced, std::move(handout));
+    if (memory.input >= 0) return append(tensor, std::move(handout));
 
     const auto [output, is_new] = outputs_.try_emplace(&memory, graph_.outputs.size());
     if (is_new) graph_.outputs.push_back(memory.contents.id);
     handout.kind = Kind::AliasOfOutput;
     handout.index = output->second;
-    if (is_new && window.steps.empty())
-      handout = {
-          .kind = Kind::Output, .index = handout.index, .differentiable = handout.differentiable};
-    return append(traced, std::move(handout));
+    if (is_new && window.steps.empty()) handout = {Kind::Output, handout.index};
+    return append(tensor, std::move(handout));
   }
 
   size_t add_view(const at::Tensor& tensor) {
     const Traced* traced = Traced::of(tensor);
     if (const auto it = positions_.find(traced); it != positions_.end()) return it->second;
-    return append(traced, {Kind::View, add(at::Tensor(tensor._base())), traced->window().sizes,
-                           traced->window().layout, tensor.grad_fn() != nullptr});
+    return append(tensor, {Kind::View, add(at::Tensor(tensor._base())), traced->window().sizes,
+                           traced->window().layout});
   }
 
-  size_t append(const Traced* traced, Handout handout) {
+  size_t append(const at::Tensor& tensor, Handout handout) {
+    if (handout.kind != Kind::Input && tensor.grad_fn())
+      add_root(tensor, false, trace_.handouts.size());
     trace_.handouts.push_back(std::move(handout));
-    return positions_[traced] = trace_.handouts.size() - 1;
+    return positions_[Traced::of(tensor)] = trace_.handouts.size() - 1;
   }
 
   Recorder& recorder_;
@@ -157,7 +141,8 @@ class Finisher {
       viewers_;  // that the caller has
   std::unordered_map<const Traced*, size_t> positions_;
   std::unordered_map<const Memory*, size_t> outputs_;
-  runtime::Tensors differentiable_;
+  runtime::Tensors roots_;
+  std::vector<std::pair<bool, size_t>> owners_;  // of each root: a store or else a handout
 };
 
 runtime::Trace Recorder::start_trace() {
@@ -180,6 +165,7 @@ runtime::Trace Recorder::finish(const runtime::Tensors& escaping, std::vector<Ex
   trace.canonical_text = passes::canonical_text(graph);
   trace.joint.forward_nodes = graph.nodes.size();
   trace.joint.forward_symbols = graph.scope->symbols().size();
+  trace.joint.checkpoints = checkpoints_;
   finisher.trace_backward();
   trace.joint.graph = graph;
   return trace;

@@ -1,5 +1,7 @@
 #include "capture/library.h"
 
+#include "capture/taping.h"
+
 namespace pliant::capture {
 namespace {
 
@@ -15,11 +17,11 @@ Argument split(const Call& call, const c10::IValue& value, bool is_written,
   };
   if (value.isSymInt() || value.isSymFloat() || value.isSymBool()) return number(Kind::Number);
   if (value.isTensor() && value.toTensor().defined()) {
-    Traced* traced = Traced::of(value.toTensor());
-    if (traced == nullptr) return number(Kind::WrappedNumber);
+    if (Traced::of(value.toTensor()) == nullptr)
+      return value.toTensor().is_complex() ? Argument{.constant = value}
+                                           : number(Kind::WrappedNumber);
     if (is_written) into.written.push_back(into.tensors.size());
     into.tensors.push_back(value.toTensor());
-    into.operands.push_back(traced->read());
     return {.kind = Kind::Tensor, .index = into.tensors.size() - 1};
   }
   if (!value.isList()) return {.constant = value};
@@ -89,21 +91,25 @@ void refuse_hidden_effects(const Call& call) {
   }
   if (call.op.hasTag(at::Tag::inplace_view))
     throw Refusal(call.name() + "_ changes a tensor's shape in place");
-  for (const c10::Argument& result : schema.returns()) {
-    if (!result.type()->isSubtypeOf(*c10::OptionalType::ofTensor()) &&
-        !result.type()->isSubtypeOf(*c10::ListType::ofTensors())) {
-      throw Refusal(call.name() + " returns " + result.type()->str() +
-                    ", which depends on a tensor's values");
-    }
-  }
+  if (!returns_only_tensors(schema))
+    throw Refusal(call.name() + " returns a Python value that depends on a tensor's values");
 }
 
-LibraryArguments::LibraryArguments(const Call& call) {
+bool returns_only_tensors(const c10::FunctionSchema& schema) {
+  return std::ranges::all_of(schema.returns(), [](const c10::Argument& result) {
+    return result.type()->isSubtypeOf(*c10::OptionalType::ofTensor()) ||
+           result.type()->isSubtypeOf(*c10::ListType::ofTensors());
+  });
+}
+
+LibraryArguments::LibraryArguments(const Call& call, bool reads) {
   const std::vector<size_t> positions = call.written();
   for (size_t i = 0; i < call.arguments().size(); ++i) {
     arguments.push_back(
         split(call, call[i], std::ranges::find(positions, i) != positions.end(), *this));
   }
+  for (const at::Tensor& tensor : reads ? tensors : Tensors())
+    operands.push_back(Traced::of(tensor)->read());
 }
 
 std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir::Library library,
@@ -189,17 +195,19 @@ at::Tensor record_constant(Recorder& recorder, const at::Tensor& real) {
     if (real.numel() == 1) only = real.item();
   });
   const Sizes sizes(real.sizes().begin(), real.sizes().end());
-  if (real.numel() <= 1)
-    return recorder.make_tensor(
-        recorder.window_on(builder.fill(recorder.expr_of(only), dtype, sizes)), example);
+  const auto tensor = [&](Val value) {
+    const at::Tensor traced = recorder.make_tensor(recorder.window_on(value), example);
+    recorder.taping().add_constant(traced, constant);
+    return traced;
+  };
+  if (real.numel() <= 1 && !is_opaque(dtype))
+    return tensor(builder.fill(recorder.expr_of(only), dtype, sizes));
   const size_t digest = std::hash<std::string_view>()(
       {static_cast<const char*>(constant.const_data_ptr()), constant.nbytes()});
   const auto routine = std::make_shared<runtime::FunctionCall>(
       c10::str("constant_", std::hex, digest),
       [constant](Tensors&, at::IntArrayRef) { return Tensors{constant.clone()}; });
-  return recorder.make_tensor(recorder.window_on(record_routine(recorder, "constant", {routine}, {},
-                                                                {example}, {sizes})[0]),
-                              example);
+  return tensor(record_routine(recorder, "constant", {routine}, {}, {example}, {sizes})[0]);
 }
 
 }  // namespace pliant::capture

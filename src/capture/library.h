@@ -7,7 +7,8 @@ namespace pliant::capture {
 
 /// A call's arguments, split into what the graph supplies and what is fixed.
 struct LibraryArguments {
-  explicit LibraryArguments(const Call& call);
+  /// With `reads`, the tensors' present values are taken as operands.
+  explicit LibraryArguments(const Call& call, bool reads = true);
 
   std::vector<runtime::Argument> arguments;
   Tensors tensors;
@@ -18,6 +19,8 @@ struct LibraryArguments {
 
 /// Refuses an op that does more than compute tensors. To be called before its example runs.
 void refuse_hidden_effects(const Call& call);
+
+bool returns_only_tensors(const c10::FunctionSchema& schema);
 
 /// Records a call whose example has run. A size that no rule predicts is a new symbol.
 void record_library_call(Call& call);

@@ -8,17 +8,14 @@ using ir::IndexMap;
 
 void copy(Call& call) { call.yield(call.value(0), call.format_order()); }
 
-/// Eager orders the result of these ops by rules of their own when an operand is not in row-major
-/// order.
-void require_usual_order(Val x) {
-  if (x.builder->order(x) != ir::contiguous_order(x.rank())) throw Decline();
-}
-
 void concat(Call& call, bool stacks) {
   std::vector<Val> pieces;
   for (const at::Tensor& tensor : call[0].toTensorVector())
     pieces.push_back(Traced::of(tensor)->read());
   const auto rank = static_cast<size_t>(call.example().dim());
+  if (call[1].toInt() >= static_cast<int64_t>(rank) ||
+      call[1].toInt() < -static_cast<int64_t>(rank))
+    throw Decline();
   // An empty vector may stand beside tensors of any rank.
   std::erase_if(pieces, [&](Val piece) {
     return !stacks && piece.rank() != rank && call.facts.guard(eq(piece.sizes()[0], 0));
@@ -111,84 +108,19 @@ void triangle(Call& call, bool upper) {
   call.yield(where(upper ? above >= diagonal : above <= diagonal, x, x.like(0)));
 }
 
-/// An index that is safe to use: one that is out of range is reported, and meanwhile clamped.
-Val checked_index(Call& call, Val index, Expr size, bool wraps) {
-  if (index.dtype() != DType::I64 && index.dtype() != DType::I32) throw Decline();
-  call.facts.require(gt(size, 0) || eq(product(index.sizes()), 0));
-  index = index.to(DType::I64);
-  const Val end = index.like(size);
-  call.builder.fail_if_any((index < index.like(wraps ? -size : 0)) | (index >= end));
-  if (wraps) index = where(index < 0, index + end, index);
-  return maximum(minimum(index, index.like(size - 1)), 0);
-}
-
-/// Replaces the indexed dimensions, in ascending order, by those of the indices, placed at `at`.
-void yield_indexed(Call& call, Val source, const std::vector<int>& dims, std::vector<Val> indices,
-                   int at, bool wraps) {
-  const Sizes from = source.sizes();
-  Sizes block;
-  for (size_t k = 0; k < dims.size(); ++k) {
-    indices[k] = checked_index(call, indices[k], from[dims[k]], wraps);
-    block = call.facts.broadcast(block, indices[k].sizes());
-  }
-  Sizes sizes;
-  std::vector<int> coordinates(from.size(), -1);
-  for (int d = 0; d < std::ssize(from); ++d) {
-    if (std::ranges::find(dims, d) != dims.end()) continue;
-    coordinates[d] = static_cast<int>(sizes.size() + (std::ssize(sizes) >= at ? block.size() : 0));
-    sizes.push_back(from[d]);
-  }
-  sizes.insert(sizes.begin() + at, block.begin(), block.end());
-  std::vector<int> in_block = ir::contiguous_order(block.size());
-  for (int& coordinate : in_block) coordinate += at;
-  std::vector<Val> operands = {source};
-  for (const Val index : indices) {
-    operands.push_back(call.builder.view(call.builder.expand(index, block),
-                                         IndexMap::following(sizes.size(), in_block), sizes));
-  }
-  call.yield(call.builder.add(ir::Gather{IndexMap::following(sizes.size(), coordinates), dims},
-                              operands, source.dtype(), sizes));
-}
-
-void index(Call& call) {
-  require_usual_order(call.value(0));
-  std::vector<int> dims;
-  std::vector<Val> indices;
-  const auto list = call[1].toListRef();
-  for (size_t d = 0; d < list.size(); ++d) {
-    if (list[d].isNone() || !list[d].toTensor().defined()) continue;
-    dims.push_back(static_cast<int>(d));
-    const Val index = indices.emplace_back(Traced::of(list[d].toTensor())->read());
-    if (bytes(index.dtype()) == 1) throw Decline();  // a mask
-    require_usual_order(index);
-  }
-  if (dims.empty()) throw Decline();
-  const bool adjacent = dims.back() - dims.front() + 1 == std::ssize(dims);
-  yield_indexed(call, call.value(0), dims, indices, adjacent ? dims.front() : 0, true);
-}
-
-void index_select(Call& call) {
-  const Val source = call.value(0);
-  if (source.rank() == 0) throw Decline();
-  const int dim = call.dim(1, source.rank());
-  yield_indexed(call, source, {dim},
-                {call.builder.reshape(call.value(2), {product(call.value(2).sizes())})}, dim,
-                false);
-}
-
-void gather(Call& call) {
-  const Val source = call.value(0);
-  const Sizes sizes = call.value(2).sizes();
-  if (source.rank() == 0 || sizes.size() != source.rank()) throw Decline();
-  const int dim = call.dim(1, source.rank());
-  std::vector<int> coordinates = ir::contiguous_order(sizes.size());
-  coordinates[dim] = -1;
-  for (const int d : coordinates) {
-    if (d >= 0) call.facts.require(le(sizes[d], source.sizes()[d]) || eq(product(sizes), 0));
-  }
-  const Val index = checked_index(call, call.value(2), source.sizes()[dim], false);
-  call.yield(call.builder.add(ir::Gather{IndexMap::following(sizes.size(), coordinates), {dim}},
-                              {source, index}, source.dtype(), sizes));
+/// `select_scatter` and its like: a copy of the first argument, with the second in one part.
+void yield_replaced(Call& call, const Cut& part) {
+  const Val base = call.value(0);
+  const Val value = call.value(1);
+  require_usual_order(base);
+  // Eager's copy keeps the strides of its source, gaps included.
+  if (value.rank() != part.sizes.size() ||
+      !is_packed(call.builder.layout(base), base.sizes(), call.builder.order(base)).is_true())
+    throw Decline();
+  for (size_t d = 0; d < value.rank(); ++d) call.facts.require(eq(value.sizes()[d], part.sizes[d]));
+  const Val fresh = call.builder.copy(base, base.dtype(), {});
+  call.yield(call.builder.write(fresh, call.builder.view(fresh, part.map, part.sizes),
+                                value.to(base.dtype())));
 }
 
 }  // namespace
@@ -206,12 +138,6 @@ void add_movement_rules(Rules& rules) {
   rules["constant_pad_nd"] = pad;
   rules["triu"] = [](Call& call) { triangle(call, true); };
   rules["tril"] = [](Call& call) { triangle(call, false); };
-  rules["embedding"] = [](Call& call) {
-    yield_indexed(call, call.value(0), {0}, {call.value(1)}, 0, false);
-  };
-  rules["index.Tensor"] = index;
-  rules["index_select"] = index_select;
-  rules["gather"] = gather;
   using MakeCut = Cut (*)(const Call&, const Sizes&, size_t);
   for (const auto& [name, cut] : {std::pair<std::string, MakeCut>{"slice", slice},
                                   {"select", select},
@@ -219,6 +145,9 @@ void add_movement_rules(Rules& rules) {
     rules[name + "_backward"] = [cut = cut](Call& call) {
       const Sizes sizes = call.numbers(1);
       yield_embedded(call, call.value(0), 0, sizes, cut(call, sizes, 2));
+    };
+    rules[name + "_scatter"] = [cut = cut](Call& call) {
+      yield_replaced(call, cut(call, call.value(0).sizes(), 2));
     };
   }
 }

@@ -225,6 +225,19 @@ Val lerp(X x) {
                {where(near_start, weight, weight - 1), x[1] - x[0], where(near_start, x[0], x[1])});
 }
 
+Val nan_to_num(X x) {
+  if (!x.is_real()) return x[0];
+  if (is_half(x.dtype())) throw Decline();
+  const double largest = x.dtype() == DType::F32 ? std::numeric_limits<float>::max()
+                                                 : std::numeric_limits<double>::max();
+  const auto given = [&](size_t i, double otherwise) {
+    return x.call.has(i) ? x.factor(i) : x[0].like(otherwise);
+  };
+  return where(is_nan(x[0]), given(1, 0),
+               where(x[0] == INFINITY, given(2, largest),
+                     where(x[0] == -INFINITY, given(3, -largest), x[0])));
+}
+
 Val sign(X x) {
   return x.dtype() == DType::Bool ? x[0]
                                   : (x[0] > 0).to(x[0].dtype()) - (x[0] < 0).to(x[0].dtype());
@@ -265,10 +278,18 @@ std::unordered_map<std::string, Formula> arithmetic() {
       {"silu", [](X x) { return x[0] / (1 + exp(-x[0])); }},
       {"hardsigmoid", [](X x) { return relu6_of_shifted(x[0]) / 6; }},
       {"hardswish", [](X x) { return x[0] * relu6_of_shifted(x[0]) / 6; }},
+      {"hardshrink", [](X x) { return where(abs(x[0]) <= x[1], x[0].like(0), x[0]); }},
+      {"deg2rad", [](X x) { return x[0] * (std::numbers::pi / 180); }},
+      {"rad2deg", [](X x) { return x[0] * (180 / std::numbers::pi); }},
+      {"xlogy.Tensor", [](X x) { return where((x[0] == 0) & ~is_nan(x[1]), x[0].like(0), x[0] * log(x[1])); }},
+      {"nan_to_num", nan_to_num},
       {"gelu", gelu},
       {"gelu_backward", gelu_backward},
       {"threshold_backward", [](X x) { return where(x[1] <= x.factor(2), x[0].like(0), x[0]); }},
       {"leaky_relu_backward", [](X x) { return where(x[1] > 0, x[0], x[0] * x.factor(2)); }},
+      {"hardshrink_backward", [](X x) { return where(abs(x[1]) <= x[2], x[0].like(0), x[0]); }},
+      {"hardtanh_backward", [](X x) { return where((x[1] <= x[2]) | (x[1] >= x[3]), x[0].like(0), x[0]); }},
+      {"softplus_backward", [](X x) { const Val z = x[1] * x.factor(2); return where(z > x.factor(3), x[0], x[0] * sigmoid(z)); }},
       {"sigmoid_backward", [](X x) { return x[0] * (1 - x[1]) * x[1]; }},
       {"tanh_backward", [](X x) { return x[0] * (1 - x[1] * x[1]); }},
       {"silu_backward", [](X x) { const Val s = sigmoid(x[1]); return x[0] * s * (1 + x[1] * (1 - s)); }},
@@ -307,6 +328,8 @@ std::unordered_map<std::string, Formula> predicates() {
       {"ge", [](X x) { return x[0] >= x[1]; }},
       {"isnan", [](X x) { return is_nan(x[0]); }},
       {"isinf", [](X x) { return x.is_real() ? abs(x[0]) == INFINITY : is_nan(x[0]); }},
+      {"isposinf", [](X x) { return x.is_real() ? x[0] == INFINITY : is_nan(x[0]); }},
+      {"isneginf", [](X x) { return x.is_real() ? x[0] == -INFINITY : is_nan(x[0]); }},
       {"logical_not", [](X x) { return ~truth(x, 0); }},
       {"logical_and", [](X x) { return truth(x, 0) & truth(x, 1); }},
       {"logical_or", [](X x) { return truth(x, 0) | truth(x, 1); }},

@@ -1,5 +1,7 @@
 #include "capture/recorder.h"
 
+#include "capture/stages.h"
+
 namespace pliant::capture {
 namespace {
 
@@ -18,6 +20,12 @@ int autocast_depth() {
 }
 
 }  // namespace
+
+runtime::Dims hints_of(const Sizes& list) {
+  runtime::Dims hints;
+  for (const Expr e : list) hints.push_back(e.hint());
+  return hints;
+}
 
 DType dtype_of(const at::Tensor& example) {
   if (!example.is_cpu())
@@ -43,6 +51,8 @@ Recorder::Recorder(const Host& host, Caution caution)
       caution_(caution),
       builder_([&host] { return host.where(); }),
       owner_(std::make_shared<Owner>(Owner{builder_.graph().scope})),
+      taping_(std::make_unique<Taping>()),
+      stages_(std::make_unique<Stages>(*this)),
       keys_(local_keys().included_ | kEntrances, local_keys().excluded_ | kPython),
       autograd_(c10::AutogradState::get_tls_state()),
       autocast_dtype_(at::autocast::get_autocast_dtype(at::kCPU)),
@@ -86,7 +96,7 @@ Expr Recorder::expr_of(const at::Scalar& number) {
   if (number.isSymInt()) return expr_of(number.toSymInt());
   if (number.isSymFloat()) return expr_of(number.toSymFloat().toSymNodeImpl());
   if (number.isSymBool()) return expr_of(number.toSymBool().toSymNodeImpl());
-  if (number.isComplex()) throw Refusal("it uses a complex number");
+  if (number.isComplex()) throw Decline();
   if (number.isBoolean()) return Expr::boolean(number.toBool());
   return number.isFloatingPoint() ? Expr::real(number.toDouble()) : Expr(number.toLong());
 }
@@ -162,7 +172,14 @@ at::Tensor Recorder::add_input(const at::Tensor& real, const std::string& name,
   if (real.requires_grad()) {
     const c10::InferenceMode mode(real.is_inference());
     traced.set_requires_grad(true);
+    if (!real.is_inference()) {
+      // One with a history of its own may be written, unlike a leaf.
+      const Edge leaf = torch::autograd::impl::gradient_edge(traced);
+      if (!real.is_leaf()) torch::autograd::impl::set_gradient_edge(traced, runtime::passage(leaf));
+      stages_->add_input(traced, index);
+    }
   }
+  taping_->add_input(traced, index);
   inputs_.push_back({real, traced});
   for (size_t d = 0; d < fixed.size(); ++d) {
     // Not learnt, so that a marked tensor and an unmarked one give the same graph.
@@ -191,6 +208,22 @@ c10::SymNode Recorder::add_number(Expr value, const std::string& name) {
       numbers_.emplace_back(owner_->scope->declare(origin, name, value.type(), value.hint())));
 }
 
+void Recorder::begin_checkpoint() {
+  open_checkpoints_.push_back(
+      {builder_.graph().nodes.size(), static_cast<ir::ValueId>(builder_.graph().values.size())});
+}
+
+void Recorder::end_checkpoint(bool repeats_draws) {
+  const std::vector<ir::Node>& nodes = builder_.graph().nodes;
+  const size_t first =
+      checkpoints_
+          .emplace_back(passes::JointGraph::Span{open_checkpoints_.back().first_node, nodes.size()})
+          .begin;
+  open_checkpoints_.pop_back();
+  if (!repeats_draws && builder_.draws_since(first))
+    throw Refusal("a checkpoint draws random numbers, and does not preserve the generator");
+}
+
 void Recorder::settle(const Memory& memory) {
   for (const PendingCopy& copy : std::exchange(*memory.pending, {})) {
     if (copy.eager_aliases) throw Retry(&Caution::exact_aliasing);
@@ -203,6 +236,10 @@ void Recorder::prepare_write(const Traced& target) {
   if (memory.aliases || memory.has_opaque_alias) {
     throw Refusal("it writes to memory that is also seen through as_strided or a broadcast");
   }
+  if (!open_checkpoints_.empty() &&
+      (memory.input >= 0 || memory.first < open_checkpoints_.back().first_value))
+    throw Refusal(
+        "a checkpoint writes to an older tensor, which eager would do again in the backward");
   settle(memory);
   memory.written = true;
   if (memory.input < 0 || inputs_[memory.input].backup.defined()) return;

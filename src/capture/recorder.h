@@ -2,9 +2,14 @@
 #pragma once
 
 #include "capture/traced.h"
-#include "runtime/executable.h"
+#include "runtime/generator.h"
+#include "runtime/tensors.h"
+#include "runtime/trace.h"
 
 namespace pliant::capture {
+
+class Stages;
+class Taping;
 
 /// What the language that runs the program must supply.
 class Host {
@@ -77,6 +82,13 @@ class Recorder {
   /// What was drawn so far was drawn for real, and is not to be undone.
   void keep_random_state() { generator_.mark(); }
 
+  /// The ops in between are to be computed again by the backward, which eager does by running the
+  /// program again. So they may write nothing older, and draw only if eager would draw the same.
+  void begin_checkpoint();
+  void end_checkpoint(bool repeats_draws);
+
+  Stages& stages() { return *stages_; }
+  Taping& taping() { return *taping_; }
   Builder& builder() { return builder_; }
   Facts& facts() { return builder_.facts(); }
   [[nodiscard]] const Host& host() const { return host_; }
@@ -107,6 +119,9 @@ class Recorder {
   /// Turns the guesses about this memory's aliases into guards.
   void settle(const Memory& memory);
 
+  /// The positions of the true elements of each mask that has indexed something, by its value.
+  std::unordered_map<ir::ValueId, at::Tensor> true_positions;
+
   /// The first reason to stop that an op met. Torch or the program may swallow the exception
   /// itself.
   std::exception_ptr failure;
@@ -130,6 +145,14 @@ class Recorder {
   std::shared_ptr<const Owner> owner_;
   std::vector<Input> inputs_;
   std::vector<Expr> numbers_;
+  std::unique_ptr<Taping> taping_;
+  std::unique_ptr<Stages> stages_;
+  struct Checkpoint {
+    size_t first_node;
+    ir::ValueId first_value;
+  };
+  std::vector<Checkpoint> open_checkpoints_;
+  std::vector<passes::JointGraph::Span> checkpoints_;
   runtime::GeneratorRollback generator_;
   c10::impl::ForceDispatchKeyGuard keys_;
   c10::AutogradState autograd_;
@@ -138,6 +161,9 @@ class Recorder {
   int autocast_depth_;
   Recorder* outer_;
 };
+
+/// Their values in the call being captured.
+runtime::Dims hints_of(const Sizes& list);
 
 /// The dtype of a tensor that a plan can hold. Refuses any other tensor.
 DType dtype_of(const at::Tensor& example);

@@ -199,6 +199,10 @@ void add_reduction_rules(Rules& rules) {
     r.yield(r.call.builder.reduce(PointOp::Mul, r.x.to(r.call.dtype()), r.dims));
   });
   add("mean", [](R r) { r.yield(mean(r.x.to(math_type(r.call.dtype())), r.dims)); });
+  add("nansum", [](R r) {
+    r.yield(sum(where(is_nan(widen(r.x)), r.x.like(0), r.x).to(r.call.dtype()), r.dims));
+  });
+  add("count_nonzero", [](R r) { r.yield(sum(r.x.to(DType::Bool), r.dims)); });
   add("any", [](R r) { quantify(r, false); });
   add("all", [](R r) { quantify(r, true); });
   add("var.correction", [](R r) { spread(r, false, false); });

@@ -130,6 +130,7 @@ c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(
     return example_.unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_change);
   auto copy = c10::make_intrusive<Traced>(owner_, window_, runtime::alias_of(example_));
   if (!copy->is_inference()) copy->set_version_counter(version);
+  copy->copy_of = taped_as >= 0 ? taped_as : copy_of;
   copy->set_allow_tensor_metadata_change(allow_change);
   return copy;
 }

@@ -20,6 +20,7 @@ struct PendingCopy {
 /// One storage.
 struct Memory {
   Val contents;  // its latest version, as a root of the graph
+  ir::ValueId first = contents.id;
   int input = -1;
   bool written = false;
   c10::Storage storage;  // has no data; it lets torch tell which tensors alias
@@ -61,6 +62,11 @@ class Traced final : public c10::TensorImpl {
   [[nodiscard]] const Window& window() const { return window_; }
   [[nodiscard]] const at::Tensor& example() const { return example_; }
   void set_window(Window window);
+
+  /// Its number on the tape, and that of the tensor that it is a detached copy of. Either may be
+  /// -1.
+  int taped_as = -1;
+  int copy_of = -1;
 
   /// Its value now: the views replayed on the memory's latest version.
   Val read();

@@ -195,7 +195,8 @@ Sizes expanded_sizes(const Call& call, const Sizes& sizes) {
   return call.facts.simplify(to);
 }
 
-std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes, const ir::Oracle& holds) {
+std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes,
+                              const ir::Oracle& holds) {
   const Sizes from = facts.simplify(window.sizes);
   if (auto map = ir::split_map(from, sizes)) return window.through(std::move(*map), sizes);
   auto layout = ir::reshape_layout({window.layout.offset, facts.simplify(window.layout.strides)},

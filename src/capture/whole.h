@@ -7,8 +7,18 @@
 namespace pliant::capture {
 
 /// Runs the op: by a handler of ours if it has one, else by passing it on with these keys.
-Stack call_whole(Recorder& recorder, const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                 Stack arguments);
+Stack call_whole(Call& call, c10::DispatchKeySet keys);
+
+/// A handler throws Decline to leave the op to torch. They are keyed as rules are.
+using Handler = std::function<Stack(Call&)>;
+struct Handlers {
+  std::unordered_map<std::string, Handler> pure, in_place;
+};
+void add_shape_handlers(Handlers& handlers);
+void add_composite_handlers(Handlers& handlers);
+
+/// Records the op as one library call, though torch could take it apart.
+Stack library_call(Call& call);
 
 // In matmul.cpp.
 at::Tensor matmul(Recorder& recorder, at::Tensor a, at::Tensor b);

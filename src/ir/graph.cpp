@@ -36,6 +36,7 @@ void for_each_expr(Op& op, const std::function<void(Expr&)>& visit) {
   std::visit(
       Overloaded{[&](Fill& fill) { visit(fill.value); }, [&](Iota& iota) { affine(iota.index); },
                  [&](View& view) { map(view.map); }, [&](Gather& gather) { map(gather.map); },
+                 [&](Scatter& scatter) { map(scatter.map); },
                  [&](Library& call) {
                    for (Expr& number : call.numbers) visit(number);
                  },

@@ -35,6 +35,7 @@ class Callee {
   /// The call as text, given that of its tensors and numbers.
   [[nodiscard]] virtual std::string print(std::span<const std::string> tensors,
                                           std::span<const std::string> numbers) const = 0;
+  [[nodiscard]] virtual bool draws_random_numbers() const { return false; }
 };
 
 /// The tensor at this position among the arguments of a plan.
@@ -72,6 +73,13 @@ struct Gather {
   IndexMap map;
   std::vector<int> dims;
 };
+/// Operands: a base, a value and indices. Yields the base with each element of the value put where
+/// a Gather would take it from, in row-major order: stored if `op` is Copy, and else combined.
+struct Scatter {
+  PointOp op;
+  IndexMap map;
+  std::vector<int> dims;
+};
 /// Operands: a base, a view of it, and a value. Yields the base with the value in that view.
 struct Write {};
 /// `[..., m, k] x [..., k, n]`, or `[..., k] x [k, n]`.
@@ -85,8 +93,8 @@ struct Bind {
   Expr symbol;
 };
 
-using Op = std::variant<Input, Fill, Iota, Map, Reduce, View, Reshape, Concat, Gather, Write,
-                        Matmul, Library, Bind>;
+using Op = std::variant<Input, Fill, Iota, Map, Reduce, View, Reshape, Concat, Gather, Scatter,
+                        Write, Matmul, Library, Bind>;
 
 struct Node {
   Op op;
@@ -122,7 +130,7 @@ struct Graph {
   std::vector<Node> nodes;
   std::vector<Check> checks;
   std::vector<ValueId> outputs;  // each is handed out in memory of its own
-  std::vector<ValueId> saved;    // kept for backward, in whichever memory they have
+  std::vector<ValueId> saved;    // kept for backward, in memory that the caller cannot reach
 
   const Value& operator[](ValueId id) const { return values[id]; }
   ValueId add_value(Value value);

@@ -61,6 +61,9 @@ std::string to_string(const Node& node, std::span<const std::string> names) {
           [&](const Gather& op) {
             return call("gather", to_string(op.map) + ", " + list(op.dims));
           },
+          [&](const Scatter& op) {
+            return "scatter_" + call(info(op.op).name, to_string(op.map) + ", " + list(op.dims));
+          },
           [&](const Write&) { return call("write"); },
           [&](const Matmul&) { return call("matmul"); },
           [&](const Bind& op) { return call("bind", to_string(op.symbol)); },

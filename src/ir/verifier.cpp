@@ -67,6 +67,8 @@ struct NodeVerifier {
     const DType yields = about.signature == Signature::Compare ? DType::Bool : dtype;
     expect(op.op == PointOp::Cast || result().dtype == yields, "the result has the wrong dtype");
     expect(about.signature == Signature::Move || !is_half(dtype), "arithmetic in half precision");
+    expect(op.op == PointOp::Copy || (!is_opaque(dtype) && !is_opaque(result().dtype)),
+           "arithmetic on an opaque dtype");
     expect(about.signature != Signature::Bitwise || !is_float(dtype), "a bitwise op on floats");
     const bool real = about.signature == Signature::Rounding || about.signature == Signature::Maths;
     expect(!real || is_float(dtype), "a float op on integers");
@@ -115,6 +117,20 @@ struct NodeVerifier {
     reads_through(op.map);
     for (size_t i = 1; i < node.operands.size(); ++i) {
       elementwise(i, result().sizes);
+      expect(operand(i).dtype == DType::I64, "an index is int64");
+    }
+  }
+
+  void operator()(const Scatter& op) const {
+    arity(2 + op.dims.size());
+    expect(operand(0).dtype == result().dtype && operand(1).dtype == result().dtype,
+           "the dtype changes");
+    expect(op.op == PointOp::Copy || !is_half(result().dtype), "arithmetic in half precision");
+    expect(agree(operand(0).sizes, result().sizes), "the result has the wrong sizes");
+    expect(op.map.rank == operand(1).sizes.size() && op.map.dims.size() == result().sizes.size(),
+           "the index map has the wrong rank");
+    for (size_t i = 2; i < node.operands.size(); ++i) {
+      elementwise(i, operand(1).sizes);
       expect(operand(i).dtype == DType::I64, "an index is int64");
     }
   }

@@ -19,8 +19,8 @@ enum class Level : uint8_t { Call, Row, Element };
 unsigned choose_lanes(const kernel::Body& body, const Target& target) {
   // A short reduction waits on its accumulator; two vectors at a time keep two chains going.
   constexpr int kShortBody = 8;
-  const bool reduces =
-      std::ranges::any_of(body, [](const auto& step) { return step.code == Code::Accumulate; });
+  const bool reduces = std::ranges::any_of(
+      body, [](const auto& step) { return step.code == Code::Accumulate && step.index() < 0; });
   return target.vector_bits / 32 * (reduces && kernel::cost(body) <= kShortBody ? 2 : 1);
 }
 
@@ -81,7 +81,8 @@ class Emitter {
 
   /// Whether an instruction reduces along the row, in a register.
   [[nodiscard]] bool reduces_row(size_t i) const {
-    return body_[i].code == Code::Accumulate && variant_[body_[i].slot] == Step::Still;
+    return body_[i].code == Code::Accumulate && body_[i].index() < 0 &&
+           variant_[body_[i].slot] == Step::Still;
   }
 
   void emit_row(Value* row) {
@@ -195,6 +196,7 @@ class Emitter {
       case Code::Load: return load(i);
       case Code::Store: return store(i, in[0]);
       case Code::Accumulate:
+        if (step.index() >= 0 && lanes_may_collide(step)) return accumulate_by_lane(i, in[0]);
         if (!reduces_row(i)) return store(i, combine(step, load(i), in[0]));
         return combine(step, values_[i],
                        mask_ != nullptr ? b_.CreateSelect(mask_, in[0], identity(step)) : in[0]);
@@ -212,33 +214,47 @@ class Emitter {
                         b_.CreateMul(lane_numbers(b_.getInt64Ty()), splat(stride)));
   }
 
+  [[nodiscard]] bool index_varies(const Instruction& step) const {
+    return step.index() >= 0 && levels_[step.index()] == Level::Element;
+  }
+
+  [[nodiscard]] bool lanes_may_collide(const Instruction& step) const {
+    return index_varies(step) || variant_[step.slot] == Step::Still;
+  }
+
+  [[nodiscard]] Step step_of(const Instruction& step) const {
+    return index_varies(step) ? Step::Strided : variant_[step.slot];
+  }
+
+  /// Where the row starts. An index that is the same all along the row only moves that.
+  Value* start_of(size_t i) {
+    const Instruction& step = body_[i];
+    if (step.index() < 0) return streams_[i];
+    Value* index = values_[step.index()];
+    return b_.CreateGEP(ops_.memory_type(step.dtype), streams_[i],
+                        index_varies(step) ? index : b_.CreateExtractElement(index, uint64_t{0}));
+  }
+
+  Value* addresses(size_t i) {
+    return b_.CreatePtrAdd(start_of(i), offsets(body_[i], bytes(body_[i].dtype)));
+  }
+
   Value* load(size_t i) {
     const Instruction& step = body_[i];
     llvm::Type* scalar = ops_.memory_type(step.dtype);
     llvm::VectorType* vector = ops_.vector_of(scalar);
     const llvm::Align align(bytes(step.dtype));
     Value* zeros = llvm::Constant::getNullValue(vector);
-    Value* start = streams_[i];
-    Step kind = variant_[step.slot];
-    if (step.code == Code::Load && !step.operands.empty()) {
-      // A gather whose index is the same all along the row is a plain load from another start.
-      Value* index = values_[step.operands[0]];
-      const bool varies = levels_[step.operands[0]] == Level::Element;
-      start =
-          b_.CreateGEP(scalar, start, varies ? index : b_.CreateExtractElement(index, uint64_t{0}));
-      if (varies) kind = Step::Strided;
-    }
     Value* loaded = nullptr;
-    if (kind == Step::Still) {
-      loaded = splat(b_.CreateLoad(scalar, start));
-    } else if (kind == Step::Strided) {
-      Value* addresses = b_.CreatePtrAdd(start, offsets(step, bytes(step.dtype)));
-      loaded = b_.CreateMaskedGather(vector, addresses, align, mask_, zeros);
+    if (step_of(step) == Step::Still) {
+      loaded = splat(b_.CreateLoad(scalar, start_of(i)));
+    } else if (step_of(step) == Step::Strided) {
+      loaded = b_.CreateMaskedGather(vector, addresses(i), align, mask_, zeros);
     } else if (mask_ != nullptr) {
-      loaded =
-          b_.CreateMaskedLoad(vector, b_.CreateGEP(scalar, start, column_), align, mask_, zeros);
+      loaded = b_.CreateMaskedLoad(vector, b_.CreateGEP(scalar, start_of(i), column_), align, mask_,
+                                   zeros);
     } else {
-      loaded = b_.CreateAlignedLoad(vector, b_.CreateGEP(scalar, start, column_), align);
+      loaded = b_.CreateAlignedLoad(vector, b_.CreateGEP(scalar, start_of(i), column_), align);
     }
     return ops_.from_memory(loaded, step.dtype);
   }
@@ -247,13 +263,30 @@ class Emitter {
     const Instruction& step = body_[i];
     const llvm::Align align(bytes(step.dtype));
     value = ops_.to_memory(value, step.dtype);
-    if (variant_[step.slot] != Step::Unit) {
-      return b_.CreateMaskedScatter(
-          value, b_.CreatePtrAdd(streams_[i], offsets(step, bytes(step.dtype))), align, mask_);
-    }
-    Value* address = b_.CreateGEP(ops_.memory_type(step.dtype), streams_[i], column_);
+    if (step_of(step) != Step::Unit)
+      return b_.CreateMaskedScatter(value, addresses(i), align, mask_);
+    Value* address = b_.CreateGEP(ops_.memory_type(step.dtype), start_of(i), column_);
     if (mask_ != nullptr) return b_.CreateMaskedStore(value, address, align, mask_);
     return b_.CreateAlignedStore(value, address, align);
+  }
+
+  Value* accumulate_by_lane(size_t i, Value* value) {
+    const Instruction& step = body_[i];
+    llvm::Type* scalar = ops_.memory_type(step.dtype);
+    Value* targets = addresses(i);
+    if (mask_ != nullptr) {
+      llvm::BasicBlock& entry = function_.getEntryBlock();
+      Value* nowhere = llvm::IRBuilder<>(&entry, entry.begin()).CreateAlloca(scalar);
+      targets = b_.CreateSelect(mask_, targets, splat(nowhere));
+    }
+    for (unsigned lane = 0; lane < lanes_; ++lane) {
+      Value* target = b_.CreateExtractElement(targets, lane);
+      Value* before = ops_.from_memory(b_.CreateLoad(scalar, target), step.dtype);
+      b_.CreateStore(
+          ops_.to_memory(combine(step, before, b_.CreateExtractElement(value, lane)), step.dtype),
+          target);
+    }
+    return nullptr;
   }
 
   llvm::Function& function_;

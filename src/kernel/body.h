@@ -16,7 +16,7 @@ struct Instruction {
   enum class Code : uint8_t {
     Scalar,      // argument `slot`, an int64 or a float64
     Index,       // the position of stream `slot` itself, as an int64
-    Load,        // from stream `slot`; an operand, if there is one, counts further elements
+    Load,        // from stream `slot`
     Apply,       // `op` on the operands
     Store,       // the operand, to stream `slot`
     Accumulate,  // combines the operand into stream `slot` with `op`
@@ -28,6 +28,11 @@ struct Instruction {
   std::vector<int> operands;  // positions of earlier instructions
 
   [[nodiscard]] bool writes() const { return code == Code::Store || code == Code::Accumulate; }
+  /// A load or a write may have one more operand, which counts further elements. -1 if it has none.
+  [[nodiscard]] int index() const {
+    const bool has_one = has_stream() && operands.size() > (writes() ? 1U : 0U);
+    return has_one ? operands.back() : -1;
+  }
   [[nodiscard]] bool has_stream() const { return code != Code::Scalar && code != Code::Apply; }
 };
 

@@ -107,6 +107,8 @@ class Fuser {
       add_concat(node, concat->dim);
     } else if (node.is<Write>()) {
       add_write(n);
+    } else if (const auto* scatter = node.as<Scatter>()) {
+      add_scatter(n, *scatter);
     } else {
       schedule(Loop(analysis_, whole(id, id)));
     }
@@ -165,15 +167,35 @@ class Fuser {
 
   void add_write(size_t n) {
     const Node& node = graph_.nodes[n];
-    const ValueId base = node.operands[0];
     const ValueId id = node.results[0];
     const Sizes& domain = graph_[node.operands[1]].sizes;
     const Affine address = replay_views(node.operands[1], id);
-    const Loop update(analysis_, {.domain = domain,
-                                  .order = pointwise_order(domain, {address.strides}),
-                                  .source = node.operands[2],
-                                  .buffer = id,
-                                  .address = address});
+    add_update(n, Loop(analysis_, {.domain = domain,
+                                   .order = pointwise_order(domain, {address.strides}),
+                                   .source = node.operands[2],
+                                   .buffer = id,
+                                   .address = address}));
+  }
+
+  void add_scatter(size_t n, const Scatter& scatter) {
+    const Node& node = graph_.nodes[n];
+    const Sizes& domain = graph_[node.operands[1]].sizes;
+    const Affine& layout = analysis_.places[node.results[0]].layout;
+    add_update(
+        n, Loop(analysis_,
+                {.domain = domain,
+                 .order = contiguous_order(domain.size()),
+                 .source = node.operands[1],
+                 .buffer = node.results[0],
+                 .address = compose(layout, scatter.map),
+                 .combine = scatter.op == PointOp::Copy ? std::nullopt : std::optional(scatter.op),
+                 .indices = indices_of(node, scatter.dims, layout)}));
+  }
+
+  /// Node `n` yields its first operand, changed by the loop.
+  void add_update(size_t n, const Loop& update) {
+    const ValueId base = graph_.nodes[n].operands[0];
+    const ValueId id = graph_.nodes[n].results[0];
     if (can_overwrite(base, n, update)) {
       taken_over_[id] = base;
     } else {
@@ -195,7 +217,8 @@ class Fuser {
     return std::ranges::all_of(update.accesses(), [&](const Access& read) {
       if (read.stream.buffer != kNoValue && graph_[read.stream.buffer].is_alias) return false;
       return read.stream.buffer != base ||
-             (read.coordinates && read.stream.address == update.accesses().back().stream.address);
+             (graph_.nodes[n].is<Write>() && read.coordinates &&
+              read.stream.address == update.accesses().back().stream.address);
     });
   }
 

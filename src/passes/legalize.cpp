@@ -32,7 +32,14 @@ Graph insert_copies(const Graph& graph) {
     out.nodes.push_back(std::move(node));
   }
 
+  const std::vector<int> producers = out.producers();
+  const auto is_alias_of_input = [&](ValueId id) {
+    if (!out[id].is_alias) return false;
+    while (out[id].is_alias) id = places[out.nodes[producers[id]].operands[0]].root;
+    return out.nodes[producers[id]].is<Input>();
+  };
   for (ValueId& id : out.outputs) {
+    if (is_alias_of_input(id)) continue;
     const Placement at = places[id];
     const Order order = pointwise_order(out[id].sizes, {at.layout.strides});
     const bool whole = id == at.root || (is_packed(at.layout, out[id].sizes, order).is_true() &&
@@ -40,6 +47,9 @@ Graph insert_copies(const Graph& graph) {
     if (!whole || !taken.insert(at.root).second) {
       id = copy(id, id == at.root ? Order(out[id].packing.order) : order);
     }
+  }
+  for (ValueId& id : out.saved) {
+    if (taken.contains(places[id].root)) id = copy(id, Order(out[id].packing.order));
   }
   return out;
 }

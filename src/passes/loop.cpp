@@ -31,6 +31,14 @@ IndexMap normalized(IndexMap map, const Sizes& sizes) {
 
 }  // namespace
 
+Indices indices_of(const Node& node, const std::vector<int>& dims, const Affine& layout) {
+  Indices indices;
+  const size_t first = node.operands.size() - dims.size();
+  for (size_t k = 0; k < dims.size(); ++k)
+    indices.emplace_back(node.operands[first + k], layout.strides[dims[k]]);
+  return indices;
+}
+
 Loop::Loop(const Analysis& analysis, const Assignment& assignment)
     : analysis_(&analysis), first_(assignment) {
   for (const int d : assignment.order) {
@@ -72,10 +80,12 @@ void Loop::assign(const Assignment& assignment) {
     parallel_depth_ =
         std::min<size_t>(parallel_depth_, std::ranges::find(strides, Expr(0)) - strides.begin());
   }
+  std::vector<int> operands = offset(assignment.indices, map);
+  operands.insert(operands.begin(), value);
   stream({.code = assignment.combine ? Code::Accumulate : Code::Store,
           .dtype = buffer.dtype,
           .op = assignment.combine.value_or(PointOp::Copy),
-          .operands = {value}},
+          .operands = std::move(operands)},
          std::move(access));
 }
 
@@ -119,16 +129,20 @@ int Loop::compute(ValueId id, const IndexMap& map) {
 int Loop::gather(const Node& node, const IndexMap& map) {
   const Gather& op = *node.as<Gather>();
   const Placement& source = analysis_->places[node.operands[0]];
-  std::vector<int> offset;
-  for (size_t k = 0; k < op.dims.size(); ++k) {
-    const int index = operand(node.operands[k + 1], map);
-    const int term = apply(PointOp::Mul, DType::I64,
-                           {index, scalar(source.layout.strides[op.dims[k]], DType::I64)});
-    offset = {offset.empty() ? term : apply(PointOp::Add, DType::I64, {offset[0], term})};
+  return stream({.code = Code::Load,
+                 .dtype = analysis_->graph[node.results[0]].dtype,
+                 .operands = offset(indices_of(node, op.dims, source.layout), map)},
+                {{source.root, compose(source.layout, compose(op.map, map))}});
+}
+
+std::vector<int> Loop::offset(const Indices& indices, const IndexMap& map) {
+  std::vector<int> total;
+  for (const auto& [index, stride] : indices) {
+    int term = operand(index, map);
+    if (stride != 1) term = apply(PointOp::Mul, DType::I64, {term, scalar(stride, DType::I64)});
+    total = {total.empty() ? term : apply(PointOp::Add, DType::I64, {total[0], term})};
   }
-  return stream(
-      {.code = Code::Load, .dtype = analysis_->graph[node.results[0]].dtype, .operands = offset},
-      {{source.root, compose(source.layout, compose(op.map, map))}});
+  return total;
 }
 
 int Loop::scalar(Expr value, DType dtype) {

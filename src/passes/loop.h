@@ -31,6 +31,12 @@ struct Access {
   bool writes = false;
 };
 
+/// Values that are added to an address, each with its stride.
+using Indices = std::vector<std::pair<ir::ValueId, ir::Expr>>;
+
+/// The indices of a Gather or a Scatter, which are its last operands, into memory with this layout.
+Indices indices_of(const ir::Node& node, const std::vector<int>& dims, const ir::Affine& layout);
+
 /// Computing a value at each point of a domain, and putting it somewhere.
 struct Assignment {
   ir::Sizes domain;
@@ -41,6 +47,7 @@ struct Assignment {
   std::optional<ir::IndexMap> coordinates;  // from the domain into the buffer
   ir::Affine address;                       // likewise
   std::optional<ir::PointOp> combine;       // for a reduction
+  Indices indices;                          // for a scatter
 };
 
 class Loop {
@@ -68,6 +75,8 @@ class Loop {
   int compute(ir::ValueId id, const ir::IndexMap& map);
   int operand(ir::ValueId id, const ir::IndexMap& map);
   int gather(const ir::Node& node, const ir::IndexMap& map);
+  /// The instruction that adds up the indices, or none.
+  std::vector<int> offset(const Indices& indices, const ir::IndexMap& map);
   int scalar(ir::Expr value, ir::DType dtype);
   int apply(ir::PointOp op, ir::DType dtype, std::vector<int> operands);
   int stream(kernel::Instruction instruction, Access access);

@@ -1,4 +1,4 @@
-// Splits a graph that holds a forward and its backward into the two.
+// Splits a graph that holds a forward and its backward.
 #pragma once
 
 #include "ir/graph.h"
@@ -6,31 +6,53 @@
 namespace pliant::passes {
 
 struct JointGraph {
-  ir::Graph graph;                       // its outputs are the forward's
-  size_t forward_nodes = 0;              // the backward's nodes follow these
-  size_t forward_symbols = 0;            // likewise
-  std::vector<ir::ValueId> tangents;     // the gradients that backward receives; each is an Input
-  std::vector<ir::ValueId> gradients;    // those that it yields, with kNoValue for none
+  struct Span {
+    size_t begin = 0, end = 0;
+    [[nodiscard]] bool contains(size_t i) const { return begin <= i && i < end; }
+  };
+  /// A part of the backward, which runs as one autograd node.
+  struct Segment {
+    Span nodes, symbols;
+    std::vector<ir::ValueId> tangents;   // the gradients that it receives; each is an Input
+    std::vector<ir::ValueId> gradients;  // those that it yields, with kNoValue for none
+  };
+
+  ir::Graph graph;             // its outputs are the forward's
+  size_t forward_nodes = 0;    // the segments' nodes follow these
+  size_t forward_symbols = 0;  // likewise
+  std::vector<Segment> segments;
   std::vector<ir::ValueId> overwritten;  // inputs whose memory the forward changes
+  std::vector<Span> checkpoints;         // nodes that the program wants computed again, not saved
 };
 
-/// The backward's inputs are the tangents and then the forward's saved values. It may use any of
-/// the forward's symbols.
-struct Partition {
-  ir::Graph forward;
-  ir::Graph backward;
+/// A tensor that is kept from a forward: an input, or one of its outputs and then saved values.
+struct Kept {
+  bool is_input;
+  size_t index;
+};
+
+/// Its inputs are the tangents and then the kept tensors. It may use any of the forward's symbols.
+struct BackwardGraph {
+  ir::Graph graph;
   std::vector<ir::ValueId> tangents;
   std::vector<ir::ValueId> gradients;
+  std::vector<Kept> kept;
 };
 
-/// Saves what eager would save: each forward value that the backward reads, other than views and
-/// constants, which it makes again.
+struct Partition {
+  ir::Graph forward;
+  std::vector<BackwardGraph> segments;
+};
+
+/// Chooses by a minimum cut what each segment keeps and what it computes again. Of the tensors that
+/// the caller can change, it keeps just those that eager would, so that the same changes are
+/// errors.
 [[nodiscard]] Partition partition(const JointGraph& joint);
 
 /// The backward for some of the tangents and some of the gradients. What flows only from an absent
 /// tangent is not computed, since zeros in its place could turn into NaN. Clears the entries of
 /// `wanted` that get no gradient, and makes the rest the outputs.
-[[nodiscard]] ir::Graph specialize_backward(const Partition& partition,
+[[nodiscard]] ir::Graph specialize_backward(const BackwardGraph& backward,
                                             const std::vector<bool>& present,
                                             std::vector<bool>& wanted);
 

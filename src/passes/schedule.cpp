@@ -23,8 +23,7 @@ std::string to_string(const Schedule& schedule, const ir::Graph& graph) {
         if (instruction.code == Code::Apply && instruction.op != ir::PointOp::Cast)
           ops.push_back(op);
         if (instruction.code == Code::Accumulate) ops.push_back("reduce_" + op);
-        if (instruction.code == Code::Load && !instruction.operands.empty())
-          ops.emplace_back("gather");
+        if (instruction.index() >= 0) ops.emplace_back(instruction.writes() ? "scatter" : "gather");
         if (instruction.writes()) written.push_back(names[stage.streams[instruction.slot].buffer]);
       }
       text += "  for " + shape::to_string(stage.extents) + ": " + ir::join(written) + " = " +

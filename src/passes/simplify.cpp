@@ -26,6 +26,10 @@ std::vector<Expr> fingerprint(const Graph& graph, Node node) {
   std::visit(Overloaded{[&](const Map& op) { key.emplace_back(static_cast<int64_t>(op.op)); },
                         [&](const Concat& op) { key.emplace_back(op.dim); },
                         [&](const Gather& op) { append(op.dims); },
+                        [&](const Scatter& op) {
+                          key.emplace_back(static_cast<int64_t>(op.op));
+                          append(op.dims);
+                        },
                         [&](const Reduce& op) {
                           key.emplace_back(static_cast<int64_t>(op.op));
                           append(op.dims);
@@ -113,11 +117,20 @@ class Simplifier {
     if (node.operands.size() != 1) return false;
     const Sizes& sizes = out_[node.results[0]].sizes;
     if (sizes != out_[node.operands[0]].sizes) return false;
-    if (const auto* map = node.as<Map>()) return map->op == PointOp::Copy && !keep_layouts_;
+    if (const auto* map = node.as<Map>())
+      return map->op == PointOp::Copy && (!keep_layouts_ || is_idle_copy(node));
     if (!node.is<View>()) return false;
     IndexMap identity = IndexMap::identity(sizes.size());
     drop_unit_coordinates(identity, sizes);
     return node.as<View>()->map == identity;
+  }
+
+  /// An in-place op is recorded as a copy of its result, which may have the right layout already.
+  [[nodiscard]] bool is_idle_copy(const Node& node) const {
+    const Value& source = out_[node.operands[0]];
+    return out_.nodes[producers_[node.operands[0]]].is<Scatter, Write, Library>() &&
+           !source.is_alias && source.packing.is_dense() &&
+           source.packing.order == out_[node.results[0]].packing.order;
   }
 
   Graph out_;

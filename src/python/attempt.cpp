@@ -93,7 +93,7 @@ class Attempt {
     const object result = observer_.run(recorder_, outside_, function, arguments, keywords);
     if (!result) std::rethrow_exception(observer_.failure);
     if (runtime::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
-    Recipe recipe(outside_, result, outside_.effects());
+    Recipe recipe(outside_, result, observer_.callouts().states());
     outside_.seal();
 
     Captured captured;

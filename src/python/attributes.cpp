@@ -1,5 +1,7 @@
 #include "python/attributes.h"
 
+#include "python/callouts.h"
+
 #include "python/numbers.h"
 
 namespace pliant::python {
@@ -62,6 +64,9 @@ void read_tensor_property(handle tensor, handle name) {
                              "shape",    "dtype", "layout", "device", "ndim", "nbytes",
                              "itemsize", "real",  "imag"};
   const std::string property = text(name);
+  if (property == "grad_fn" &&
+      Callouts::shows_history(THPVariable_Unpack(tensor.ptr()), *capture::Recorder::current()))
+    return;
   if (!safe.contains(property) && (!property.starts_with("is_") || property == "is_leaf"))
     refuse("reads", tensor, name);
 }

@@ -169,6 +169,27 @@ object variables(NativeCall& call) {
   return before_attribute_read(call.outside, call[0], py::str("__dict__")).apply(call.run());
 }
 
+/// A warning is issued after each run, from the line that it names here.
+object warn(NativeCall& call) {
+  static const handle replay = import_name("pliant._shims", "warn_from");
+  const auto argument = [&](size_t i, const char* name) {
+    return i < call.size() ? borrow(call[i]) : call.keywords.attr("get")(name);
+  };
+  const object level = specialize(argument(2, "stacklevel"));
+  const size_t outwards = level.is_none() ? 0 : std::max(level.cast<int>(), 1) - 1;
+  const object message = argument(0, "message");
+  if (!PyUnicode_Check(message.ptr())) refuse(call);
+  py::tuple place = py::make_tuple(py::none(), 0, py::none());
+  size_t inside = 0;
+  while (inside <= outwards && call.observer.frame(inside)) ++inside;
+  if (const std::optional<Frame> frame = call.observer.frame(outwards))
+    place = py::make_tuple(handle(frame->code()->co_filename), frame->line(), frame->globals());
+  call.outside.pin(replay);
+  call.outside.defer(
+      replay, py::make_tuple(message, argument(1, "category"), outwards + 1 - inside) + place);
+  return py::none();
+}
+
 object size_numel(NativeCall& call) {
   Expr total = 1;
   for (const object& size : keys_of(call[0])) total = total * expression_of(size).value_or(0);
@@ -292,6 +313,7 @@ void add_builtin_models(Models& models) {
   models["sys.getrecursionlimit"] = [](NativeCall& call) {
     return call.outside.query(call.callee, call.operands);
   };
+  models["_warnings.warn"] = warn;
   models["builtins.next"] = on_receiver;
   models["builtins.iter"] = [](NativeCall& call) {
     return with_callback(call, call.size() == 2 ? std::optional<size_t>(0) : std::nullopt,

@@ -19,6 +19,7 @@ object run_model(NativeCall call) {
     Models all;
     add_builtin_models(all);
     add_torch_models(all);
+    add_autograd_models(all);
     return all;
   }();
   auto it = models.find(call.owner + "." + call.name);
@@ -188,6 +189,10 @@ void refuse(const NativeCall& call) {
                 "`, whose effects cannot be followed");
 }
 
+handle Observer::shim_for(handle callee) {
+  return PyFunction_Check(callee.ptr()) ? get_item(shims, callee) : handle();
+}
+
 object Observer::intercept(handle callee, bool exposes_result) {
   static PyMethodDef definition = {
       "intercepted_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(intercepted_call)),
@@ -200,6 +205,11 @@ object Observer::call(handle callee, const py::tuple& arguments, const py::dict&
   static const handle cached = import_name("functools", "_lru_cache_wrapper");
   PyObject* const raw = callee.ptr();
   PyTypeObject* type = type_of(callee);
+  if (const handle shim = shim_for(callee)) {
+    outside().pin(callee);
+    outside().identify(callee);
+    return call_plainly(shim, arguments, keywords);
+  }
   if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0)
     return call_plainly(callee, arguments, keywords);
   if (PyMethod_Check(raw))

@@ -50,8 +50,14 @@ std::optional<std::pair<handle, handle>> unbind_method_wrapper(handle value) {
 
 TraceFunction::TraceFunction(Py_tracefunc function)
     : previous_(PyThreadState_Get()->c_tracefunc),
-      previous_argument_(borrow(PyThreadState_Get()->c_traceobj)) {
+      previous_argument_(borrow(PyThreadState_Get()->c_traceobj)),
+      suspensions_(std::exchange(PyThreadState_Get()->tracing, 0)) {
   PyEval_SetTrace(function, nullptr);
+}
+
+TraceFunction::~TraceFunction() {
+  PyThreadState_Get()->tracing = suspensions_;
+  PyEval_SetTrace(previous_, previous_argument_.ptr());
 }
 
 void Frame::trace_instructions(bool on) const {

@@ -102,7 +102,7 @@ class TraceFunction {
   explicit TraceFunction(Py_tracefunc function);
   TraceFunction(const TraceFunction&) = delete;
   TraceFunction& operator=(const TraceFunction&) = delete;
-  ~TraceFunction() { PyEval_SetTrace(previous_, previous_argument_.ptr()); }
+  ~TraceFunction();
 
   /// False inside another trace function, such as at a debugger's prompt.
   static bool can_trace() { return PyThreadState_Get()->tracing == 0; }
@@ -110,6 +110,7 @@ class TraceFunction {
  private:
   Py_tracefunc previous_;
   object previous_argument_;
+  int suspensions_;  // by an outer capture, whose operator has started this one
 };
 
 /// While it lives, Python code on this thread raises no events.

@@ -96,8 +96,18 @@ std::string Function::explain() const {
     std::string code = section("checks", list_checks(plan.graph())) +
                        section("graph", to_string(plan.graph())) + section("plan", plan.listing());
     if (const runtime::Backward* backward = entry.executable->backward()) {
-      code += section("backward graph", to_string(backward->whole().graph())) +
-              section("backward plan", backward->whole().listing());
+      const std::vector<runtime::Stage>& stages = backward->stages();
+      for (size_t s = stages.size(); s-- > 0;) {
+        const std::string title =
+            stages.size() > 1 ? c10::str("backward ", stages.size() - s) : "backward";
+        if (stages[s].is_callout) {
+          code += section(title, "a hook or an autograd.Function, run in Python");
+          continue;
+        }
+        const runtime::Plan& part = backward->whole(stages[s].index);
+        code += section(title + " graph", to_string(part.graph())) +
+                section(title + " plan", part.listing());
+      }
     }
     const std::string sizes = abbreviate(plan.graph(), code);
     text += c10::str("\ntrace ", ++number, " (", entry.mode.to_string(), ")\n",

@@ -1,5 +1,7 @@
 #include "python/function.h"
 
+#include "python/lock.h"
+
 #include <pthread.h>
 
 #include "python/observer.h"
@@ -17,32 +19,6 @@ std::unordered_set<Function*>& all_functions() {
   static auto* const functions = new std::unordered_set<Function*>;  // guarded by the GIL
   return *functions;
 }
-
-/// One thread captures at a time, and no guard is checked meanwhile: shared objects may hold
-/// stand-ins until the capture is rolled back.
-class CaptureLock {
- public:
-  CaptureLock() {
-    static const int registered = pthread_atfork(nullptr, nullptr, [] {
-      mutex = new std::mutex;
-      is_observing = false;
-    });
-    std::ignore = registered;
-    const py::gil_scoped_release release;
-    lock_ = std::unique_lock(*mutex);
-    is_held_here = true;
-  }
-  CaptureLock(const CaptureLock&) = delete;
-  CaptureLock& operator=(const CaptureLock&) = delete;
-  ~CaptureLock() { is_held_here = false; }
-
-  static inline bool is_observing = false;  // guarded by the GIL
-  static inline thread_local bool is_held_here = false;
-
- private:
-  static inline std::mutex* mutex = new std::mutex;
-  std::unique_lock<std::mutex> lock_;
-};
 
 class Stopwatch {
  public:
@@ -100,7 +76,7 @@ Function::Verdict Function::try_entries(const Invocation& call, const runtime::M
   std::optional<std::string> out_of_range;
   // By position, and holding each entry: another thread may change the list while a plan runs.
   for (size_t i = 0; i < entries_.size(); ++i) {
-    if (CaptureLock::is_observing) return Verdict::Missed;
+    if (CaptureLock::is_observing()) return Verdict::Missed;
     const EntryPtr entry = entries_[i];
     const auto mismatch = entry->run(call, mode, hooks.read_marks, result, i == 0 ? why : nullptr);
     if (!mismatch && !entry->refusal.empty()) {
@@ -137,7 +113,7 @@ object Function::call(const Invocation& call) {
 
 object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) {
   // Python that a capture runs for real, such as an import, or a debugger's prompt.
-  if (CaptureLock::is_held_here || !TraceFunction::can_trace()) return run_eagerly(call);
+  if (!CaptureLock::can_take()) return run_eagerly(call);
   object result;
   Captured captured;
   Verdict verdict = Verdict::Missed;
@@ -168,8 +144,7 @@ Captured Function::capture(const Invocation& call, std::string cause) {
   const Stopwatch stopwatch(clock_);
   Captured captured;
   {
-    CaptureLock::is_observing = true;
-    const auto done = c10::make_scope_exit([] { CaptureLock::is_observing = false; });
+    const CaptureLock::Observing observing;
     captured = capture_call(call, {{options_.dynamic, hooks.read_marks, history_},
                                    options_.argument_names,
                                    options_.name,

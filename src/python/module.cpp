@@ -1,6 +1,7 @@
 #include "jit/jit.h"
 #include "python/function.h"
 #include "python/numbers.h"
+#include "python/observer.h"
 #include "shape/rules.h"
 
 namespace pliant::python {
@@ -27,6 +28,13 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
                                   mark_error.release()};
              });
 
+  module.def("set_shims", [](py::dict shims) { Observer::shims = shims.release(); });
+  // For the shims. The observer answers these calls itself.
+  for (const char* name : {"hooks_on", "run_checkpoint", "refuse"}) {
+    module.def(name, [name](const py::args&) {
+      throw std::logic_error(std::string(name) + " is called outside a capture");
+    });
+  }
   // For the tests.
   module.def("size_rules", size_rules);
   module.def("kernels_compiled", jit::compiled_count);

@@ -31,6 +31,7 @@ using Models = std::unordered_map<std::string, Model>;
 
 void add_builtin_models(Models& models);
 void add_torch_models(Models& models);
+void add_autograd_models(Models& models);
 
 /// Runs the function after exposing its operands to this depth.
 Model exposing(Depth depth);

@@ -36,12 +36,18 @@ std::string Observer::where() const {
   return active.code->file + ":" + std::to_string(active.frame.line());
 }
 
+std::optional<Frame> Observer::frame(size_t outwards) const {
+  return outwards < stack_.size() ? std::optional(stack_[stack_.size() - 1 - outwards].frame)
+                                  : std::nullopt;
+}
+
 object Observer::run(Recorder& recorder, Outside& outside, handle function,
                      const py::tuple& arguments, const py::dict& keywords) {
   recorder_ = &recorder;
   outside_ = &outside;
-  current_observer = this;
-  const auto leave = c10::make_scope_exit([] { current_observer = nullptr; });
+  callouts_.emplace(recorder, outside);
+  Observer* const outer = std::exchange(current_observer, this);
+  const auto leave = c10::make_scope_exit([outer] { current_observer = outer; });
   const TraceFunction tracing(trace);
   object result;
   if (!shield([&] { result = call(function, arguments, keywords); })) {
@@ -106,13 +112,16 @@ int Observer::trace(PyObject* /*unused*/, PyFrameObject* frame, int event, PyObj
 }
 
 const Observer::Code& Observer::code_of(PyCodeObject* code) {
-  static const std::string torch_folder =
-      py::str(import_name("torch", "__path__")[py::int_(0)]).cast<std::string>() + "/";
+  const auto folder = [](const char* package) {
+    return py::str(import_name(package, "__path__")[py::int_(0)]).cast<std::string>() + "/";
+  };
+  static const std::string torch_folder = folder("torch");
+  static const std::string own_folder = folder("pliant");
   if (const auto it = codes_.find(code); it != codes_.end()) return it->second;
   const std::string file = py::str(code->co_filename);
   const bool is_import =
       file.starts_with("<frozen importlib") || file.ends_with("/importlib/__init__.py");
-  const bool is_library = file.starts_with(torch_folder) || file.ends_with("/pliant/_module.py");
+  const bool is_library = file.starts_with(torch_folder) || file.starts_with(own_folder);
   return codes_[code] = {borrow(reinterpret_cast<PyObject*>(code)), steal(PyCode_GetCode(code)),
                          file, is_library, is_import};
 }
@@ -237,7 +246,8 @@ void Observer::compare_identity(Frame frame) {
   const handle a = frame.peek(1);
   const handle b = frame.peek(0);
   if (a.is(b)) return;
-  if (const handle real = outside_->real_tensor(a); real && real.is(outside_->real_tensor(b))) throw capture::Retry(&capture::Caution::tie_inputs);
+  if (const handle real = outside_->real_tensor(a); real && real.is(outside_->real_tensor(b)))
+    throw capture::Retry(&capture::Caution::tie_inputs);
   if ((outside_->knows(a) && outside_->knows(b) && type_of(a) == type_of(b)) ||
       (outside_->real_tensor(a) && outside_->real_tensor(b))) {
     outside_->guard_distinct(a);
@@ -378,7 +388,8 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       for (int i = 0; i < instruction.count; ++i) outside.expose(frame.peek(i), Depth::Top);
       [[fallthrough]];
     case Action::Call:
-      if (!PyFunction_Check(frame.peek(instruction.count).ptr()))
+      if (!PyFunction_Check(frame.peek(instruction.count).ptr()) ||
+          shim_for(frame.peek(instruction.count)))
         frame.replace(instruction.count, intercept(frame.peek(instruction.count), false));
       break;
   }

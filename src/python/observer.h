@@ -3,6 +3,7 @@
 #pragma once
 
 #include "python/attributes.h"
+#include "python/callouts.h"
 
 namespace pliant::python {
 
@@ -18,7 +19,7 @@ class Observer final : public capture::Host {
   Observer(const Observer&) = delete;
   Observer& operator=(const Observer&) = delete;
 
-  /// The observer of this thread, or null.
+  /// The innermost observer of this thread, or null.
   static Observer* current();
 
   /// Runs the function under observation. Returns null, with no Python error set, if that failed.
@@ -27,10 +28,14 @@ class Observer final : public capture::Host {
 
   /// Calls anything, following what it does. In calls.cpp.
   object call(handle callee, const py::tuple& arguments, const py::dict& keywords);
+  /// What a capture runs in place of one of torch's Python functions, or null.
+  static handle shim_for(handle callee);
+  static inline handle shims;
   /// A callable that does `call`. If C code is to receive its result, that is exposed.
   static object intercept(handle callee, bool exposes_result);
 
   Outside& outside() { return *outside_; }
+  Callouts& callouts() { return *callouts_; }
   capture::Recorder& recorder() { return *recorder_; }
 
   /// While this is set, a call of that function is a miss in a cache, and runs for real.
@@ -51,6 +56,10 @@ class Observer final : public capture::Host {
   [[nodiscard]] c10::SymNode unwrap(const c10::SymNode& node) const override;
   [[nodiscard]] c10::SymNode number_behind(const at::Tensor& wrapped) const override;
   [[nodiscard]] c10::SymNode wrap_float(const c10::SymNode& node) const override;
+
+  /// The user's frame that is this many calls out from the innermost one, if it is part of the
+  /// capture.
+  [[nodiscard]] std::optional<Frame> frame(size_t outwards) const;
 
   /// Runs an action from a Python callback. If it throws, sets a Python error and returns false.
   bool shield(const std::function<void()>& action);
@@ -91,6 +100,7 @@ class Observer final : public capture::Host {
 
   capture::Recorder* recorder_ = nullptr;
   Outside* outside_ = nullptr;
+  std::optional<Callouts> callouts_;
   std::vector<Activation> stack_;
   std::unordered_map<PyCodeObject*, Code> codes_;
   std::unordered_map<PyObject*, object> born_functions_;

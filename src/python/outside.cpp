@@ -302,6 +302,10 @@ void Outside::write_context(handle variable, bool resets) {
   guard_distinct(variable);
 }
 
+void Outside::defer(handle function, const py::tuple& arguments) {
+  deferred_.push_back({Effect::Kind::Call, borrow(function), keys_of(arguments)});
+}
+
 std::vector<Outside::Effect> Outside::effects() {
   std::vector<Effect> list;
   std::unordered_set<PyObject*> seen;
@@ -334,6 +338,7 @@ std::vector<Outside::Effect> Outside::effects() {
     }
     if (list.size() > before) guard_distinct(target);
   }
+  std::ranges::copy(deferred_, std::back_inserter(list));
   return list;
 }
 

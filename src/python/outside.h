@@ -93,9 +93,12 @@ class Outside {
   void append(handle list);
   void write_context(handle variable, bool resets);
 
+  /// Has a function called after each run, when the other effects have been replayed.
+  void defer(handle function, const py::tuple& arguments);
+
   /// A change to replay after each call.
   struct Effect {
-    enum class Kind : uint8_t { Extend, Replace, Field, Context };
+    enum class Kind : uint8_t { Extend, Replace, Field, Context, Call };
     Kind kind;
     object target;
     std::vector<object> contents;  // for a field, none means that it is emptied
@@ -166,6 +169,7 @@ class Outside {
   std::unordered_map<PyObject*, int> stand_in_sources_;  // of numbers and tuples
   std::vector<PyObject*> changed_;                       // written or opened, in order
   py::dict queries_;  // from a function and its arguments to a source
+  std::vector<Effect> deferred_;
   std::set<int> distinct_;
   int nesting_ = 0;
 };

@@ -3,7 +3,6 @@
 
 // IWYU pragma: begin_exports
 #include <Python.h>
-#include <c10/util/ScopeExit.h>
 #include <structmember.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>

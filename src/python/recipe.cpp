@@ -69,6 +69,9 @@ class Recipe::Writer {
                          0,
                          {},
                          {write(PyMethod_GET_FUNCTION(raw)), write(PyMethod_GET_SELF(raw))}});
+    if (PyFunction_Check(raw)) return write_function(value);
+    if (PyCell_Check(raw))
+      return with_fields(value, add(value, {Kind::Cell}), {offsetof(PyCellObject, ob_ref)});
     static const handle name_space = import_name("types", "SimpleNamespace");
     PyTypeObject* base = native_base(type_of(value));
     if ((!is_container(category) || PyFrozenSet_Check(raw)) && base != &PyBaseObject_Type &&
@@ -80,6 +83,28 @@ class Recipe::Writer {
     const int step = add(value, {Kind::Blank, 0, type});
     if (is_container(category)) change(Kind::Extend, step, contents_of(value));
     return with_state(value, step);
+  }
+
+  int write_function(handle value) {
+    const int step = add(value, {Kind::Function,
+                                 0,
+                                 borrow(PyFunction_GET_CODE(value.ptr())),
+                                 {write(PyFunction_GET_GLOBALS(value.ptr()))}});
+    return with_fields(
+        value, step,
+        {offsetof(PyFunctionObject, func_closure), offsetof(PyFunctionObject, func_defaults),
+         offsetof(PyFunctionObject, func_kwdefaults), offsetof(PyFunctionObject, func_name),
+         offsetof(PyFunctionObject, func_qualname), offsetof(PyFunctionObject, func_doc),
+         offsetof(PyFunctionObject, func_module), offsetof(PyFunctionObject, func_dict),
+         offsetof(PyFunctionObject, func_annotations)});
+  }
+
+  int with_fields(handle value, int step, std::initializer_list<Py_ssize_t> offsets) {
+    for (const Py_ssize_t offset : offsets) {
+      if (const handle field = field_at(value, offset))
+        change(Kind::SetField, step, {borrow(field)}, offset);
+    }
+    return step;
   }
 
   int write_tensor(handle value) {
@@ -121,12 +146,15 @@ class Recipe::Writer {
   int depth_ = 0;
 };
 
-Recipe::Recipe(Outside& outside, handle result, const std::vector<Outside::Effect>& effects) {
+Recipe::Recipe(Outside& outside, handle result, const std::vector<Callouts::State>& callouts) {
   static constexpr std::array kSteps = {Step::Kind::Extend, Step::Kind::Replace,
-                                        Step::Kind::SetField, Step::Kind::SetContext};
+                                        Step::Kind::SetField, Step::Kind::SetContext,
+                                        Step::Kind::Call};
   Writer writer(*this, outside);
   result_ = writer.write(result);
-  for (const Outside::Effect& effect : effects) {
+  for (const auto& [index, description] : callouts)
+    writer.change(Step::Kind::Bind, writer.write(description), {}, static_cast<Py_ssize_t>(index));
+  for (const Outside::Effect& effect : outside.effects()) {
     writer.change(kSteps[static_cast<size_t>(effect.kind)], writer.write(effect.target),
                   effect.contents, effect.offset);
   }
@@ -168,6 +196,15 @@ object Recipe::cook(const Values& values, runtime::Results& results) const {
       case Kind::Blank:
         out = steal(native_base(as_type(step.constant))
                         ->tp_new(as_type(step.constant), py::tuple().ptr(), nullptr));
+        break;
+      case Kind::Function: out = steal(PyFunction_New(step.constant.ptr(), in[0].ptr())); break;
+      case Kind::Cell: out = steal(PyCell_New(nullptr)); break;
+      case Kind::Call:
+        out = in[0](*tuple_of(&PyTuple_Type, std::span<const object>(in).subspan(1)));
+        break;
+      case Kind::Bind:
+        if (step.index < std::ssize(results.callouts) && results.callouts[step.index])
+          Callouts::bind(*results.callouts[step.index], in[0]);
         break;
       case Kind::Attributes: out = steal(PyObject_GenericGetDict(in[0].ptr(), nullptr)); break;
       case Kind::Replace: overwrite(in[0], std::span<const object>(in).subspan(1)); break;

@@ -1,7 +1,8 @@
 // How to rebuild, after each call, the objects that the captured one made and the changes it left.
 #pragma once
 
-#include "python/outside.h"
+#include "python/callouts.h"
+#include "runtime/executable.h"
 
 namespace pliant::python {
 
@@ -9,7 +10,7 @@ class Recipe {
  public:
   Recipe() = default;
   /// Reads the objects as they are now, so the capture must not have been rolled back yet.
-  Recipe(Outside& outside, handle result, const std::vector<Outside::Effect>& effects);
+  Recipe(Outside& outside, handle result, const std::vector<Callouts::State>& callouts);
 
   /// What the plan must produce. The recipe lets go of them.
   runtime::Tensors take_tensors() { return std::move(tensors_); }
@@ -34,13 +35,17 @@ class Recipe {
       Tuple,
       FrozenSet,
       Method,
-      Blank,  // an instance of a class, made without running its code
+      Blank,     // an instance of a class, made without running its code
+      Function,  // of the code and the globals
+      Cell,
       Attributes,
       // These change their first operand.
       Extend,
       Replace,
       SetField,
       SetContext,
+      Call,
+      Bind,  // to callout `index`
     };
     Kind kind;
     Py_ssize_t index = 0;

@@ -1,4 +1,5 @@
 // Torch's C functions. Most reach the dispatcher, where the recorder sees them.
+#include "python/lock.h"
 #include "python/native.h"
 #include "python/numbers.h"
 
@@ -22,6 +23,7 @@ object run_op(NativeCall& call) {
 
 object run_operator(NativeCall& call) {
   const Untraced untraced;
+  const CaptureLock::Loan loan;
   return run_op(call);
 }
 
@@ -146,7 +148,6 @@ void add_torch_models(Models& models) {
        "_view_func",
        "_view_func_unsafe",
        "_rev_view_func_unsafe",
-       "retain_grad",
        "record_stream",
        "is_pinned",
        "pin_memory"},

@@ -3,110 +3,167 @@
 namespace pliant::runtime {
 namespace {
 
-class CompiledBackward final : public torch::autograd::Node {
- public:
-  CompiledBackward(std::shared_ptr<const Backward> backward, const Tensors& saved,
-                   std::vector<int64_t> symbols)
-      : backward_(std::move(backward)), symbols_(std::move(symbols)) {
-    // An alias shares the version counter, and makes no cycle when an output is saved.
-    for (const at::Tensor& tensor : saved) {
-      saved_.push_back(alias_of(tensor));
-      versions_.push_back(version_of(tensor));
-    }
+void check_versions(const Tensors& saved, const std::vector<int64_t>& versions) {
+  for (size_t i = 0; i < saved.size(); ++i) {
+    TORCH_CHECK(version_of(saved[i]) == versions[i],
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: [",
+                saved[i].toString(), " ", saved[i].sizes(), "] is at version ",
+                version_of(saved[i]), "; expected version ", versions[i], " instead.");
   }
+}
 
-  [[nodiscard]] std::string name() const override { return "PliantBackward"; }
-
-  void release_variables() override {
-    const std::lock_guard lock(mutex_);
-    saved_.clear();
-  }
-
- private:
-  static int64_t version_of(const at::Tensor& tensor) {
-    return tensor.is_inference() ? 0 : tensor._version();
-  }
-
-  Tensors unpack() {
-    const std::lock_guard lock(mutex_);
-    TORCH_CHECK(saved_.size() == versions_.size(),
-                "Trying to backward through the graph a second time, but its saved tensors were "
-                "freed. Specify "
-                "retain_graph=True in the first backward.");
-    for (size_t i = 0; i < saved_.size(); ++i) {
-      TORCH_CHECK(version_of(saved_[i]) == versions_[i],
-                  "one of the variables needed for gradient computation has been modified by an "
-                  "inplace operation: [",
-                  saved_[i].toString(), " ", saved_[i].sizes(), "] is at version ",
-                  version_of(saved_[i]), "; expected version ", versions_[i], " instead.");
-    }
-    return saved_;
-  }
-
-  Tensors apply(Tensors&& tangents) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        !at::GradMode::is_enabled(),
-        "pliant: create_graph=True is not supported through a compiled function. Call the "
-        "original function where you need higher derivatives.");
-    std::vector<bool> wanted(num_outputs());
-    for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
-    for (at::Tensor& tangent : tangents) {
-      if (!tangent.defined()) continue;
-      if (tangent.is_sparse()) tangent = tangent.to_dense();
-      if (tangent.is_neg() || tangent._is_zerotensor()) tangent = tangent.clone();
-      TORCH_CHECK_NOT_IMPLEMENTED(is_plain(tangent),
-                                  "pliant: the backward of a compiled function takes plain CPU "
-                                  "gradients, but got one with ",
-                                  tangent.key_set());
-    }
-    return backward_->run(std::move(tangents), unpack(), symbols_, wanted);
-  }
-
-  std::shared_ptr<const Backward> backward_;
-  std::vector<int64_t> symbols_;
-  Tensors saved_;
-  std::vector<int64_t> versions_;
-};
+void make_plain(at::Tensor& tangent) {
+  if (!tangent.defined()) return;
+  if (tangent.is_sparse()) tangent = tangent.to_dense();
+  if (tangent.is_neg() || tangent.is_conj() || tangent._is_zerotensor()) tangent = tangent.clone();
+  TORCH_CHECK_NOT_IMPLEMENTED(is_plain(tangent),
+                              "pliant: the backward of a compiled function takes plain CPU "
+                              "gradients, but got one with ",
+                              tangent.key_set());
+}
 
 }  // namespace
 
-Backward::Backward(passes::Partition parts, std::vector<ir::Expr> forward_symbols,
-                   CompileOptions options)
-    : parts_(std::move(parts)),
-      interface_{.given = std::move(forward_symbols), .conforms = true},
-      options_(std::move(options)),
-      whole_(&variant(std::vector(parts_.tangents.size(), true),
-                      std::vector(parts_.gradients.size(), true))) {}
+class Backward::Node final : public torch::autograd::Node {
+ public:
+  Node(std::shared_ptr<const Backward> backward, size_t stage,
+       std::shared_ptr<const Context> context)
+      : backward_(std::move(backward)), stage_(stage), context_(std::move(context)) {}
 
-const Backward::Variant& Backward::variant(const std::vector<bool>& present,
-                                           const std::vector<bool>& wanted) const {
-  const std::lock_guard lock(mutex_);
-  std::unique_ptr<Variant>& found = variants_[{present, wanted}];
-  if (!found) {
-    std::vector<bool> yields = wanted;
-    ir::Graph graph = specialize_backward(parts_, present, yields);
-    found.reset(new Variant{std::move(yields), Plan(std::move(graph), interface_,
-                                                    options_)});  // NOLINT(modernize-make-unique)
+  /// An alias shares the version counter, and makes no cycle when an output is kept.
+  void keep(const at::Tensor& tensor) {
+    kept_.push_back(alias_of(tensor));
+    versions_.push_back(version_of(tensor));
   }
-  return *found;
+
+  [[nodiscard]] std::string name() const override { return "PliantBackward"; }
+  void will_release_variables() override { is_last_run_ = true; }
+  void release_variables() override {
+    const std::lock_guard lock(mutex_);
+    kept_.clear();
+    // A backward that keeps nothing may be run again, as in eager.
+    context_ = std::make_shared<const Context>(Context{context_->numbers});
+  }
+
+ private:
+  Tensors apply(Tensors&& tensors) override {
+    if (std::ranges::none_of(tensors, &at::Tensor::defined)) return Tensors(num_outputs());
+    std::unique_lock lock(mutex_);
+    TORCH_CHECK(kept_.size() == versions_.size(), torch::autograd::ERR_BACKWARD_TWICE);
+    check_versions(kept_, versions_);
+    const std::shared_ptr<const Context> context = context_;
+    if (at::GradMode::is_enabled()) {
+      lock.unlock();
+      return backward_->run_with_history(stage_, tensors, *context, next_edges());
+    }
+    std::ranges::for_each(tensors, make_plain);
+    tensors.insert(tensors.end(), kept_.begin(), kept_.end());
+    if (is_last_run_) kept_.clear();
+    lock.unlock();
+    std::vector<bool> wanted(num_outputs());
+    for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
+    return backward_->run(backward_->stages_[stage_].index, std::move(tensors), *context, wanted);
+  }
+
+  std::shared_ptr<const Backward> backward_;
+  size_t stage_;
+  std::shared_ptr<const Context> context_;
+  Tensors kept_;
+  std::vector<int64_t> versions_;
+  std::atomic<bool> is_last_run_ = false;
+};
+
+Backward::Backward(std::vector<passes::BackwardGraph> segments, std::vector<Stage> stages,
+                   Tape tape, std::vector<ir::Expr> forward_symbols, CompileOptions options)
+    : segments_(std::move(segments)),
+      stages_(std::move(stages)),
+      tape_(std::move(tape)),
+      interface_{.given = std::move(forward_symbols), .conforms = true},
+      options_(std::move(options)) {
+  // Now, while a failure can still become a fallback.
+  for (size_t i = 0; i < segments_.size(); ++i) std::ignore = whole(i);
 }
 
-Tensors Backward::run(Tensors tangents, const Tensors& saved, at::IntArrayRef symbols,
-                      const std::vector<bool>& wanted) const {
-  std::vector<bool> present;
-  std::vector<const at::Tensor*> inputs;
-  for (const at::Tensor& tangent : tangents) {
-    present.push_back(tangent.defined());
-    inputs.push_back(&tangent);
+std::vector<ir::Expr> Backward::numbers() const {
+  std::vector<ir::Expr> list = interface_.given;
+  for (const Stage& stage : stages_) {
+    for (const auto& entrance : stage.entrances) {
+      if (entrance) std::ranges::copy(entrance->sizes, std::back_inserter(list));
+    }
   }
-  for (const at::Tensor& tensor : saved) inputs.push_back(&tensor);
-  const auto& [yields, plan] = variant(present, wanted);
+  return list;
+}
+
+std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
+                                       const std::function<at::Tensor(size_t)>& output) const {
+  const auto shared = std::make_shared<const Context>(std::move(context));
+  const int64_t* size = shared->numbers.data() + interface_.given.size();
+  std::vector<NodePtr> nodes;
+  for (const Stage& stage : stages_) {
+    NodePtr node;
+    if (stage.is_callout) {
+      node = c10::make_intrusive<Callout>();
+    } else {
+      auto compiled = c10::make_intrusive<Node>(shared_from_this(), nodes.size(), shared);
+      for (const auto [is_input, index] : segments_[stage.index].kept)
+        is_input ? compiled->keep(*inputs[index]) : compiled->keep(output(index));
+      node = std::move(compiled);
+    }
+    for (const auto& entrance : stage.entrances) {
+      if (!entrance) {
+        node->add_input_metadata(torch::autograd::Node::undefined_input());
+        continue;
+      }
+      const at::IntArrayRef sizes(size, entrance->sizes.size());
+      size += sizes.size();
+      const at::ScalarType type = to_torch(entrance->dtype);
+      node->add_input_metadata(at::device(at::kCPU).dtype(type),
+                               c10::fromIntArrayRefKnownNonNegative(sizes), false, false, type);
+    }
+    for (const auto& [kind, index, entrance] : stage.exits) {
+      Edge edge;
+      if (kind == Link::Kind::Input) edge = torch::autograd::impl::gradient_edge(*inputs[index]);
+      if (kind == Link::Kind::Stage) edge = Edge(nodes[index], entrance);
+      node->add_next_edge(std::move(edge));
+    }
+    nodes.push_back(std::move(node));
+  }
+  return nodes;
+}
+
+const Plan& Backward::whole(size_t segment) const {
+  return variant(segment, std::vector(segments_[segment].tangents.size(), true),
+                 std::vector(segments_[segment].gradients.size(), true))
+      .plan;
+}
+
+const Backward::Variant& Backward::variant(size_t segment, const std::vector<bool>& present,
+                                           const std::vector<bool>& wanted) const {
+  const std::lock_guard lock(mutex_);
+  return variants_
+      .try_emplace({segment, present, wanted}, segments_[segment], present, wanted, interface_,
+                   options_)
+      .first->second;
+}
+
+Tensors Backward::run(size_t segment, Tensors tensors, const Context& context,
+                      const std::vector<bool>& wanted) const {
+  std::vector<bool> present(segments_[segment].tangents.size());
+  for (size_t i = 0; i < present.size(); ++i) present[i] = tensors[i].defined();
+  std::vector<const at::Tensor*> inputs;
+  for (const at::Tensor& tensor : tensors) inputs.push_back(&tensor);
+
+  const auto& [yields, plan] = variant(segment, present, wanted);
   Frame frame;
-  std::optional<Miss> miss = plan.enter(frame, inputs, symbols);
+  std::optional<Miss> miss = plan.enter(frame, inputs, context.numbers);
+  frame.take_inputs();
+  tensors.clear();
   if (!miss) miss = plan.run(frame);
   if (miss && miss->error) std::rethrow_exception(miss->error);
   TORCH_CHECK(!miss, "pliant: the backward met sizes that it was not captured for",
               miss->check != nullptr ? ": it needs " + to_string(miss->check->condition) : "");
+
   Tensors gradients(yields.size());
   for (size_t i = 0, next = 0; i < yields.size(); ++i) {
     if (yields[i]) gradients[i] = plan.output(frame, next++);
@@ -114,12 +171,25 @@ Tensors Backward::run(Tensors tangents, const Tensors& saved, at::IntArrayRef sy
   return gradients;
 }
 
-void attach_backward(std::shared_ptr<const Backward> backward, const Tensors& inputs,
-                     const Tensors& outputs, const Tensors& saved, std::vector<int64_t> symbols) {
-  const c10::intrusive_ptr<torch::autograd::Node> node =
-      c10::make_intrusive<CompiledBackward>(std::move(backward), saved, std::move(symbols));
-  node->set_next_edges(torch::autograd::collect_next_edges(inputs));
-  torch::autograd::set_history(outputs, node);
+Tensors Backward::run_with_history(size_t stage, const Tensors& tangents, const Context& context,
+                                   const std::vector<Edge>& exits) const {
+  TORCH_CHECK(!context.inputs.empty(), torch::autograd::ERR_BACKWARD_TWICE);
+  check_versions(context.inputs, context.versions);
+  const auto evaluate = [&](ir::Expr e) {
+    shape::Program program;
+    std::vector<std::pair<shape::Register, int>> symbols;
+    for_each_symbol(e, [&](ir::Expr symbol) {
+      symbols.emplace_back(program.bind(symbol), symbol.term()->newest_symbol);
+    });
+    const shape::Register result = program.add(e);
+    std::vector<int64_t> registers = program.initial();
+    for (const auto [into, number] : symbols) registers[into] = context.numbers[number];
+    TORCH_CHECK(program.run(registers.data(), 0, program.size()),
+                "pliant: a size does not fit 64 bits");
+    return registers[result];
+  };
+  return tape_.differentiate({context.inputs, context.generator_state, evaluate}, stage, tangents,
+                             exits);
 }
 
 }  // namespace pliant::runtime

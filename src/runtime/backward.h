@@ -2,41 +2,72 @@
 
 #include <map>
 
-#include "passes/partition.h"
 #include "runtime/plan.h"
+#include "runtime/trace.h"
 
 namespace pliant::runtime {
 
-/// The backward of a trace. It has a plan for each pattern of present tangents and wanted
-/// gradients.
-class Backward {
- public:
-  Backward(passes::Partition parts, std::vector<ir::Expr> forward_symbols, CompileOptions options);
+using Inputs = std::span<const at::Tensor* const>;
 
-  /// A gradient that is not wanted, or that no tangent reaches, is undefined.
-  [[nodiscard]] Tensors run(Tensors tangents, const Tensors& saved, at::IntArrayRef symbols,
-                            const std::vector<bool>& wanted) const;
-  /// The plan for all tangents and all gradients.
-  [[nodiscard]] const Plan& whole() const { return whole_->plan; }
+/// The backward of a trace. Each segment has a plan for each pattern of present tangents and wanted
+/// gradients.
+class Backward : public std::enable_shared_from_this<Backward> {
+ public:
+  Backward(std::vector<passes::BackwardGraph> segments, std::vector<Stage> stages, Tape tape,
+           std::vector<ir::Expr> forward_symbols, CompileOptions options);
+
+  /// What it needs to know of each forward: the symbols, and then the sizes of the entrances.
+  [[nodiscard]] std::vector<ir::Expr> numbers() const;
+
+  /// What a forward leaves to all its stages.
+  struct Context {
+    std::vector<int64_t> numbers;
+    // For the tape alone.
+    Tensors inputs;
+    std::vector<int64_t> versions;
+    at::Tensor generator_state;
+  };
+
+  /// Makes the node of each stage.
+  [[nodiscard]] std::vector<NodePtr> connect(Inputs inputs, Context context,
+                                             const std::function<at::Tensor(size_t)>& output) const;
+
+  [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
+  /// A segment's plan for all tangents and all gradients.
+  [[nodiscard]] const Plan& whole(size_t segment) const;
 
  private:
+  class Node;
   struct Variant {
+    Variant(const passes::BackwardGraph& segment, const std::vector<bool>& present,
+            std::vector<bool> wanted, const Plan::Interface& interface,
+            const CompileOptions& options)
+        : yields(std::move(wanted)),
+          plan(specialize_backward(segment, present, yields), interface, options) {}
     std::vector<bool> yields;
     Plan plan;
   };
-  const Variant& variant(const std::vector<bool>& present, const std::vector<bool>& wanted) const;
+  const Variant& variant(size_t segment, const std::vector<bool>& present,
+                         const std::vector<bool>& wanted) const;
+  /// `tensors` are the tangents and then what was kept. A gradient that is not wanted, or that no
+  /// tangent reaches, is undefined.
+  [[nodiscard]] Tensors run(size_t segment, Tensors tensors, const Context& context,
+                            const std::vector<bool>& wanted) const;
+  [[nodiscard]] Tensors run_with_history(size_t stage, const Tensors& tangents,
+                                         const Context& context,
+                                         const std::vector<Edge>& exits) const;
 
-  passes::Partition parts_;
+  std::vector<passes::BackwardGraph> segments_;
+  std::vector<Stage> stages_;
+  Tape tape_;
   Plan::Interface interface_;
   CompileOptions options_;
   mutable std::mutex mutex_;
-  mutable std::map<std::pair<std::vector<bool>, std::vector<bool>>, std::unique_ptr<Variant>>
-      variants_;
-  const Variant* whole_;
+  mutable std::map<std::tuple<size_t, std::vector<bool>, std::vector<bool>>, Variant> variants_;
 };
 
-/// Makes `outputs` the results of one autograd node that runs `backward` and leads to `inputs`.
-void attach_backward(std::shared_ptr<const Backward> backward, const Tensors& inputs,
-                     const Tensors& outputs, const Tensors& saved, std::vector<int64_t> symbols);
+inline int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
 
 }  // namespace pliant::runtime

@@ -1,37 +1,24 @@
 #include "runtime/executable.h"
 
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+
+#include "runtime/generator.h"
+
 namespace pliant::runtime {
 
 using Kind = Handout::Kind;
 
 namespace {
 
-at::Tensor generator_state() {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const std::lock_guard lock(generator.mutex());
-  return generator.get_state();
+void set_history(const at::Tensor& tensor, const Link& link, const std::vector<NodePtr>& nodes) {
+  if (link.kind == Link::Kind::Stage)
+    torch::autograd::impl::set_gradient_edge(tensor, Edge(nodes[link.index], link.entrance));
 }
 
 }  // namespace
 
-GeneratorRollback::GeneratorRollback() { mark(); }
-void GeneratorRollback::mark() { state_ = generator_state(); }
-bool GeneratorRollback::has_drawn() const {
-  return std::memcmp(state_.const_data_ptr(), generator_state().const_data_ptr(),
-                     state_.nbytes()) != 0;
-}
-
-GeneratorRollback::~GeneratorRollback() {  // NOLINT(bugprone-exception-escape): the state is its
-                                           // own
-  if (!state_.defined()) return;
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const std::lock_guard lock(generator.mutex());
-  generator.set_state(state_);
-}
-
-// The plan reports the number results, then each handout's geometry, then the forward's symbols.
-Executable::Executable(Trace trace, const CompileOptions& options)
-    : trace_(std::move(trace)), forward_symbols_(trace_.joint.forward_symbols) {
+// The plan reports the number results, then each handout's geometry, then what the backward needs.
+Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std::move(trace)) {
   const passes::JointGraph joint = std::move(trace_.joint);
   Plan::Interface interface{.given = trace_.number_inputs, .reports = trace_.number_results};
   const auto report = [&](const ir::Sizes& list) {
@@ -42,17 +29,20 @@ Executable::Executable(Trace trace, const CompileOptions& options)
     report(handout.layout.strides);
     report({handout.layout.offset});
   }
-  if (joint.tangents.empty()) {
+  if (trace_.stages.empty()) {
     forward_.emplace(joint.graph, interface, options);
     return;
   }
   std::vector<ir::Expr> symbols;
-  for (size_t i = 0; i < forward_symbols_; ++i)
+  for (size_t i = 0; i < joint.forward_symbols; ++i)
     symbols.push_back(joint.graph.scope->symbols()[i].expr);
-  report(symbols);
   passes::Partition parts = passes::partition(joint);
+  backward_ = std::make_shared<Backward>(std::move(parts.segments), std::move(trace_.stages),
+                                         std::move(trace_.tape), std::move(symbols), options);
+  backward_reports_.begin = interface.reports.size();
+  report(backward_->numbers());
+  backward_reports_.end = interface.reports.size();
   forward_.emplace(std::move(parts.forward), interface, options);
-  backward_ = std::make_shared<Backward>(std::move(parts), std::move(symbols), options);
 }
 
 std::optional<Miss> Executable::admit(Inputs inputs) const {
@@ -79,24 +69,65 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
   std::optional<GeneratorRollback> generator;
   if (plan.draws_random_numbers()) generator.emplace();
   if (auto miss = plan.run(frame)) return miss;
-  if (generator) generator->keep();
+  for (const Trace::Store& store : trace_.stores) {
+    if (store.history.kind == Link::Kind::None) continue;
+    try {
+      const at::AutoGradMode mode(true);
+      torch::autograd::check_inplace(*inputs[store.input], true);  // it may be a leaf this time
+    } catch (const c10::Error&) {
+      return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception()};
+    }
+  }
+  at::Tensor generator_state = generator ? generator->keep() : at::Tensor();
 
-  store(inputs, frame);
+  const Nodes nodes =
+      backward_ ? connect(inputs, frame, std::move(generator_state), results) : Nodes();
+  store(inputs, frame, nodes);
   for (size_t i = 0; i < trace_.number_results.size(); ++i)
     results.numbers.push_back(plan.report(frame, i));
-  hand_out(inputs, frame, results);
+  hand_out(inputs, frame, nodes, results);
   return std::nullopt;
 }
 
-void Executable::store(Inputs inputs, const Frame& frame) const {
-  for (const auto& [input, output, bumps_version] : trace_.stores) {
+Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, at::Tensor generator_state,
+                                      Results& results) const {
+  const Plan& plan = forward();
+  Backward::Context context{.generator_state = std::move(generator_state)};
+  for (size_t i = backward_reports_.begin; i < backward_reports_.end; ++i)
+    context.numbers.push_back(plan.report(frame, i));
+  for (const at::Tensor* input : inputs) context.inputs.push_back(alias_of(*input));
+  for (const Trace::Store& store : trace_.stores)
+    context.inputs[store.input] = context.inputs[store.input].clone();
+  std::ranges::transform(context.inputs, std::back_inserter(context.versions), version_of);
+
+  Nodes nodes = backward_->connect(inputs, std::move(context),
+                                   [&](size_t i) { return plan.output(frame, i); });
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    const Stage& stage = backward_->stages()[i];
+    if (!stage.is_callout) continue;
+    results.callouts.resize(std::max(results.callouts.size(), stage.index + 1));
+    results.callouts[stage.index] = c10::static_intrusive_pointer_cast<Callout>(nodes[i]);
+  }
+  return nodes;
+}
+
+void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) const {
+  for (const auto& [input, output, bumps_version, history] : trace_.stores) {
+    if (history.kind != Link::Kind::None) {
+      const at::Tensor contents = alias_of(forward().output(frame, output));
+      set_history(contents, history, nodes);
+      const at::AutoGradMode mode(true);
+      inputs[input]->copy_(contents);
+      continue;
+    }
     const BelowAutograd below;
     inputs[input]->copy_(forward().output(frame, output));
     if (bumps_version) inputs[input]->unsafeGetTensorImpl()->bump_version();
   }
 }
 
-void Executable::hand_out(Inputs inputs, const Frame& frame, Results& results) const {
+void Executable::hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes,
+                          Results& results) const {
   const Plan& plan = forward();
   size_t next = trace_.number_results.size();
   const auto reported = [&](size_t count) {
@@ -108,51 +139,25 @@ void Executable::hand_out(Inputs inputs, const Frame& frame, Results& results) c
     const bool is_input = handout.kind == Kind::Input || handout.kind == Kind::AliasOfInput;
     return is_input ? *inputs[handout.index] : plan.output(frame, handout.index);
   };
-  const auto views = std::ranges::find(trace_.handouts, Kind::View, &Handout::kind);
-  for (const Handout& handout : std::span(trace_.handouts.begin(), views)) {
+  for (const Handout& handout : trace_.handouts) {
     const Dims sizes = reported(handout.sizes.size());
     const Dims strides = reported(handout.sizes.size());
     const int64_t offset = plan.report(frame, next++);
-    at::Tensor& tensor = results.tensors.emplace_back();
-    if (handout.kind == Kind::Input) continue;
-    tensor = behind(handout);
-    if (handout.kind != Kind::Output)
-      tensor = alias_of(tensor, sizes, strides, tensor.storage_offset() + offset);
+    at::Tensor tensor;
+    if (handout.kind == Kind::View) {
+      const Handout& of = trace_.handouts[handout.index];
+      const at::Tensor& base =
+          of.kind == Kind::Input ? *inputs[of.index] : results.tensors[handout.index];
+      const at::AutoGradMode mode(handout.history.kind != Link::Kind::None);
+      tensor = base.as_strided(sizes, strides, behind(of).storage_offset() + offset);
+    } else if (handout.kind != Kind::Input) {
+      tensor = behind(handout);
+      if (handout.kind != Kind::Output)
+        tensor = alias_of(tensor, sizes, strides, tensor.storage_offset() + offset);
+    }
+    set_history(tensor, handout.history, nodes);
+    results.tensors.push_back(std::move(tensor));
   }
-  // Views come last, so that they are taken of tensors that have their history already.
-  if (backward_) {
-    size_t symbols = next;
-    for (const Handout& view : std::span(views, trace_.handouts.end()))
-      symbols += 2 * view.sizes.size() + 1;
-    attach(inputs, frame, results, symbols);
-  }
-  for (const Handout& view : std::span(views, trace_.handouts.end())) {
-    const Handout& of = trace_.handouts[view.index];
-    const at::Tensor base =
-        of.kind == Kind::Input ? *inputs[of.index] : results.tensors[view.index];
-    const Dims sizes = reported(view.sizes.size());
-    const Dims strides = reported(view.sizes.size());
-    const at::AutoGradMode mode(view.differentiable);
-    results.tensors.push_back(
-        base.as_strided(sizes, strides, behind(of).storage_offset() + plan.report(frame, next++)));
-  }
-}
-
-void Executable::attach(Inputs inputs, const Frame& frame, const Results& results,
-                        size_t first_report) const {
-  const Plan& plan = forward();
-  Tensors sources;
-  for (const size_t i : trace_.gradient_inputs) sources.push_back(*inputs[i]);
-  Tensors outputs;
-  for (size_t i = 0; i < results.tensors.size(); ++i) {
-    if (trace_.handouts[i].differentiable) outputs.push_back(results.tensors[i]);
-  }
-  Tensors saved;
-  for (size_t i = 0; i < plan.graph().saved.size(); ++i)
-    saved.push_back(plan.output(frame, plan.graph().outputs.size() + i));
-  std::vector<int64_t> symbols(forward_symbols_);
-  for (size_t i = 0; i < symbols.size(); ++i) symbols[i] = plan.report(frame, first_report + i);
-  attach_backward(backward_, sources, outputs, saved, std::move(symbols));
 }
 
 }  // namespace pliant::runtime

@@ -1,13 +1,14 @@
 #pragma once
 
 #include "runtime/backward.h"
-#include "runtime/trace.h"
 
 namespace pliant::runtime {
 
 struct Results {
   c10::SmallVector<at::Tensor, 4> tensors;  // one for each handout; undefined where it is an input
   Dims numbers;
+  std::vector<c10::intrusive_ptr<Callout>>
+      callouts;  // those that no result reaches are left out, or null
 };
 
 /// A compiled trace. A run is a transaction: inputs are written only after the last check, and a
@@ -16,40 +17,25 @@ class Executable {
  public:
   Executable(Trace trace, const CompileOptions& options);
 
-  using Inputs = std::span<const at::Tensor* const>;
   [[nodiscard]] std::optional<Miss> run(Inputs inputs, at::IntArrayRef numbers, Frame& frame,
                                         Results& results) const;
 
-  [[nodiscard]] const std::vector<Handout>& handouts() const { return trace_.handouts; }
   [[nodiscard]] const Plan& forward() const { return *forward_; }
   [[nodiscard]] const Backward* backward() const { return backward_.get(); }
 
  private:
+  using Nodes = std::vector<NodePtr>;
+
   [[nodiscard]] std::optional<Miss> admit(Inputs inputs) const;
-  void store(Inputs inputs, const Frame& frame) const;
-  void hand_out(Inputs inputs, const Frame& frame, Results& results) const;
-  void attach(Inputs inputs, const Frame& frame, const Results& results, size_t first_report) const;
+  [[nodiscard]] Nodes connect(Inputs inputs, const Frame& frame, at::Tensor generator_state,
+                              Results& results) const;
+  void store(Inputs inputs, const Frame& frame, const Nodes& nodes) const;
+  void hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes, Results& results) const;
 
   Trace trace_;
   std::optional<Plan> forward_;
   std::shared_ptr<const Backward> backward_;
-  size_t forward_symbols_;
-};
-
-/// Puts the default CPU generator back as it was, unless `keep` is called.
-class GeneratorRollback {
- public:
-  GeneratorRollback();
-  GeneratorRollback(const GeneratorRollback&) = delete;
-  GeneratorRollback& operator=(const GeneratorRollback&) = delete;
-  ~GeneratorRollback();
-  void keep() { state_.reset(); }
-  /// Makes the present state the one to go back to.
-  void mark();
-  [[nodiscard]] bool has_drawn() const;
-
- private:
-  at::Tensor state_;
+  passes::JointGraph::Span backward_reports_;
 };
 
 }  // namespace pliant::runtime

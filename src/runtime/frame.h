@@ -38,6 +38,13 @@ struct Frame {
   /// Called once, before the first step that is worth letting other threads run for.
   std::function<void()> before_long_work;
 
+  /// From now on each input lives only until the plan has last read it.
+  void take_inputs() {
+    for (Slot& slot : slots) {
+      if (slot.borrowed != nullptr) slot.own(*slot.borrowed);
+    }
+  }
+
   void starting_long_work() {
     if (before_long_work) std::exchange(before_long_work, nullptr)();
   }

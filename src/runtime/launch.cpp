@@ -264,7 +264,10 @@ void Launch::run(Frame& frame) const {
   nest.seal();
   Pointers streams;
   locate(stage, frame, streams);
-  threads > 1 ? nest.run_on_threads(streams, threads) : nest.run(streams);
+  const Stream& written = stage.streams.back();
+  threads > 1 ? nest.run_on_threads(streams, threads,
+                                    frame.slots[written.slot].tensor().numel() - r[written.offset])
+              : nest.run(streams);
 }
 
 }  // namespace pliant::runtime

@@ -21,7 +21,7 @@ StageCode::StageCode(kernel::Body body, CompileClock clock)
     if (!step.has_stream()) continue;
     streams_.push_back({step.dtype, step.code == Code::Index ? 1 : bytes(step.dtype),
                         step.code == Code::Accumulate ? std::optional(step.op) : std::nullopt,
-                        step.code == Code::Store});
+                        step.writes() && step.index() >= 0});
   }
 }
 
@@ -135,18 +135,29 @@ bool Nest::reduces(size_t loop) const {
   return false;
 }
 
+bool Nest::can_split(size_t loop, int64_t reach) const {
+  const StageCode::Stream& written = code_->streams().back();
+  if (!written.scatters || steps_[loop][width_ - 1] != 0) return true;
+  // Each thread gets a target of its own, if that is small beside the work.
+  return written.accumulates && is_accumulator(written.dtype) &&
+         4 * reach <= c10::multiply_integers(extents_.begin(), extents_.begin() + rank_);
+}
+
 int64_t Nest::span(size_t stream) const {
   int64_t last = 0;
   for (size_t loop = 0; loop < rank_; ++loop) last += (extents_[loop] - 1) * steps_[loop][stream];
   return last / code_->streams()[stream].unit + 1;
 }
 
-void Nest::run_on_threads(const Pointers& streams, int threads) const {
+void Nest::run_on_threads(const Pointers& streams, int threads, int64_t reach) const {
   // Split the loop that divides most evenly, and the outermost of those. Splitting a reduced loop
   // costs each thread accumulators of its own, and splitting columns shortens the vector loop.
-  constexpr int64_t kColumnsPerPiece = 64;
-  const auto pieces = [&](size_t loop) {
-    return loop == 0 ? extents_[0] / kColumnsPerPiece : extents_[loop];
+  const bool scatters = code_->streams().back().scatters;
+  const int64_t columns_per_piece = scatters ? 32 : 64;
+  const auto span = [&](size_t stream) { return scatters ? reach : this->span(stream); };
+  const auto pieces = [&](size_t loop) -> int64_t {
+    if (!can_split(loop, reach)) return 1;
+    return loop == 0 ? extents_[0] / columns_per_piece : extents_[loop];
   };
   const auto merit = [&](size_t loop) {
     return std::pair(std::min<int64_t>(pieces(loop), 8L * threads), !reduces(loop));
@@ -156,7 +167,7 @@ void Nest::run_on_threads(const Pointers& streams, int threads) const {
     if (merit(loop) > merit(split)) split = loop;
   }
   const int64_t count = std::clamp<int64_t>(pieces(split), 1, threads);
-  const int64_t grain = split == 0 ? kColumnsPerPiece : 1;
+  const int64_t grain = split == 0 ? columns_per_piece : 1;
 
   struct Partial {
     int64_t task;

@@ -21,7 +21,7 @@ class StageCode {
     ir::DType dtype;
     int64_t unit;  // the step between neighbouring elements: their size, or 1 for an index
     std::optional<ir::PointOp> accumulates;
-    bool stores;
+    bool scatters;
   };
 
   StageCode(kernel::Body body, CompileClock clock);
@@ -78,13 +78,16 @@ class Nest {
 
   /// Runs with the last loop that was pushed cut from `of` to `rows`.
   void run(const Pointers& streams, int64_t rows = 1, int64_t of = 1) const;
-  void run_on_threads(const Pointers& streams, int threads) const;
+  /// `reach` is how many elements a scatter may write to.
+  void run_on_threads(const Pointers& streams, int threads, int64_t reach = 0) const;
 
  private:
   using Extents = std::array<int64_t, ir::kMaxRank + 2>;
 
   void run(const Pointers& streams, const Extents& extents) const;
   [[nodiscard]] bool reduces(size_t loop) const;
+  /// Whether threads may share a loop. Where a scatter's index varies, they could collide.
+  [[nodiscard]] bool can_split(size_t loop, int64_t reach) const;
   [[nodiscard]] int64_t span(size_t stream) const;
 
   const StageCode* code_;

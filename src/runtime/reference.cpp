@@ -82,6 +82,22 @@ at::Tensor gather(const std::vector<int>& dims, const Tensors& in, at::IntArrayR
       std::vector<std::optional<at::Tensor>>(coordinates.begin(), coordinates.end())));
 }
 
+void scatter(const Scatter& op, const Tensors& in, at::IntArrayRef map, at::Tensor& out) {
+  const at::IntArrayRef sizes = in[1].sizes();
+  at::Tensor position = at::zeros(sizes, at::kLong);
+  for (int64_t d = 0; d < out.dim(); ++d)
+    position += iota(map.slice(d * (sizes.size() + 1)), sizes) * out.stride(d);
+  for (size_t k = 0; k < op.dims.size(); ++k) position += in[k + 2] * out.stride(op.dims[k]);
+  const at::Tensor flat = alias_of(out.copy_(in[0]), {out.numel()}, {1}, 0);
+  static const std::unordered_map<PointOp, const char*> names = {{PointOp::Add, "sum"},
+                                                                 {PointOp::Mul, "prod"},
+                                                                 {PointOp::Min, "amin"},
+                                                                 {PointOp::Max, "amax"}};
+  op.op == PointOp::Copy
+      ? flat.scatter_(0, position.flatten(), in[1].flatten())
+      : flat.scatter_reduce_(0, position.flatten(), in[1].flatten(), names.at(op.op));
+}
+
 /// Writes into `out`. A write's target says where it lies by its own place in the base.
 void compute(const Op& op, const Tensors& in, at::IntArrayRef numbers, at::Tensor& out) {
   if (out.numel() == 0) return;
@@ -95,6 +111,7 @@ void compute(const Op& op, const Tensors& in, at::IntArrayRef numbers, at::Tenso
           [&](const Reduce& r) { out.copy_(reduce(r, in[0])); },
           [&](const Concat& concat) { out.copy_(at::cat(in, concat.dim)); },
           [&](const Gather& g) { out.copy_(gather(g.dims, in, numbers, out.sizes())); },
+          [&](const Scatter& s) { scatter(s, in, numbers, out); },
           [&](const Write&) {
             const at::Tensor base =
                 at::empty_strided(in[0].sizes(), in[0].strides(), in[0].options()).copy_(in[0]);
@@ -118,7 +135,7 @@ Graph lower_to_aten(const Graph& graph) {
     if (const auto* view = node.as<View>();
         view != nullptr && std::ranges::any_of(view->map.dims, runs_backwards))
       node.op = Gather{view->map};
-    if (node.is<Fill, Iota, Map, Reduce, Concat, Gather, Write>()) {
+    if (node.is<Fill, Iota, Map, Reduce, Concat, Gather, Scatter, Write>()) {
       Value& value = out.values[node.results[0]];
       value.declared = value.sizes;
       std::vector<Expr> numbers = value.sizes;

@@ -28,13 +28,18 @@ c10::IValue fill(const Argument& argument, const Tensors& operands, at::IntArray
   return argument.constant;
 }
 
+std::string text(const c10::IValue& constant) {
+  if (!constant.isTensor()) return c10::str(constant);
+  const at::Tensor& wrapped = constant.toTensor();
+  return wrapped.defined() ? c10::str(at::native::_local_scalar_dense_cpu(wrapped)) : "None";
+}
+
 std::string text(const Argument& argument, std::span<const std::string> tensors,
                  std::span<const std::string> numbers) {
   if (argument.kind == Kind::Tensor) return tensors[argument.index];
   if (argument.kind == Kind::Number || argument.kind == Kind::WrappedNumber)
     return numbers[argument.index];
-  if (argument.kind == Kind::Constant)
-    return argument.constant.isTensor() ? "None" : c10::str(argument.constant);
+  if (argument.kind == Kind::Constant) return text(argument.constant);
   std::vector<std::string> items;
   items.reserve(argument.items.size());
   for (const Argument& item : argument.items) items.push_back(text(item, tensors, numbers));
@@ -82,6 +87,12 @@ void for_each_tensor(const c10::IValue& value,
   for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
 }
 
+at::Tensor resolved(const at::Tensor& result) {
+  const bool is_lazy = result.is_conj() || result.is_neg();
+  return is_lazy && result.storage().use_count() == 1 ? result.resolve_conj().resolve_neg()
+                                                      : result;
+}
+
 torch::jit::Stack OperatorCall::arguments(const Tensors& operands, at::IntArrayRef numbers) const {
   torch::jit::Stack stack;
   stack.reserve(arguments_.size());
@@ -94,10 +105,17 @@ Tensors OperatorCall::run(Tensors operands, at::IntArrayRef numbers) const {
   for (const size_t i : written_) results.push_back(operands[i] = writable(operands[i]));
   torch::jit::Stack stack = arguments(operands, numbers);
   op_.callBoxed(stack);
+  const auto take = [&](const at::Tensor& result) {
+    const bool is_view = !operands.empty() && result.has_storage() &&
+                         result.is_alias_of(operands[0]) && !operands[0].is_inference();
+    if (is_view)
+      result.unsafeGetTensorImpl()->set_version_counter(
+          operands[0].unsafeGetTensorImpl()->version_counter());
+    results.push_back(resolved(result));
+  };
   for (size_t i = 0; i < stack.size(); ++i) {
     const c10::AliasInfo* alias = op_.schema().returns()[i].alias_info();
-    if (alias == nullptr || !alias->isWrite())
-      for_each_tensor(stack[i], [&](const at::Tensor& x) { results.push_back(x); });
+    if (alias == nullptr || !alias->isWrite()) for_each_tensor(stack[i], take);
   }
   return results;
 }

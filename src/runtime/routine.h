@@ -12,7 +12,6 @@ class Routine : public ir::Callee {
  public:
   /// Never changes an operand that something else holds. Called below autograd.
   [[nodiscard]] virtual Tensors run(Tensors operands, at::IntArrayRef numbers) const = 0;
-  [[nodiscard]] virtual bool draws_random_numbers() const { return false; }
 };
 
 /// A routine written as a C++ function.
@@ -64,6 +63,7 @@ class OperatorCall final : public Routine {
   [[nodiscard]] std::string print(std::span<const std::string> tensors,
                                   std::span<const std::string> numbers) const override;
 
+  [[nodiscard]] const c10::OperatorHandle& op() const { return op_; }
   /// The operator's arguments, with the holes filled.
   [[nodiscard]] torch::jit::Stack arguments(const Tensors& operands, at::IntArrayRef numbers) const;
 
@@ -75,6 +75,9 @@ class OperatorCall final : public Routine {
 
 /// Calls `visit` on each defined tensor in a value, which may be a list.
 void for_each_tensor(const c10::IValue& value, const std::function<void(const at::Tensor&)>& visit);
+
+/// A result with torch's lazy conjugation or negation carried out, unless it is a view.
+at::Tensor resolved(const at::Tensor& result);
 
 /// A routine for a Matmul node.
 std::shared_ptr<const Routine> matmul_routine();

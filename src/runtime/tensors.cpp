@@ -7,8 +7,11 @@ namespace {
 
 using ir::Spacing;
 
-constexpr std::array kTorchTypes = {at::kBool, at::kByte, at::kChar,     at::kShort, at::kInt,
-                                    at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
+constexpr std::array kTorchTypes = {
+    at::kBool,        at::kByte,         at::kChar,         at::kShort,         at::kInt,
+    at::kLong,        at::kHalf,         at::kBFloat16,     at::kFloat,         at::kDouble,
+    at::kUInt16,      at::kUInt32,       at::kUInt64,       at::kFloat8_e4m3fn, at::kFloat8_e5m2,
+    at::kComplexHalf, at::kComplexFloat, at::kComplexDouble};
 
 /// Follows the strides from the innermost dimension outwards.
 struct StrideWalk {

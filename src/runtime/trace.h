@@ -2,9 +2,32 @@
 #pragma once
 
 #include "passes/partition.h"
-#include "runtime/torch.h"
+#include "runtime/tape.h"
 
 namespace pliant::runtime {
+
+/// Where a gradient goes: to an input of the trace, or to an entrance of a stage.
+struct Link {
+  enum class Kind : uint8_t { None, Input, Stage };
+  Kind kind = Kind::None;
+  size_t index = 0;
+  size_t entrance = 0;
+};
+
+/// One autograd node. The backward is cut wherever eager's could be seen to be: at the user's own
+/// code, and between the parts that different results reach. So hooks fire, gradients are absent
+/// and saved tensors are freed just when they would be in eager.
+struct Stage {
+  struct Entrance {
+    ir::DType dtype;
+    ir::Sizes sizes;
+  };
+  std::vector<std::optional<Entrance>>
+      entrances;            // a callout has one for a result that is no tensor
+  std::vector<Link> exits;  // to earlier stages
+  bool is_callout = false;
+  size_t index = 0;  // among the callouts, or among the joint graph's segments
+};
 
 /// How to make a tensor that the caller gets to see.
 struct Handout {
@@ -20,7 +43,7 @@ struct Handout {
   // For an alias or a view. The offset counts from the start of the input or output behind it.
   ir::Sizes sizes;
   ir::Affine layout;
-  bool differentiable = false;  // a view: it has a grad_fn. Otherwise: it receives a tangent.
+  Link history;
 };
 
 /// What a tensor input must be, besides what its value in the graph says.
@@ -34,14 +57,18 @@ struct Trace {
   std::string canonical_text;  // of the forward
   std::vector<InputKind> inputs;
   std::vector<ir::Expr> number_inputs;
+
   std::vector<Handout> handouts;
   std::vector<ir::Expr> number_results;
   struct Store {
     size_t input, output;
     bool bumps_version;
+    Link history;
   };
-  std::vector<Store> stores;            // new contents for inputs
-  std::vector<size_t> gradient_inputs;  // the input that each of the joint graph's gradients is for
+  std::vector<Store> stores;  // new contents for inputs
+
+  std::vector<Stage> stages;
+  Tape tape;
 };
 
 }  // namespace pliant::runtime

@@ -1,6 +1,7 @@
 #include "graph_fixture.h"
 #include "passes/fuse.h"
 #include "passes/legalize.h"
+#include "passes/min_cut.h"
 #include "passes/partition.h"
 #include "passes/simplify.h"
 
@@ -92,24 +93,68 @@ TEST_F(Passes, AWriteTakesOverABufferOnlyIfNothingReadsItLater) {
   EXPECT_FALSE(takes_over(true));
 }
 
-TEST_F(Passes, BackwardSavesWhatItReadsAndSkipsWhatAnAbsentTangentFeeds) {
+class Partitioning : public Passes {
+ protected:
+  /// Ends the forward, and gives the backward this many tangents.
+  std::vector<ValueId> begin_backward(int count) {
+    joint = {.forward_nodes = graph.nodes.size(), .forward_symbols = 2, .segments = {{}}};
+    for (int i = 0; i < count; ++i)
+      joint.segments[0].tangents.push_back(graph.add(Input{i}, {}, DType::F32, {rows, width}));
+    return joint.segments[0].tangents;
+  }
+
+  Partition split(ValueId gradient) {
+    joint.segments[0].nodes = {joint.forward_nodes, graph.nodes.size()};
+    joint.segments[0].gradients = {gradient};
+    joint.graph = graph;
+    return partition(joint);
+  }
+
+  JointGraph joint;
+};
+
+TEST_F(Partitioning, WhatAnAbsentTangentFeedsIsSkipped) {
   const ValueId root = map(PointOp::Sqrt, {x});
   graph.outputs = {map(PointOp::Neg, {x}), root};
-  JointGraph joint{.forward_nodes = graph.nodes.size(), .forward_symbols = 2};
-  for (const int i : {0, 1})
-    joint.tangents.push_back(graph.add(Input{i}, {}, DType::F32, {rows, width}));
-  joint.gradients = {
-      map(PointOp::Sub, {map(PointOp::Div, {joint.tangents[1], root}), joint.tangents[0]})};
-  joint.graph = graph;
-  const Partition parts = partition(joint);
-  EXPECT_THAT(parts.forward.saved, ElementsAre(root));
+  const std::vector<ValueId> tangents = begin_backward(2);
+  const Partition parts =
+      split(map(PointOp::Sub, {map(PointOp::Div, {tangents[1], root}), tangents[0]}));
+  EXPECT_THAT(parts.forward.saved, ElementsAre());  // the caller has it already
 
   std::vector<bool> wanted = {true};
-  const Graph backward = specialize_backward(parts, {true, false}, wanted);
+  const Graph backward = specialize_backward(parts.segments[0], {true, false}, wanted);
   verify(backward);
   EXPECT_THAT(to_string(backward), Not(HasSubstr("div")));
-  std::ignore = specialize_backward(parts, {false, false}, wanted);
+  std::ignore = specialize_backward(parts.segments[0], {false, false}, wanted);
   EXPECT_FALSE(wanted[0]);
+}
+
+TEST_F(Partitioning, OneValueIsSavedInPlaceOfThoseThatFollowFromIt) {
+  const ValueId product = graph.add(Matmul{}, {x, transpose(x)}, DType::F32, {rows, width});
+  const ValueId a = map(PointOp::Sin, {product});
+  const ValueId b = map(PointOp::Cos, {a});
+  graph.outputs = {map(PointOp::Neg, {b})};
+  const ValueId tangent = begin_backward(1)[0];
+  const Partition parts = split(map(PointOp::Mul, {map(PointOp::Mul, {tangent, b}), a}));
+  EXPECT_THAT(parts.forward.saved, ElementsAre(product));
+  EXPECT_THAT(to_string(parts.segments[0].graph), HasSubstr("cos"));
+}
+
+TEST_F(Partitioning, AnInputThatEagerDoesNotSaveIsNotReadAgain) {
+  const ValueId y = map(PointOp::Neg, {x});
+  graph.outputs = {map(PointOp::Sin, {y})};
+  const ValueId tangent = begin_backward(1)[0];
+  EXPECT_THAT(split(map(PointOp::Mul, {tangent, y})).forward.saved, ElementsAre(y));
+}
+
+TEST(MinCut, KeepsTheCheapestSetAndOnATieTheLatest) {
+  // 2 and 3 are needed, and both follow from 1, which follows from 0.
+  std::vector<CutVertex> vertices = {{5}, {3, false, {0}}, {2, true, {1}}, {2, true, {1}}};
+  EXPECT_THAT(min_cut(vertices), ElementsAre(false, true, false, false));
+  vertices[1].cost = 4;
+  EXPECT_THAT(min_cut(vertices), ElementsAre(false, false, true, true));
+  vertices[0].cost = 1;
+  EXPECT_THAT(min_cut(vertices), ElementsAre(true, false, false, false));
 }
 
 }  // namespace

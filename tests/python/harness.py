@@ -19,6 +19,8 @@ def twin(args):
     def duplicate(x):
         if not isinstance(x, torch.Tensor):
             return copy.copy(x)
+        if x.layout != torch.strided:
+            return x.detach().clone().requires_grad_(x.requires_grad)
         if id(x) not in seen:
             storage = x.untyped_storage()
             storage = storages.setdefault(storage._cdata, storage.clone())
@@ -56,7 +58,7 @@ def gradients(result, inputs):
     inputs = [x for x in inputs if x.requires_grad]
     if not outputs or not inputs:
         return []
-    tangents = [torch.linspace(-1, 2, y.numel(), dtype=y.dtype).view(y.shape) for y in outputs]
+    tangents = [torch.linspace(-1, 2, y.numel()).to(y.dtype).view(y.shape) for y in outputs]
     return torch.autograd.grad(outputs, inputs, tangents, allow_unused=True)
 
 

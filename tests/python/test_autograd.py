@@ -2,9 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pliant
-from harness import assert_call_matches, check, randn
+from harness import assert_call_matches, assert_same, check, randn, tensors
 
 
 def test_a_network_trains_at_every_batch_size(backend):
@@ -78,10 +79,140 @@ def test_a_saved_tensor_that_is_changed_raises():
         y.sum().backward()
 
 
-def test_create_graph_says_that_it_is_not_supported():
-    x = randn(3, grad=True)
-    with pytest.raises(NotImplementedError, match="create_graph"):
-        torch.autograd.grad(pliant.compile(torch.sin)(x).sum(), x, create_graph=True)
+def test_only_what_eager_saves_may_not_be_changed():
+    compiled = pliant.compile(lambda x, y: ((x * 2).sin(), y.sin()), fullgraph=True)
+    leaf = randn(3, grad=True)
+    x, y = leaf + 0, leaf + 0
+    a, b = compiled(x, y)
+    x.add_(1), y.add_(1), a.add_(1)
+    torch.testing.assert_close(torch.autograd.grad(a.sum(), leaf)[0], 2 * (2 * leaf).cos())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        b.sum().backward()
+
+
+def test_results_are_differentiated_one_by_one():
+    x, y = randn(3, grad=True), randn(3, grad=True)
+    seen = []
+    y.register_hook(seen.append)
+    a, b = pliant.compile(lambda x, y: (x.exp(), y.sin()), fullgraph=True)(x, y)
+    a.sum().backward()
+    assert (seen, y.grad) == ([], None)
+    b.sum().backward()
+    torch.testing.assert_close(seen, [y.detach().cos()])
+
+
+def test_one_result_is_differentiated_with_respect_to_another():
+    def fn(x):
+        hidden = x.tanh()
+        return hidden, hidden.square().sum(), hidden.argmax()
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for n in (3, 5):
+        hidden, loss, best = compiled(randn(n, grad=True))
+        torch.testing.assert_close(torch.autograd.grad(loss, hidden)[0], 2 * hidden)
+        assert not best.requires_grad
+
+
+def test_cheap_values_are_computed_again():
+    layer = nn.Linear(4, 4)
+    calls = [(randn(n, 4),) for n in (3, 1)]
+    compiled = check(lambda x: layer(x).sin().cos().sigmoid().sum(), *calls)
+    assert saved_count(compiled) == 1
+
+
+def saved_count(compiled):
+    return next(x for x in pliant.explain(compiled).splitlines() if " save " in x).count("%")
+
+
+@pytest.mark.parametrize("target", [lambda x: x, lambda x: x[1:]])
+def test_a_write_to_an_input_joins_its_history(target):
+    def fn(x, total, w):
+        x.mul_(3).sin_()
+        total += (x * w).sum()
+
+    def run(function, n):
+        leaves = torch.linspace(0, 1, n).requires_grad_(), torch.ones((), requires_grad=True)
+        x, total = leaves[0] * 2, torch.zeros(())
+        function(target(x), total, leaves[1])
+        return x, total, torch.autograd.grad(x.sum() + total * 2, leaves)
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for n in (4, 2, 9):
+        assert_same(run(compiled, n), run(fn, n))
+    leaf = torch.ones(3, requires_grad=True)
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        compiled(leaf, torch.zeros(()), randn(grad=True))
+    assert (leaf.tolist(), pliant.stats(compiled).captures) == ([1, 1, 1], 1)
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * ctx.saved_tensors[0] ** 2 * gradient
+
+
+def written_view(x, w):
+    y = x * w
+    y[1:].sin_()
+    return y * y
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: F.layer_norm(x @ w.T, (x.size(0),)).softmax(1) * x.sum(),
+        lambda x, w: (x.relu() * x.detach() * w.data + F.dropout(x * w, 0.5)).sin(),
+        lambda x, w: (y := (x * w).exp(), y.cumsum(0) * x[x > 0].sum() / x.size(0)),
+        lambda x, w: Cube.apply(x.sin() * w).cos() * torch.tensor([1.0, 2.0, 3.0]),
+        written_view,
+    ],
+)
+def test_second_derivatives(fn):
+    def run(function, inputs):
+        torch.manual_seed(2)
+        loss = sum(y.sin().sum() for y in tensors(function(*inputs)))
+        first = torch.autograd.grad(loss, inputs, create_graph=True)
+        second = torch.autograd.grad(sum(g.square().sum() for g in first), inputs)
+        return first, second, torch.get_rng_state()
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for n in (4, 2, 7):
+        inputs = [randn(n, 3).double().round(decimals=1).requires_grad_() for _ in range(2)]
+        assert_same(run(compiled, inputs), run(fn, inputs))
+    assert (pliant.stats(compiled).compiles, pliant.stats(compiled).eager_calls) == (1, 0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_saves_only_its_draws(reentrant):
+    block = nn.Sequential(nn.Linear(4, 9), nn.Dropout(), nn.Linear(9, 9), nn.Softmax(1))
+
+    def fn(x):
+        return checkpoint(block, x, use_reentrant=reentrant).sum(0)
+
+    def run(function, n):
+        torch.manual_seed(n)
+        block.zero_grad()
+        x = randn(n, 4, grad=True)
+        function(x).square().sum().backward()
+        return x.grad, [p.grad for p in block.parameters()], torch.get_rng_state()
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for n in (3, 1, 8):
+        assert_same(run(compiled, n), run(fn, n))
+    assert pliant.stats(compiled).compiles == 1
+    assert saved_count(compiled) == 2  # the mask, and the result that the sum reads
+
+
+def test_a_checkpoint_with_effects_is_refused():
+    norm = nn.BatchNorm1d(3)
+    compiled = pliant.compile(lambda x: checkpoint(norm, x, use_reentrant=False), fullgraph=True)
+    with pytest.raises(pliant.CaptureError, match="again in the backward"):
+        compiled(randn(4, 3))
 
 
 def test_batch_norm_updates_its_statistics_once():

@@ -43,7 +43,7 @@ def torch_state():
         (lambda x: x.to("meta"), "meta"),
         (lambda x: x.to_sparse(), "not a plain dense"),
         (lambda x: torch.rand(2, generator=torch.default_generator), "Generator"),
-        (lambda x: lambda: x, "outlives the call"),
+        (lambda x: iter([x]), "outlives the call"),
         (lambda x: torch.set_grad_enabled(False) and None, "grad mode"),
     ],
 )
@@ -115,7 +115,7 @@ class Subclass(torch.Tensor):
         lambda fn, x: fn(x.to("meta")).shape,
         lambda fn, x: fn(x.to_sparse()).to_dense(),
         lambda fn, x: fn(x.as_subclass(Subclass)),
-        lambda fn, x: fn(x.to(torch.complex64)),
+        lambda fn, x: fn(x.to(torch.complex64).conj()),
         lambda fn, x: fn(x._neg_view()),
         lambda fn, x: torch.vmap(fn)(x),
         lambda fn, x: torch.func.jvp(fn, (x,), (x,)),

@@ -1,0 +1,296 @@
+#include "capture/stages.h"
+
+namespace pliant::capture {
+
+using runtime::Link;
+using runtime::Stage;
+using torch::autograd::Node;
+using torch::autograd::impl::gradient_edge;
+
+namespace {
+
+Stage::Entrance entrance_of(Recorder& recorder, const Edge& edge) {
+  const torch::autograd::InputMetadata& takes = edge.function->input_metadata(edge.input_nr);
+  Stage::Entrance entrance{runtime::from_torch(takes.dtype().toScalarType()).value()};
+  for (const c10::SymInt& size : takes.shape_as_dim_vector())
+    entrance.sizes.push_back(recorder.expr_of(size));
+  return entrance;
+}
+
+/// The node inside the backward of a write to a view, which has the same edges but for the first.
+Node* wrapped_by(Node& node) {
+  auto* slices = dynamic_cast<torch::autograd::CopySlices*>(&node);
+  return slices != nullptr ? slices->fn.get() : nullptr;
+}
+
+void redirect(Node& node, size_t i, const Edge& edge) {
+  if (Node* inner = wrapped_by(node); inner != nullptr && i > 0) inner->next_edges()[i] = edge;
+  node.next_edges()[i] = edge;
+}
+
+}  // namespace
+
+/// Two nodes are in one stage if the same roots and callouts lead to both. Then any backward that
+/// runs one runs the other, and the stages form no cycle, since that set only grows along an edge.
+class Stages::Cutter {
+ public:
+  Cutter(const Stages& stages, runtime::Trace& trace)
+      : stages_(stages), recorder_(stages.recorder_), trace_(trace) {
+    for (size_t i = 0; i < stages.callouts_.size(); ++i)
+      callout_of_[stages.callouts_[i].node.get()] = i;
+  }
+
+  std::vector<Link> run(const Tensors& roots) {
+    std::vector<Edge> edges;
+    for (const at::Tensor& root : roots) {
+      edges.push_back(through_hook(gradient_edge(root)));
+      vertices_[discover(edges.back().function)].reach.insert(static_cast<int>(edges.size()) - 1);
+    }
+    for (size_t i = 0; i < nodes_.size(); ++i) follow_edges(*nodes_[i]);
+    group(spread_reach(static_cast<int>(roots.size())));
+
+    std::vector<Link> links;
+    for (size_t i = 0; i < roots.size(); ++i) {
+      const Window& window = Traced::of(roots[i])->window();
+      links.push_back(link_to(edges[i]));
+      orders_.emplace(edges[i], ir::pointwise_order(window.sizes, {window.layout.strides}));
+    }
+    for (size_t s = parts_.size(); s-- > 0;)
+      trace_.stages[s].is_callout ? link_callout(s) : trace_segment(s);
+    return links;
+  }
+
+  Taping::Marks marks;
+
+ private:
+  /// A callout, or the nodes that one op made: the tape knows only the edges between ops.
+  struct Vertex {
+    std::vector<Node*> nodes;
+    std::vector<size_t> next;
+    int unvisited = 0;  // of the edges that lead here
+    std::set<int> reach;
+    size_t stage = 0;
+  };
+  struct Part {
+    std::vector<Node*> nodes;
+    std::vector<Edge> entrances;
+  };
+
+  [[nodiscard]] Edge through_hook(const Edge& edge) const {
+    const auto it = stages_.hooks_.find(edge);
+    return it == stages_.hooks_.end() ? edge : Edge(stages_.callouts_[it->second].node, 0);
+  }
+
+  [[nodiscard]] Edge behind_hook(const Edge& edge) const {
+    const bool is_hook = callout_of_.contains(edge.function.get()) &&
+                         edge.function->num_outputs() == 1 &&
+                         through_hook(edge.function->next_edge(0)) == edge;
+    return is_hook ? edge.function->next_edge(0) : edge;
+  }
+
+  size_t discover(const runtime::NodePtr& node) {
+    if (const auto it = vertex_of_.find(node.get()); it != vertex_of_.end()) return it->second;
+    const bool is_callout = callout_of_.contains(node.get());
+    const Node* inner = wrapped_by(*node);
+    if (!is_callout &&
+        (inner != nullptr ? inner : node.get())->pyobj_slot()->load_pyobj() != nullptr)
+      throw Refusal("the backward " + node->name() +
+                    " is written in Python, and cannot be followed");
+    const std::optional<size_t> op = is_callout ? std::nullopt : recorder_.taping().maker_of(*node);
+    const size_t vertex =
+        op ? vertex_of_op_.try_emplace(*op, vertices_.size()).first->second : vertices_.size();
+    if (vertex == vertices_.size()) vertices_.emplace_back();
+    vertices_[vertex].nodes.push_back(node.get());
+    nodes_.push_back(node);
+    return vertex_of_[node.get()] = vertex;
+  }
+
+  void follow_edges(Node& node) {
+    const size_t from = vertex_of_.at(&node);
+    for (size_t i = 0; i < node.num_outputs(); ++i) {
+      Edge edge = node.next_edge(i);
+      if (!edge.is_valid() || stages_.inputs_.contains(edge)) continue;
+      if (through_hook(edge).function.get() != &node) edge = through_hook(edge);
+      // A leaf that was made inside the call, whose gradient nobody can see.
+      if (edge.function->num_outputs() == 0) edge = {};
+      redirect(node, i, edge);
+      const size_t to = edge.is_valid() ? discover(edge.function) : from;
+      if (to == from) continue;
+      vertices_[from].next.push_back(to);
+      ++vertices_[to].unvisited;
+    }
+  }
+
+  /// Returns the vertices with those nearest the roots first.
+  std::vector<size_t> spread_reach(int marker) {
+    std::vector<size_t> order;
+    for (size_t v = 0; v < vertices_.size(); ++v) {
+      if (vertices_[v].unvisited == 0) order.push_back(v);
+    }
+    for (size_t i = 0; i < order.size(); ++i) {
+      Vertex& vertex = vertices_[order[i]];
+      if (callout_of_.contains(vertex.nodes[0])) vertex.reach.insert(marker++);
+      for (const size_t to : vertex.next) {
+        vertices_[to].reach.insert(vertex.reach.begin(), vertex.reach.end());
+        if (--vertices_[to].unvisited == 0) order.push_back(to);
+      }
+    }
+    if (order.size() != vertices_.size())
+      throw Refusal("a hook is on a result that its own op goes on to use");
+    return order;
+  }
+
+  /// Numbers the stages in the order of the forward.
+  void group(std::vector<size_t> order) {
+    const auto is_callout = [&](size_t v) { return callout_of_.contains(vertices_[v].nodes[0]); };
+    std::ranges::reverse(order);
+    std::ranges::stable_sort(order, {}, [&](size_t v) {
+      return std::pair(-std::ssize(vertices_[v].reach), is_callout(v));
+    });
+    std::map<std::pair<bool, std::set<int>>, size_t> found;
+    for (const size_t v : order) {
+      Vertex& vertex = vertices_[v];
+      vertex.stage =
+          found.try_emplace({is_callout(v), std::move(vertex.reach)}, parts_.size()).first->second;
+      if (vertex.stage == parts_.size()) {
+        parts_.emplace_back();
+        trace_.stages.push_back({.is_callout = is_callout(v)});
+      }
+      std::ranges::copy(vertex.nodes, std::back_inserter(parts_[vertex.stage].nodes));
+    }
+  }
+
+  [[nodiscard]] bool leaves(size_t stage, const Edge& edge) const {
+    return stages_.inputs_.contains(edge) ||
+           vertices_[vertex_of_.at(edge.function.get())].stage != stage;
+  }
+
+  Link link_to(const Edge& edge) {
+    if (!edge.is_valid()) return {};
+    if (const auto it = stages_.inputs_.find(edge); it != stages_.inputs_.end())
+      return {Link::Kind::Input, it->second};
+    const size_t stage = vertices_[vertex_of_.at(edge.function.get())].stage;
+    if (trace_.stages[stage].is_callout) return {Link::Kind::Stage, stage, edge.input_nr};
+    std::vector<Edge>& entrances = parts_[stage].entrances;
+    const size_t position = std::ranges::find(entrances, edge) - entrances.begin();
+    if (position == entrances.size()) entrances.push_back(edge);
+    return {Link::Kind::Stage, stage, position};
+  }
+
+  void link_callout(size_t s) {
+    const Node& node = *parts_[s].nodes[0];
+    Stage& stage = trace_.stages[s];
+    stage.index = callout_of_.at(&node);
+    stage.entrances = stages_.callouts_[stage.index].entrances;
+    for (const Edge& edge : node.next_edges()) stage.exits.push_back(link_to(edge));
+  }
+
+  at::Tensor placeholder(const Stage::Entrance& entrance, const ir::Order& order,
+                         std::vector<ir::ValueId>& tangents) {
+    const ir::Value value{entrance.dtype, entrance.sizes, {order}, entrance.sizes};
+    const Val tangent = recorder_.builder().add_external(
+        ir::Input{static_cast<int>(tangents.size())}, {}, {value})[0];
+    tangents.push_back(tangent.id);
+    at::Tensor ones;
+    run_for_real(recorder_, [&] {
+      ones = runtime::allocate(hints_of(entrance.sizes), order, runtime::to_torch(entrance.dtype))
+                 .fill_(1);
+    });
+    return recorder_.make_tensor(recorder_.window_on(tangent), ones);
+  }
+
+  /// Ends each edge that leaves the stage in a passage to nowhere. Returns the edges and the
+  /// passages.
+  std::pair<std::vector<Edge>, std::vector<Edge>> cut_off(size_t s) {
+    std::vector<Edge> exits;
+    std::unordered_map<Edge, size_t> positions;
+    std::vector<Edge> ends;
+    for (Node* node : parts_[s].nodes) {
+      for (size_t i = 0; i < node->num_outputs(); ++i) {
+        const Edge edge = node->next_edge(i);
+        if (!edge.is_valid() || !leaves(s, edge)) continue;
+        if (positions.emplace(edge, exits.size()).second) {
+          exits.push_back(edge);
+          ends.push_back(runtime::passage(edge));
+        }
+        redirect(*node, i, ends[positions[edge]]);
+      }
+    }
+    return {exits, ends};
+  }
+
+  void trace_segment(size_t s) {
+    const ir::Graph& graph = recorder_.builder().graph();
+    Stage& stage = trace_.stages[s];
+    stage.index = trace_.joint.segments.size();
+    passes::JointGraph::Segment segment{{graph.nodes.size()}, {graph.scope->symbols().size()}};
+    Tensors tangents;
+    for (const Edge& edge : parts_[s].entrances) {
+      marks.insert({edge, {.stage = s, .is_exit = false, .position = tangents.size()}});
+      const Stage::Entrance& entrance = *stage.entrances.emplace_back(entrance_of(recorder_, edge));
+      const ir::Order order =
+          orders_.try_emplace(edge, ir::contiguous_order(entrance.sizes.size())).first->second;
+      tangents.push_back(placeholder(entrance, order, segment.tangents));
+    }
+    const auto [exits, ends] = cut_off(s);
+    const Tensors gradients = runtime::run_between(parts_[s].entrances, tangents, ends, false);
+    for (size_t i = 0; i < exits.size(); ++i) {
+      marks.insert({behind_hook(exits[i]), {.stage = s, .is_exit = true, .position = i}});
+      stage.exits.push_back(link_to(exits[i]));
+      segment.gradients.push_back(ir::kNoValue);
+      if (!gradients[i].defined()) continue;
+      const Val gradient = Traced::of(gradients[i])->read();
+      segment.gradients.back() = gradient.id;
+      orders_.emplace(exits[i], recorder_.builder().order(gradient));
+    }
+    segment.nodes.end = graph.nodes.size();
+    segment.symbols.end = graph.scope->symbols().size();
+    trace_.joint.segments.push_back(std::move(segment));
+  }
+
+  const Stages& stages_;
+  Recorder& recorder_;
+  runtime::Trace& trace_;
+  std::unordered_map<const Node*, size_t> callout_of_;
+  std::vector<runtime::NodePtr> nodes_;
+  std::vector<Vertex> vertices_;
+  std::unordered_map<const Node*, size_t> vertex_of_;
+  std::unordered_map<size_t, size_t> vertex_of_op_;
+  std::vector<Part> parts_;                     // by stage
+  std::unordered_map<Edge, ir::Order> orders_;  // that the gradient on an edge is likely to have
+};
+
+void Stages::add_input(const at::Tensor& traced, size_t index) {
+  inputs_.emplace(gradient_edge(traced), index);
+}
+
+bool Stages::is_untouched(const at::Tensor& traced) const {
+  return !traced.grad_fn() || inputs_.contains(gradient_edge(traced));
+}
+
+size_t Stages::add_callout(runtime::NodePtr node, Entrances entrances) {
+  callouts_.push_back({std::move(node), std::move(entrances)});
+  return callouts_.size() - 1;
+}
+
+size_t Stages::add_hook(const at::Tensor& traced) {
+  const Edge edge = gradient_edge(traced);
+  const auto [it, is_new] = hooks_.try_emplace(edge, callouts_.size());
+  if (is_new) add_callout(runtime::passage(edge, edge).function, {entrance_of(recorder_, edge)});
+  return it->second;
+}
+
+std::vector<Link> Stages::trace(const Tensors& roots, runtime::Trace& trace) {
+  if (roots.empty()) return {};
+  for (const at::Tensor& root : roots) recorder_.taping().probe(root);
+  recorder_.facts().begin_backward();
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  Cutter cutter(*this, trace);
+  std::vector<Link> links = cutter.run(roots);
+  trace.tape = recorder_.taping().finish(cutter.marks, [&](size_t input) {
+    return std::ranges::count(trace.stores, input, &runtime::Trace::Store::input) > 0;
+  });
+  return links;
+}
+
+}  // namespace pliant::capture

@@ -1,0 +1,105 @@
+#include "capture/taping.h"
+
+#include "capture/library.h"
+#include "runtime/mode.h"
+
+namespace pliant::capture {
+
+using runtime::Tape;
+
+int Taping::name(const at::Tensor& traced) {
+  int& number = Traced::of(traced)->taped_as;
+  if (number < 0) number = tape_.tensors++;
+  return number;
+}
+
+int Taping::number_of(const at::Tensor& traced) {
+  const Traced& impl = *Traced::of(traced);
+  if (impl.taped_as < 0 && impl.copy_of >= 0)
+    tape_.steps.emplace_back(Tape::Detach{impl.copy_of, name(traced)});
+  return impl.taped_as;
+}
+
+void Taping::add_input(const at::Tensor& traced, size_t index) {
+  tape_.steps.emplace_back(Tape::Input{index, false, name(traced)});
+}
+
+void Taping::add_constant(const at::Tensor& traced, at::Tensor value) {
+  tape_.steps.emplace_back(Tape::Constant{std::move(value), name(traced)});
+}
+
+void Taping::probe(const at::Tensor& traced) {
+  if (!traced.requires_grad() || traced.is_inference()) return;
+  // A view whose base was written makes its history anew, by calling ops.
+  const bool was_inside = std::exchange(is_inside_op_, true);
+  const auto leave = c10::make_scope_exit([&] { is_inside_op_ = was_inside; });
+  const int number = number_of(traced);
+  if (traced.is_view())
+    probes_.push_back(
+        {tape_.steps.size(), number, true, torch::autograd::impl::gradient_edge(at::Tensor(traced._base()))});
+  probes_.push_back(
+      {tape_.steps.size(), number, false, torch::autograd::impl::gradient_edge(traced)});
+}
+
+Stack Taping::record(const Call& call, const std::function<Stack()>& run) {
+  if (is_inside_op_ || call.facts.in_backward()) return run();
+  is_inside_op_ = true;
+  const auto leave = c10::make_scope_exit([&] { is_inside_op_ = false; });
+
+  const LibraryArguments split(call, false);
+  const runtime::Mode mode = runtime::Mode::current();
+  Tape::Op op{
+      .call = std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written),
+      .numbers = split.numbers,
+      .grad_mode = mode.grad,
+      .autocast_dtype = mode.autocast_dtype};
+  for (const at::Tensor& tensor : split.tensors) {
+    op.operands.push_back(number_of(tensor));
+    if (mode.grad) probe(tensor);
+  }
+  const uint64_t first = at::sequence_number::peek();
+  Stack stack = run();
+  made_.emplace_back(first, at::sequence_number::peek());
+
+  Tensors results;
+  for (const c10::IValue& value : stack)
+    runtime::for_each_tensor(value, [&](const at::Tensor& x) { results.push_back(x); });
+  if (results.empty() && split.written.empty()) return stack;
+  for (const at::Tensor& result : results) op.results.push_back(name(result));
+  tape_.steps.emplace_back(std::move(op));
+  for (const size_t i : split.written) results.push_back(split.tensors[i]);
+  for (const at::Tensor& result : results) {
+    if (mode.grad) probe(result);
+  }
+  return stack;
+}
+
+std::optional<size_t> Taping::maker_of(const torch::autograd::Node& node) const {
+  const auto it = std::ranges::upper_bound(made_, node.sequence_nr(), {},
+                                           [](const auto& span) { return span.second; });
+  if (it == made_.end() || it->first > node.sequence_nr()) return std::nullopt;
+  return it - made_.begin();
+}
+
+Tape Taping::finish(const Marks& marks, const std::function<bool(size_t)>& is_written) {
+  Tape tape{.tensors = tape_.tensors};
+  auto probe = probes_.begin();
+  for (size_t i = 0; i <= tape_.steps.size(); ++i) {
+    for (; probe != probes_.end() && probe->before_step == i; ++probe) {
+      // An edge may be a stage's entrance and another's exit, but never both for one.
+      for (auto [it, end] = marks.equal_range(probe->edge); it != end; ++it) {
+        Tape::Mark mark = it->second;
+        mark.tensor = probe->tensor;
+        mark.of_base = probe->of_base;
+        tape.steps.emplace_back(mark);
+      }
+    }
+    if (i == tape_.steps.size()) break;
+    if (auto* input = std::get_if<Tape::Input>(&tape_.steps[i]))
+      input->is_written = is_written(input->index);
+    tape.steps.push_back(std::move(tape_.steps[i]));
+  }
+  return tape;
+}
+
+}  // namespace pliant::capture

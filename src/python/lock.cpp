@@ -1,0 +1,86 @@
+#include "python/lock.h"
+
+#include <pthread.h>
+
+#include <condition_variable>
+#include <thread>
+
+#include "python/cpython.h"
+
+namespace pliant::python {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// An operator that takes this long may be waiting for the very thread that wants the lock.
+constexpr std::chrono::milliseconds kPatience(500);
+
+struct Holder {
+  std::thread::id thread;
+  std::optional<Clock::time_point> lent_since;
+};
+
+struct State {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::vector<Holder> holders;
+};
+
+State* state = new State;  // never destroyed: other threads may outlive exit
+
+/// This thread's topmost hold, or null. The mutex must be held.
+Holder* own() {
+  const auto it = std::find_if(
+      state->holders.rbegin(), state->holders.rend(),
+      [](const Holder& holder) { return holder.thread == std::this_thread::get_id(); });
+  return it != state->holders.rend() ? &*it : nullptr;
+}
+
+}  // namespace
+
+CaptureLock::CaptureLock() {
+  static const int registered = pthread_atfork(nullptr, nullptr, [] {
+    state = new State;
+    observers = 0;
+  });
+  std::ignore = registered;
+  {
+    const py::gil_scoped_release release;
+    std::unique_lock lock(state->mutex);
+    const auto is_free = [] {
+      if (state->holders.empty()) return true;
+      const Holder& top = state->holders.back();
+      return top.lent_since && (&top == own() || Clock::now() - *top.lent_since >= kPatience);
+    };
+    while (!is_free()) state->changed.wait_for(lock, kPatience);
+    state->holders.push_back({std::this_thread::get_id()});
+  }
+  outer_observers_ = std::exchange(observers, 0);
+}
+
+CaptureLock::~CaptureLock() {
+  observers = outer_observers_;
+  const std::lock_guard lock(state->mutex);
+  if (!state->holders.empty()) state->holders.pop_back();  // a child of fork starts with none
+  state->changed.notify_all();
+}
+
+bool CaptureLock::can_take() {
+  const std::lock_guard lock(state->mutex);
+  const Holder* holder = own();
+  return holder != nullptr ? holder->lent_since.has_value() : TraceFunction::can_trace();
+}
+
+CaptureLock::Loan::Loan() {
+  const std::lock_guard lock(state->mutex);
+  if (Holder* holder = own()) holder->lent_since = Clock::now();
+}
+
+CaptureLock::Loan::~Loan() {
+  const py::gil_scoped_release release;
+  std::unique_lock lock(state->mutex);
+  state->changed.wait(lock, [] { return own() == nullptr || own() == &state->holders.back(); });
+  if (Holder* holder = own()) holder->lent_since.reset();
+}
+
+}  // namespace pliant::python

@@ -1,0 +1,44 @@
+// One capture runs at a time, and no guard is checked meanwhile: shared objects may hold stand-ins
+// until it is rolled back.
+#pragma once
+
+#include "python/python.h"
+
+namespace pliant::python {
+
+/// Its holders form a stack. Only the top one runs, and it rolls back before those under it go on.
+class CaptureLock {
+ public:
+  CaptureLock();
+  CaptureLock(const CaptureLock&) = delete;
+  CaptureLock& operator=(const CaptureLock&) = delete;
+  ~CaptureLock();
+
+  /// False in Python that a capture runs for real, such as an import, and at a debugger's prompt.
+  static bool can_take();
+  static bool is_observing() { return observers > 0; }
+
+  /// While it lives, a capture is under way.
+  struct Observing {
+    Observing() { ++observers; }
+    Observing(const Observing&) = delete;
+    Observing& operator=(const Observing&) = delete;
+    ~Observing() { --observers; }
+  };
+
+  /// While it lives, the holder is inside an operator, which may call a compiled function or wait
+  /// for a thread that does. So this thread may take the lock again, and others may after a while.
+  class Loan {
+   public:
+    Loan();
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+    ~Loan();
+  };
+
+ private:
+  static inline int observers = 0;  // guarded by the GIL
+  int outer_observers_;
+};
+
+}  // namespace pliant::python

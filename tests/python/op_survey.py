@@ -1,0 +1,101 @@
+"""Runs torch's own table of ops through pliant, and notes how each entry fares."""
+
+import dataclasses
+import random
+from unittest import mock
+
+import torch
+from torch.testing._internal import common_methods_invocations as table
+from torch.utils._pytree import tree_map_only
+
+import pliant
+from harness import assert_call_matches, tensors, twin
+
+SAMPLES = 10
+# Looser than a single op needs, because sums are taken in another order than eager's.
+TOLERANCES = {
+    torch.float32: 2e-4,
+    torch.float64: 1e-9,
+    torch.bfloat16: 4e-2,
+    torch.float16: 5e-3,
+    torch.int64: None,  # exact, or the default of a float result
+    torch.uint8: None,
+    torch.bool: None,
+}
+# What these return is whatever the memory held, so only the rest of a result is compared.
+UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "resize_", "resize_as_"}
+UNINITIALIZED |= {"new_empty", "new_empty_strided"}
+
+
+@dataclasses.dataclass
+class Outcome:
+    runs: bool = False  # eager can run some sample
+    refusal: str = ""  # the first, if any sample was refused
+    library_calls: int = 0  # the most that any sample needed
+    recompiled: str = ""  # the first rescaled sample that cost a compile
+
+
+def rescaled(args, change):
+    """The same call with each size above 1 changed. Values repeat, so indices stay in range."""
+
+    def stretch(x):
+        y = x.detach()
+        for dim, size in enumerate(x.shape):
+            if size > 1:
+                y = y.index_select(dim, torch.arange(change(size)) % size)
+        order = sorted(range(x.dim()), key=lambda d: -x.stride(d))
+        layout = torch.empty_permuted(y.shape, order, dtype=x.dtype)
+        return layout.copy_(y).requires_grad_(x.requires_grad)
+
+    return tree_map_only(torch.Tensor, stretch, args)
+
+
+def eager_runs(fn, args):
+    try:
+        result = fn(*twin(args))
+        outputs = [y for y in tensors(result) if y.requires_grad]
+        torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+    except Exception:
+        return False
+    return True
+
+
+def survey(op, dtype, rescale=False):
+    """Fails if any call differs from eager's. Every call compared is a run of a plan."""
+    function, blank = op.op, op.name in UNINITIALIZED
+
+    def fn(args, kwargs):
+        result = function(*args, **kwargs)
+        return torch.zeros_like(result) if blank else result
+
+    grad = op.supports_autograd and dtype in (torch.float32, torch.float64)
+    samples = list(op.sample_inputs("cpu", dtype, requires_grad=grad))
+    outcome, tolerance = Outcome(), TOLERANCES[dtype]
+    # The table reseeds the generator inside its random ops. The harness does so around each call.
+    with mock.patch.object(table, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)):
+        compiled = pliant.compile(fn, fullgraph=True)
+        for sample in random.Random(0).sample(samples, min(len(samples), SAMPLES)):
+            args = ((sample.input, *sample.args), sample.kwargs)
+            try:
+                if assert_call_matches(compiled, fn, args, tolerance):
+                    continue
+                outcome.runs = True
+                before = pliant.stats(compiled)
+                outcome.library_calls = max(outcome.library_calls, before.library_calls)
+                if rescale and not outcome.recompiled:
+                    outcome.recompiled = try_other_sizes(fn, args, tolerance)
+            except pliant.CaptureError as error:
+                outcome.runs = True
+                outcome.refusal = outcome.refusal or str(error)
+    return outcome
+
+
+def try_other_sizes(fn, args, tolerance):
+    compiled = pliant.compile(fn, fullgraph=True)
+    compiled(*twin(args))
+    for change in (lambda n: 2 * n, lambda n: n + 3):
+        other = rescaled(args, change)
+        if eager_runs(fn, other):
+            assert_call_matches(compiled, fn, other, tolerance and 10 * tolerance)
+    text = pliant.explain(compiled)
+    return text[text.find("captured because") :][:300] if pliant.stats(compiled).compiles > 1 else ""
