@@ -15,10 +15,12 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <map>
 #include <mutex>
 #include <unordered_map>
 
 #include "jit/emit.h"
+#include "jit/emit_tile.h"
 
 namespace pliant::jit {
 namespace {
@@ -66,6 +68,15 @@ class Compiler {
     return code;
   }
 
+  kernel::TileFunction compile(const kernel::Tile& tile) {
+    const std::lock_guard lock(mutex_);
+    std::shared_ptr<const Code>& code = tiles_[tile];
+    if (code == nullptr) code = generate(tile);
+    return reinterpret_cast<kernel::TileFunction>(reinterpret_cast<void*>(code->function));
+  }
+
+  [[nodiscard]] const Target& target() const { return target_; }
+
   static inline std::atomic<int64_t> count = 0;
 
  private:
@@ -90,28 +101,31 @@ class Compiler {
         triple, chosen != nullptr ? chosen : llvm::sys::getHostCPUName(), features.getString(),
         options, llvm::Reloc::PIC_, llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less, true));
     target_ = describe(*machine_);
+    // Tests ask here for the vectors and tiles of AVX-512, which LLVM splits to fit this processor.
+    if (std::getenv("_PLIANT_TEST_WIDE") != nullptr)  // NOLINT(concurrency-mt-unsafe)
+      target_ = {512, 0, target_.has_fma, 32};
     // A child of fork must not inherit the lock from a thread that it does not have.
     const auto unlock = [] { instance().mutex_.unlock(); };
     pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
   }
 
   static Target describe(const llvm::TargetMachine& machine) {
-    if (!machine.getTargetTriple().isX86()) return {.has_fma = true};
+    if (!machine.getTargetTriple().isX86()) return {.has_fma = true, .vector_registers = 32};
     const auto has = [&](const char* features) {
       return machine.getMCSubtargetInfo()->checkFeatures(features);
     };
-    if (has("+avx512f") && has("+avx512bw") && has("+avx512dq")) return {512, 'e', true};
+    if (has("+avx512f") && has("+avx512bw") && has("+avx512dq")) return {512, 'e', true, 32};
     if (has("+avx2")) return {256, 'd', has("+fma")};
     return {128, 'b', has("+fma")};
   }
 
-  std::shared_ptr<const Code> generate(const kernel::Body& body, kernel::Variant variant) {
+  std::shared_ptr<const Code> generate(const auto&... description) {
     llvm::LLVMContext context;
     context.setDiscardValueNames(true);
     llvm::Module module("kernel", context);
     module.setDataLayout(machine_->createDataLayout());
     module.setTargetTriple(machine_->getTargetTriple().str());
-    emit(module, kEntryName, body, variant, target_);
+    emit(module, kEntryName, description..., target_);
     std::string problems;
     llvm::raw_string_ostream stream(problems);
     if (llvm::verifyModule(module, &stream))
@@ -123,12 +137,22 @@ class Compiler {
   std::unique_ptr<llvm::TargetMachine> machine_;
   Target target_;
   std::unordered_map<std::string, std::weak_ptr<const Code>> loaded_;
+  std::map<kernel::Tile, std::shared_ptr<const Code>> tiles_;
 };
 
 }  // namespace
 
 std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant) {
   return Compiler::instance().compile(body, variant);
+}
+
+kernel::TileFunction compile(const kernel::Tile& tile) {
+  return Compiler::instance().compile(tile);
+}
+
+kernel::Registers registers() {
+  const Target& target = Compiler::instance().target();
+  return {static_cast<int>(target.vector_bits), target.vector_registers, target.has_fma};
 }
 
 int64_t compiled_count() { return Compiler::count; }

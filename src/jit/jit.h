@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "kernel/body.h"
+#include "kernel/tile.h"
 
 namespace pliant::jit {
 
@@ -16,7 +17,13 @@ struct Code {
 /// Returns the code for this body, compiling it unless it is loaded already. Thread-safe.
 std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant);
 
-/// How many functions this process has compiled.
+/// Returns the code for this tile, which stays loaded. Thread-safe.
+kernel::TileFunction compile(const kernel::Tile& tile);
+
+/// The vector registers of the processor that code is made for.
+kernel::Registers registers();
+
+/// How many bodies this process has compiled.
 int64_t compiled_count();
 
 }  // namespace pliant::jit

@@ -12,6 +12,7 @@ struct Target {
   unsigned vector_bits = 128;
   char libmvec_isa = 0;  // the letter that glibc's vector maths uses for this width, or 0 if none
   bool has_fma = false;
+  int vector_registers = 16;
 };
 
 /// The address of a function of the C maths libraries, or null.

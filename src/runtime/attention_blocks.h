@@ -1,0 +1,55 @@
+// Attention on raw memory, for jagged and dense batches alike. A block of queries meets one tile
+// of keys at a time under a running softmax, so the scores never exist whole.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace pliant::runtime {
+
+/// Where the contiguous vector of each token and head lies. Strides count elements.
+struct Heads {
+  void* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t head_stride = 0;
+  int64_t token_stride = 0;
+};
+
+/// Queries and the keys that they attend to.
+struct Sequence {
+  int64_t batch;
+  int64_t first_query;
+  int64_t queries;
+  int64_t first_key;
+  int64_t keys;
+};
+
+struct Attention {
+  std::vector<Sequence> sequences;
+  int64_t heads;
+  int64_t group;  // query heads for each head of keys
+  int64_t width;
+  int64_t value_width;
+  double scale;
+  bool causal;
+  double dropout = 0;
+  uint64_t seed = 0;
+  Heads q, k, v, out, logsumexp;
+  Heads mask;  // a vector of keys for each query, if there is a mask
+  int64_t mask_key_stride = 1;
+  bool mask_is_bool = false;
+};
+
+struct AttentionGradients {
+  Heads out, q, k, v;
+};
+
+/// Writes `out` and `logsumexp`, which are 0 for a query that may attend to no key.
+template <class T>
+void attend(const Attention& attention);
+
+/// Writes the gradient of q, and adds to those of k and v.
+template <class T>
+void attend_backward(const Attention& attention, const AttentionGradients& gradients);
+
+}  // namespace pliant::runtime
