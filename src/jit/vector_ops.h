@@ -46,6 +46,10 @@ class VectorOps {
   llvm::Value* call_library(const std::string& name, llvm::ArrayRef<llvm::Value*> in);
   llvm::Value* polynomial(llvm::Value* x, std::initializer_list<double> highest_first);
   llvm::Value* exp(llvm::Value* x);
+  llvm::Value* moderate_exp2(llvm::Value* x);
+  llvm::Value* erf(llvm::Value* x);
+  llvm::Value* tanh(llvm::Value* x);
+  llvm::Value* log(llvm::Value* x);
 
   llvm::IRBuilder<>& b_;
   Target target_;
