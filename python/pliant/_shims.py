@@ -12,6 +12,7 @@ from torch.utils import checkpoint
 
 from pliant import _C
 from pliant._autograd import Handle
+from pliant._jagged import construct
 
 
 def register_hook(self: Tensor, hook: Callable[..., Any]) -> Handle:
@@ -62,6 +63,16 @@ def combine_input_and_mask(op: Callable[..., Any], input: Tensor, mask: Any, *ar
     return torch.where(masked._input_mask(input, mask=mask), input, fill)
 
 
+class IndexedWrite:
+    """Stands for ``x`` in ``x[tensors] = value``, where torch asks whether leading sizes are 1."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.x = x
+
+    def __setitem__(self, indices: Any, value: Tensor) -> None:
+        self.x.index_put_(indices if isinstance(indices, tuple) else (indices,), value)
+
+
 def warn_from(
     message: str, category: type[Warning] | None, outwards: int, file: str | None, *place: Any
 ) -> None:
@@ -80,4 +91,5 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     checkpoint.checkpoint: inspect.unwrap(checkpoint.checkpoint),  # the wrapper starts Dynamo
     checkpoint._checkpoint_impl: run_checkpoint,
     masked._combine_input_and_mask: combine_input_and_mask,
+    **construct.SHIMS,
 }

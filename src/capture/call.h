@@ -104,6 +104,7 @@ void add_movement_rules(Rules& rules);
 void add_factory_rules(Rules& rules);
 void add_index_rules(Rules& rules);
 void add_loss_rules(Rules& rules);
+void add_segment_rules(Rules& rules);
 
 /// The entry for an op in such a table, or null.
 template <class Table>

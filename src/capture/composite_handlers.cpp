@@ -62,6 +62,16 @@ Stack index_put(Call& call) {
                              : x.index_put(list, value, call[3].toBool())};
 }
 
+/// Torch's own asks whether there is one count for all.
+Stack repeat_interleave(Call& call) {
+  const at::Tensor x = call.has(2) ? call.tensor(0) : call.tensor(0).flatten();
+  if (x.dim() == 0 || call.tensor(1).dim() > 1) throw Decline();
+  const int64_t dim = call.has(2) ? call.dim(2, x.dim()) : 0;
+  const at::Tensor counts = call.tensor(1).expand_symint({x.sym_size(dim)});
+  return {
+      x.index_select(dim, at::repeat_interleave_symint(counts, call[3].toOptional<c10::SymInt>()))};
+}
+
 /// A gradient that torch knows to be zero is a tensor of a special kind, with no memory.
 Stack zero_tensor(Call& call) {
   return {at::zeros_symint(call.recorder.sym_ints(call.numbers(0)),
@@ -148,6 +158,7 @@ void add_composite_handlers(Handlers& handlers) {
   };
   table["index_put"] = handlers.in_place["index_put"] = index_put;
   table["_efficientzerotensor"] = zero_tensor;
+  table["repeat_interleave.self_Tensor"] = repeat_interleave;
   table["linear"] = linear;
   table["addmm."] = addmm;
   table["matmul"] = product_of(-1, -1);
@@ -155,6 +166,8 @@ void add_composite_handlers(Handlers& handlers) {
   table["bmm."] = product_of(3, 3);
   table["mv"] = product_of(2, 1);
   table["einsum"] = einsum;
+  table["quantile"] = table["nanquantile"] =
+      library_call;  // taken apart, they break ties another way
   table["scaled_dot_product_attention"] = attention;
   table["is_nonzero"] = is_nonzero;
   table["equal"] = equal;

@@ -127,12 +127,14 @@ bool is_view_op(const c10::OperatorHandle& op) {
 const Rule* find_rule(const Call& call) {
   static const Rules rules = [] {
     Rules all;
-    for (const auto add : {add_pointwise_rules, add_reduction_rules, add_view_rules,
-                           add_movement_rules, add_factory_rules, add_index_rules, add_loss_rules})
+    for (const auto add :
+         {add_pointwise_rules, add_reduction_rules, add_view_rules, add_movement_rules,
+          add_factory_rules, add_index_rules, add_loss_rules, add_segment_rules})
       add(all);
     return all;
   }();
-  return find_entry(rules, call);
+  const auto ours = rules.find(call.op.schema().name());
+  return ours != rules.end() ? &ours->second : find_entry(rules, call);
 }
 
 Stack record(Call& call) {
@@ -152,7 +154,8 @@ Stack record(Call& call) {
   if (!call.op.hasTag(at::Tag::inplace_view)) call.separate_writes_from_reads();
   try {
     if (rule != nullptr) {
-      if (call.has_opaque_dtype() && !is_view_op(call.op)) throw Decline();
+      if (call.has_opaque_dtype() && !is_view_op(call.op) && !call.examples().empty())
+        throw Decline();
       (*rule)(call);
       return call.results();
     }

@@ -18,7 +18,7 @@ void concat(Call& call, bool stacks) {
     throw Decline();
   // An empty vector may stand beside tensors of any rank.
   std::erase_if(pieces, [&](Val piece) {
-    return !stacks && piece.rank() != rank && call.facts.guard(eq(piece.sizes()[0], 0));
+    return !stacks && piece.rank() != rank && call.facts.specialize(piece.sizes()[0]) == 0;
   });
   const int dim = call.dim(1, rank);
   Sizes sizes;

@@ -1,4 +1,5 @@
 // The part of Outside that gives each value a guard and a stand-in.
+#include "python/jagged.h"
 #include "python/numbers.h"
 #include "python/outside.h"
 
@@ -45,6 +46,7 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
   const bool is_inside = source.route == Route::Item || source.route == Route::Element ||
                          PySlice_Check(parent.value.ptr());
   if (is_inside) place.region = parent.region;
+  if (is_key(source.key, "_ragged_idx")) place.region = Region::Fixed;
   if (is_key(source.key, "_parameters") || is_key(source.key, "_buffers"))
     place.region = Region::Parameters;
   if (source.route == Route::Field && PyFunction_Check(parent.value.ptr()) &&
@@ -77,6 +79,8 @@ int Outside::follow(Source source, handle value, std::string name) {
   if (category == Category::Number)
     throw Refusal(name + " is a symbolic number left over from another capture");
   const Place place = place_of(source, value);
+  if (type_of(value) == as_type(nested_tensor_class()))
+    return follow_nested(std::move(source), value, name);
   if (category == Category::Tensor)
     return follow_tensor(std::move(source), value, std::move(name), place);
   if (const Known* known = find(value)) {
@@ -155,6 +159,45 @@ int Outside::follow_tensor(Source source, handle value, std::string name, const 
   tensor_sources.push_back(index);
   places_[index].stand_in = steal(THPVariable_Wrap(traced));
   traced_sources_[places_[index].stand_in.ptr()] = index;
+  return index;
+}
+
+int Outside::follow_nested(Source source, handle value, const std::string& name) {
+  static const handle stand_in_for = import_name("pliant._jagged.tensor", "stand_in_for");
+  for (const auto& [earlier, values] : nested_sources) {
+    if (!places_[earlier].value.is(value)) continue;
+    const int index = record(std::move(source), {Kind::Same, earlier}, value, name,
+                             "the same tensor as " + name_of(earlier));
+    places_[index].stand_in = places_[earlier].stand_in;
+    return index;
+  }
+  const int index = record(std::move(source), {Kind::Exactly, 0, borrow(nested_tensor_class())},
+                           value, name, "a jagged tensor");
+  const object dict = steal(PyObject_GenericGetDict(value.ptr(), nullptr));
+  const int attributes =
+      record({Route::Attributes, index}, instance_of(dict), dict, name + ".__dict__", "a dict");
+  const auto part = [&](const char* key) {
+    return Source{Route::Item, attributes, 0, py::str(key)};
+  };
+  const auto read = [&](const char* key, const char* shown) {
+    return adopt(part(key), dict[key], name + shown);
+  };
+
+  const Untraced untraced;
+  object values;
+  {
+    const capture::Recorder::Pause pause;
+    values = values_with_history(value);
+  }
+  const int of_values = follow(part("_values"), values, name + ".values()");
+  nested_sources.emplace_back(index, of_values);
+  const object dense = places_[of_values].stand_in;
+  const object stand_in =
+      stand_in_for(dense, read("_offsets", ".offsets()"), read("_lengths", ".lengths()"),
+                   read("_ragged_idx", "._ragged_idx"), read("_metadata_cache", "._metadata_cache"),
+                   "`" + name + "`");
+  places_[index].stand_in = stand_in;
+  stand_in_sources_[stand_in.ptr()] = index;
   return index;
 }
 

@@ -76,12 +76,9 @@ class Attempt {
     for (size_t i = 0; i < call_.count(); ++i) {
       const handle keyword =
           i < call_.positional ? nullptr : PyTuple_GET_ITEM(call_.keywords, i - call_.positional);
-      const std::vector<std::string>& names = settings_.argument_names;
-      std::string name =
-          i < names.size() ? names[i] : "args[" + std::to_string(i - names.size()) + "]";
       const object value =
           outside_.adopt({Route::Argument, -1, static_cast<Py_ssize_t>(i)}, call_.arguments[i],
-                         keyword ? keyword.cast<std::string>() : name);
+                         call_.name_of(i, settings_.argument_names));
       if (keyword) {
         keywords[keyword] = value;
       } else {
@@ -112,7 +109,7 @@ class Attempt {
   std::shared_ptr<Entry> make_entry() {
     return std::make_shared<Entry>(Entry{mode_, call_.positional, borrow(call_.keywords),
                                          outside_.guards, outside_.tensor_sources,
-                                         outside_.number_sources});
+                                         outside_.number_sources, outside_.nested_sources});
   }
 
   Captured stop(Outcome outcome, const std::string& cause, bool is_repeatable) {

@@ -1,4 +1,5 @@
 // Autograd's C functions, and those that pliant's shims call.
+#include "python/jagged.h"
 #include "python/native.h"
 
 namespace pliant::python {
@@ -10,7 +11,15 @@ object apply_function(NativeCall& call) {
   const handle type =
       PyCFunction_Check(call.callee.ptr()) ? PyCFunction_GET_SELF(call.callee.ptr()) : call[0];
   call.outside.pin(type);
+  const auto refuse_jagged = [](handle values) {
+    if (std::ranges::any_of(
+            PyTuple_Check(values.ptr()) ? keys_of(values) : std::vector{borrow(values)},
+            is_layer_object))
+      throw Refusal("an autograd.Function or a module's backward hook meets a jagged tensor");
+  };
+  refuse_jagged(call.operands);
   object result = call.run();
+  refuse_jagged(result);
   call.observer.callouts().add_function(result);
   return result;
 }

@@ -1,6 +1,7 @@
 // Python's own functions and classes.
 #include <regex>
 
+#include "python/jagged.h"
 #include "python/native.h"
 #include "python/numbers.h"
 
@@ -51,6 +52,9 @@ object is_instance(NativeCall& call) {
     }));
   }
   if (is_symbolic(call[0])) call.operands = py::make_tuple(representative(call, call[0]), classes);
+  if (is_layer_object(call[0]) && PyType_Check(classes.ptr()) &&
+      PyType_IsSubtype(as_type(call[0].attr("stands_for")), as_type(classes)) != 0)
+    return py::bool_(true);
   // The classes such as torch.FloatTensor look at dispatch keys, of which a traced tensor has more.
   const capture::Traced* traced =
       is_tensor(call[0]) ? capture::Traced::of(THPVariable_Unpack(call[0].ptr())) : nullptr;
@@ -66,10 +70,13 @@ object is_instance(NativeCall& call) {
 object type_of_value(NativeCall& call) {
   if (call.size() != 1 || !call.callee.is(as_object(&PyType_Type)))
     throw Refusal("it makes a class");
+  if (is_layer_object(call[0]) && !call.observer.is_inside_torch())
+    return call[0].attr("stands_for");
   return borrow(as_object(type_of(representative(call, call[0]))));
 }
 
 object length(NativeCall& call) {
+  if (is_layer_object(call[0])) return call.observer.call(call[0].attr("__len__"), py::tuple(), {});
   if (is_tensor(call[0]) && THPVariable_Unpack(call[0].ptr()).dim() > 0)
     return to_python(call.observer.recorder().sizes_of(THPVariable_Unpack(call[0].ptr()))[0]);
   is_container(categorize(call[0])) ? call.outside.guard_length(call[0], false)

@@ -1,5 +1,8 @@
 #include "python/entry.h"
 
+#include "python/jagged.h"
+#include "python/lock.h"
+
 namespace pliant::python {
 namespace {
 
@@ -86,27 +89,38 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
   if (!executable) return std::nullopt;
 
   Running running;
-  c10::SmallVector<const at::Tensor*, 8> inputs;
-  bool marked = false;
-  for (const int source : tensor_sources) {
-    running.keep(values[source]);
-    inputs.push_back(&THPVariable_Unpack(values[source]));
-    marked = marked || has_marks(values[source]);
-  }
+  for (const int source : tensor_sources) running.keep(values[source]);
   for (const int source : recipe.sources()) running.keep(values[source]);
+  for (const auto& [nested, dense] : nested_sources) running.keep(values[nested]);
   runtime::Dims numbers;
   for (const int source : number_sources) {
     PyObject* number = values[source];
     numbers.push_back(PyFloat_CheckExact(number) ? std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number))
                                                  : PyLong_AsLongLong(number));
   }
+  // From here on Python may run, and only what is kept is safe to read.
+  for (const auto& [nested, dense] : nested_sources) {
+    const object with_history = values_with_history(values[nested]);
+    running.keep(values[dense] = with_history.ptr());
+  }
+  c10::SmallVector<const at::Tensor*, 8> inputs;
+  bool marked = false;
+  for (const int source : tensor_sources) {
+    inputs.push_back(&THPVariable_Unpack(values[source]));
+    marked = marked || has_marks(values[source]);
+  }
   for (size_t i = 0; marked && i < inputs.size(); ++i)
     read_marks(handle(values[tensor_sources[i]]), guards.label(tensor_sources[i]).name);
 
   runtime::Results results;
   runtime::Frame frame{.before_long_work = [&running] { running.release(); }};
-  const std::optional<Miss> miss = executable->run(inputs, numbers, frame, results);
-  running.reacquire();
+  std::optional<Miss> miss;
+  {
+    std::optional<CaptureLock::Loan> loan;
+    if (CaptureLock::is_held_here()) loan.emplace();
+    const auto done = c10::make_scope_exit([&] { running.reacquire(); });
+    miss = executable->run(inputs, numbers, frame, results);
+  }
   if (miss) {
     if (why != nullptr) *why = describe_miss(*miss, values);
     // A tensor that brings marks of its own is not bound by those of an earlier one.

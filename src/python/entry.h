@@ -13,6 +13,7 @@ struct Entry {
   Guards guards;
   std::vector<int> tensor_sources;
   std::vector<int> number_sources;
+  std::vector<std::pair<int, int>> nested_sources;  // of each nested tensor, and of its values
   std::optional<runtime::Executable> executable;
   Recipe recipe;
   /// If not empty, why calls that match must run eagerly. The executable then only checks sizes.

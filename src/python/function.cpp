@@ -1,5 +1,6 @@
 #include "python/function.h"
 
+#include "python/jagged.h"
 #include "python/lock.h"
 
 #include <pthread.h>
@@ -182,6 +183,7 @@ void Function::install(Captured& captured) {
 
 object Function::run_eagerly(const Invocation& call) {
   ++counters_.eager_calls;
+  const LayerInFallback layer(call, options_.argument_names);
   return steal(PyObject_Vectorcall(call.function, call.arguments, call.positional, call.keywords));
 }
 

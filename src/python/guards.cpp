@@ -21,6 +21,11 @@ bool fits_64_bits(PyObject* value) {
 
 }  // namespace
 
+std::string Invocation::name_of(size_t i, const std::vector<std::string>& names) const {
+  if (i >= positional) return py::str(PyTuple_GET_ITEM(keywords, i - positional));
+  return i < names.size() ? names[i] : "args[" + std::to_string(i - names.size()) + "]";
+}
+
 int Guards::add(Source source, Expectation expectation, Label label) {
   guards_.push_back({std::move(source), std::move(expectation)});
   labels_.push_back(std::move(label));
@@ -76,6 +81,7 @@ inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& val
     case Kind::Same: return value == values[number];
     case Kind::Other: return value != values[number];
     case Kind::Instance: return current_tag(Py_TYPE(value)) == number;
+    case Kind::Exactly: return Py_TYPE(value) == as_type(expected);
     case Kind::Class: return PyType_Check(value) && current_tag(as_type(value)) == number;
     case Kind::Tensor: return THPVariable_CheckExact(value);
     case Kind::Int: return PyLong_CheckExact(value) && fits_64_bits(value);

@@ -12,6 +12,8 @@ struct Invocation {
   size_t positional;
   PyObject* keywords;  // a tuple of names, or null
 
+  /// What to call an argument in a message, given the names of the positional ones.
+  [[nodiscard]] std::string name_of(size_t i, const std::vector<std::string>& names) const;
   [[nodiscard]] size_t count() const {
     return positional + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0);
   }
@@ -48,6 +50,7 @@ struct Expectation {
     Same,       // as source `number`
     Other,      // than that source
     Instance,   // of the class with version tag `number`
+    Exactly,    // of the class `value`, whatever is done to that
     Class,      // with that tag
     Tensor,     // a Tensor or a Parameter: an input
     Int,        // an input too

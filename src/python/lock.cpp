@@ -56,10 +56,12 @@ CaptureLock::CaptureLock() {
     state->holders.push_back({std::this_thread::get_id()});
   }
   outer_observers_ = std::exchange(observers, 0);
+  ++holds;
 }
 
 CaptureLock::~CaptureLock() {
   observers = outer_observers_;
+  --holds;
   const std::lock_guard lock(state->mutex);
   if (!state->holders.empty()) state->holders.pop_back();  // a child of fork starts with none
   state->changed.notify_all();

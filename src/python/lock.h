@@ -16,6 +16,7 @@ class CaptureLock {
 
   /// False in Python that a capture runs for real, such as an import, and at a debugger's prompt.
   static bool can_take();
+  static bool is_held_here() { return holds > 0; }
   static bool is_observing() { return observers > 0; }
 
   /// While it lives, a capture is under way.
@@ -26,8 +27,9 @@ class CaptureLock {
     ~Observing() { --observers; }
   };
 
-  /// While it lives, the holder is inside an operator, which may call a compiled function or wait
-  /// for a thread that does. So this thread may take the lock again, and others may after a while.
+  /// While it lives, the holder is inside an operator or a plan, which may call a compiled function
+  /// or wait for a thread that does. So this thread may take the lock again, and others may after a
+  /// while.
   class Loan {
    public:
     Loan();
@@ -38,6 +40,7 @@ class CaptureLock {
 
  private:
   static inline int observers = 0;  // guarded by the GIL
+  static inline thread_local int holds = 0;
   int outer_observers_;
 };
 

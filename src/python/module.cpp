@@ -1,5 +1,6 @@
 #include "jit/jit.h"
 #include "python/function.h"
+#include "python/jagged.h"
 #include "python/numbers.h"
 #include "python/observer.h"
 #include "shape/rules.h"
@@ -29,6 +30,7 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
              });
 
   module.def("set_shims", [](py::dict shims) { Observer::shims = shims.release(); });
+  module.def("fallback_arguments", LayerInFallback::arguments);
   // For the shims. The observer answers these calls itself.
   for (const char* name : {"hooks_on", "run_checkpoint", "refuse"}) {
     module.def(name, [name](const py::args&) {

@@ -17,6 +17,23 @@ handle stop_error() {
   return type;
 }
 
+/// Whether `x[key] = value` indexes by tensors alone, and the value has no dimension to spare.
+bool is_plain_index_put(handle x, handle key, handle value) {
+  if (!is_tensor(x) || !is_tensor(value)) return false;
+  int64_t left = THPVariable_Unpack(x.ptr()).dim();
+  int64_t block = 0;
+  for (const object& item :
+       PyTuple_CheckExact(key.ptr()) ? keys_of(key) : std::vector{borrow(key)}) {
+    if (!is_tensor(item)) return false;
+    const at::Tensor& index = THPVariable_Unpack(item.ptr());
+    const bool is_mask = index.scalar_type() == at::kBool;
+    if (index.dim() == 0 || (!is_mask && index.scalar_type() != at::kLong)) return false;
+    left -= is_mask ? index.dim() : 1;
+    block = std::max(block, is_mask ? 1 : index.dim());
+  }
+  return block > 0 && left >= 0 && THPVariable_Unpack(value.ptr()).dim() <= left + block;
+}
+
 }  // namespace
 
 Observer* Observer::current() { return current_observer; }
@@ -120,7 +137,9 @@ const Observer::Code& Observer::code_of(PyCodeObject* code) {
   if (const auto it = codes_.find(code); it != codes_.end()) return it->second;
   const std::string file = py::str(code->co_filename);
   const bool is_import =
-      file.starts_with("<frozen importlib") || file.ends_with("/importlib/__init__.py");
+      file.starts_with("<frozen importlib") || file.ends_with("/importlib/__init__.py") ||
+      // Torch loads an operator when it is first named.
+      (file == torch_folder + "_ops.py" && PyUnicode_CompareWithASCIIString(code->co_name, "__getattr__") == 0);
   const bool is_library = file.starts_with(torch_folder) || file.starts_with(own_folder);
   return codes_[code] = {borrow(reinterpret_cast<PyObject*>(code)), steal(PyCode_GetCode(code)),
                          file, is_library, is_import};
@@ -171,6 +190,7 @@ void Observer::on_return(handle value) {
     pause_.reset();
     if (was_suspended && !outside_->resume())
       throw WarmUp("a cached function or an import changes what it has read");
+    if (value && !was_suspended && categorize(value) == Category::Plain) outside_->pin(value);
     if (value && PyModule_Check(value.ptr())) outside_->pin(value);
     return;
   }
@@ -354,6 +374,10 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       active.on_tensors = top_has_tensor(2);
       if (!instruction.deletes && (is_tensor(frame.peek(1)) || PySlice_Check(frame.peek(0).ptr())))
         outside.expose(frame.peek(2), is_tensor(frame.peek(1)) ? Depth::Data : Depth::Top);
+      if (!instruction.deletes && is_plain_index_put(frame.peek(1), frame.peek(0), frame.peek(2))) {
+        static const handle writer = import_name("pliant._shims", "IndexedWrite");
+        frame.replace(1, writer(frame.peek(1)));
+      }
       break;
     case Action::Operate:
       active.on_tensors = top_has_tensor(instruction.count);

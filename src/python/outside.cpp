@@ -1,6 +1,8 @@
 // The part of Outside that follows reads and writes.
 #include "python/outside.h"
 
+#include "python/jagged.h"
+
 #include "python/numbers.h"
 
 namespace pliant::python {
@@ -234,7 +236,8 @@ void Outside::expose(handle value, Depth depth) {
     }
     const bool is_value =
         PyLong_Check(next.ptr()) || PyFloat_Check(next.ptr()) || PyUnicode_Check(next.ptr());
-    if (depth == Depth::Data && category == Category::Plain && !is_value) throw refuse();
+    if (depth == Depth::Data && category == Category::Plain && !is_value && !is_layer_object(next))
+      throw refuse();
     if (depth == Depth::All && category == Category::Tensor) guard_distinct(next);
     const bool has_identity =
         category == Category::Routine ||

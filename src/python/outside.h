@@ -113,6 +113,7 @@ class Outside {
   Guards guards;
   std::vector<int> tensor_sources;  // by input
   std::vector<int> number_sources;
+  std::vector<std::pair<int, int>> nested_sources;  // of each nested tensor, and of its values
 
  private:
   /// How numbers and sizes are treated, by the path that leads to them.
@@ -151,6 +152,7 @@ class Outside {
   int follow(Source source, handle value, std::string name);
   int follow_number(Source source, handle value, std::string name, const Place& place);
   int follow_tensor(Source source, handle value, std::string name, const Place& place);
+  int follow_nested(Source source, handle value, const std::string& name);
   int follow_object(Source source, handle value, std::string name, Category category);
   void follow_tuple(int source);
   void follow_method(int source);
@@ -166,7 +168,7 @@ class Outside {
   std::vector<Place> places_;  // by source
   std::unordered_map<PyObject*, Known> known_;
   std::unordered_map<PyObject*, int> traced_sources_;
-  std::unordered_map<PyObject*, int> stand_in_sources_;  // of numbers and tuples
+  std::unordered_map<PyObject*, int> stand_in_sources_;  // of numbers, tuples and nested tensors
   std::vector<PyObject*> changed_;                       // written or opened, in order
   py::dict queries_;  // from a function and its arguments to a source
   std::vector<Effect> deferred_;

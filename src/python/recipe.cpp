@@ -1,5 +1,6 @@
 #include "python/recipe.h"
 
+#include "python/jagged.h"
 #include "python/numbers.h"
 
 namespace pliant::python {
@@ -69,6 +70,20 @@ class Recipe::Writer {
                          0,
                          {},
                          {write(PyMethod_GET_FUNCTION(raw)), write(PyMethod_GET_SELF(raw))}});
+    if (is_layer_object(value)) {
+      std::vector<object> call = keys_of(value.attr("rebuilt_by")());
+      outside_.pin(call[0]);
+      return add(value, {Kind::Call, 0, {}, write_all(call)});
+    }
+    if (PyCFunction_Check(raw) && PyCFunction_GET_SELF(raw) != nullptr) {  // such as `log.append`
+      static const handle get_attribute = import_name("builtins", "getattr");
+      outside_.pin(get_attribute);
+      return add(value, {Kind::Call,
+                         0,
+                         {},
+                         write_all({borrow(get_attribute), borrow(PyCFunction_GET_SELF(raw)),
+                                    value.attr("__name__")})});
+    }
     if (PyFunction_Check(raw)) return write_function(value);
     if (PyCell_Check(raw))
       return with_fields(value, add(value, {Kind::Cell}), {offsetof(PyCellObject, ob_ref)});

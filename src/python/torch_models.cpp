@@ -1,4 +1,5 @@
 // Torch's C functions. Most reach the dispatcher, where the recorder sees them.
+#include "python/jagged.h"
 #include "python/lock.h"
 #include "python/native.h"
 #include "python/numbers.h"
@@ -22,6 +23,8 @@ object run_op(NativeCall& call) {
 }
 
 object run_operator(NativeCall& call) {
+  if (std::ranges::any_of(keys_of(call.operands), is_layer_object))
+    throw capture::Refusal("it passes a jagged tensor to an operator of torch.ops");
   const Untraced untraced;
   const CaptureLock::Loan loan;
   return run_op(call);
@@ -120,7 +123,7 @@ void add_torch_models(Models& models) {
       refused);
   for (const char* owner :
        {"torch._C._VariableFunctionsClass", "torch._C.TensorBase", "torch._C._nn",
-        "torch._C._linalg", "torch._C._special", "torch._C._fft"}) {
+        "torch._C._linalg", "torch._C._special", "torch._C._fft", "torch._C._nested"}) {
     models[std::string(owner) + ".*"] = run_op;
   }
   models["torch.ops.call"] = run_operator;

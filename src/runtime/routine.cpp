@@ -1,6 +1,7 @@
 #include "runtime/routine.h"
 
 #include "ir/printer.h"
+#include "runtime/matmul.h"
 #include "runtime/tensors.h"
 
 namespace pliant::runtime {
@@ -52,26 +53,6 @@ at::Tensor writable(const at::Tensor& tensor) {
   return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options()).copy_(tensor);
 }
 
-Tensors matmul(Tensors& operands, at::IntArrayRef /*numbers*/) {
-  const at::Tensor& a = operands[0];
-  const at::Tensor& b = operands[1];
-  Dims sizes(a.sizes());
-  sizes.back() = b.size(-1);
-  at::Tensor result = allocate(sizes, ir::contiguous_order(sizes.size()), a.scalar_type());
-  if (result.numel() == 0) return {result};
-  // The leading dimensions fold into the rows, or into one batch.
-  const int64_t kept = b.dim() - 1 > 1 ? 2 : 1;
-  const auto folded = [&](const at::Tensor& x) {
-    if (x.dim() == kept + 1) return x;
-    Dims shape(x.sizes().slice(x.dim() - kept));
-    shape.insert(shape.begin(), c10::multiply_integers(x.sizes().slice(0, x.dim() - kept)));
-    return x.reshape(shape);
-  };
-  at::Tensor out = folded(result);
-  kept == 1 ? at::mm_out(out, folded(a), b) : at::bmm_out(out, folded(a), folded(b));
-  return {result};
-}
-
 }  // namespace
 
 std::string FunctionCall::print(std::span<const std::string> tensors,
@@ -121,8 +102,10 @@ Tensors OperatorCall::run(Tensors operands, at::IntArrayRef numbers) const {
 }
 
 bool OperatorCall::draws_random_numbers() const {
-  // Nothing says whether an operator from outside ATen draws any.
-  return op_.hasTag(at::Tag::nondeterministic_seeded) || !op_.schema().name().starts_with("aten::");
+  // Nothing says whether the user's own operator draws any.
+  const std::string& name = op_.schema().name();
+  return op_.hasTag(at::Tag::nondeterministic_seeded) ||
+         !(name.starts_with("aten::") || name.starts_with("pliant::"));
 }
 
 std::string OperatorCall::print(std::span<const std::string> tensors,
@@ -132,7 +115,9 @@ std::string OperatorCall::print(std::span<const std::string> tensors,
 }
 
 std::shared_ptr<const Routine> matmul_routine() {
-  static const auto routine = std::make_shared<FunctionCall>("matmul", matmul);
+  static const auto routine = std::make_shared<FunctionCall>(
+      "matmul",
+      [](Tensors& operands, at::IntArrayRef) { return Tensors{runtime::matmul(operands[0], operands[1])}; });
   return routine;
 }
 

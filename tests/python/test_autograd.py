@@ -117,7 +117,7 @@ def test_cheap_values_are_computed_again():
     layer = nn.Linear(4, 4)
     calls = [(randn(n, 4),) for n in (3, 1)]
     compiled = check(lambda x: layer(x).sin().cos().sigmoid().sum(), *calls)
-    assert saved_count(compiled) == 1
+    assert saved_count(compiled) == 2  # the product and the bias, and not three activations
 
 
 def saved_count(compiled):

@@ -119,7 +119,7 @@ class Subclass(torch.Tensor):
         lambda fn, x: fn(x._neg_view()),
         lambda fn, x: torch.vmap(fn)(x),
         lambda fn, x: torch.func.jvp(fn, (x,), (x,)),
-        lambda fn, x: fn(torch.nested.nested_tensor([x, x], layout=torch.jagged)).values(),
+        lambda fn, x: fn(torch.nested.nested_tensor([x, x])).unbind(),
     ],
 )
 def test_other_kinds_of_tensor_never_reach_a_kernel(use):
