@@ -5,14 +5,13 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, FunctionCtx
-from torch.utils.hooks import RemovableHandle
 
 Hooks = dict[int, Callable[..., Any]]
 Gradients = tuple[Tensor | None, ...]
 
 
-class Handle(RemovableHandle):
-    """Adds a hook. Torch's own handle counts in a global, which every call would have to guard."""
+class Handle:
+    """Adds a hook. Torch's own handle counts in its class, which every call would have to guard."""
 
     def __init__(self, hooks: Hooks, hook: Callable[..., Any]) -> None:
         self.hooks, self.id = hooks, max(hooks, default=-1) + 1
@@ -20,6 +19,12 @@ class Handle(RemovableHandle):
 
     def remove(self) -> None:
         self.hooks.pop(self.id, None)
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
 
 
 class Context(FunctionCtx):

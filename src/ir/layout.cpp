@@ -1,5 +1,6 @@
 #include "ir/layout.h"
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -51,12 +52,29 @@ IndexMap broadcast_map(const Sizes& from, const Sizes& to) {
   return map;
 }
 
+namespace {
+
+/// If one dimension alone differs, then its parts multiply up to it, whether or not that shows.
+std::optional<IndexMap> split_one(const Sizes& from, const Sizes& to) {
+  const auto dim = static_cast<size_t>(std::ranges::mismatch(from, to).in1 - from.begin());
+  if (to.size() <= from.size() || dim == from.size()) return std::nullopt;
+  const size_t last = dim + to.size() - from.size();
+  if (!std::ranges::equal(std::span(from).subspan(dim + 1), std::span(to).subspan(last + 1))) return std::nullopt;
+  std::vector<int> coordinates = contiguous_order(from.size());
+  for (size_t d = dim; d < from.size(); ++d) coordinates[d] += static_cast<int>(last - dim);
+  IndexMap map = IndexMap::following(to.size(), coordinates);
+  for (size_t i = last; i > dim; --i) map.dims[dim].strides[i - 1] = map.dims[dim].strides[i] * to[i];
+  return map;
+}
+
+}  // namespace
+
 std::optional<IndexMap> split_map(const Sizes& from, const Sizes& to) {
   IndexMap map{to.size(), std::vector(from.size(), Affine::zero(to.size()))};
   size_t next = to.size();
   for (size_t d = from.size(); d-- > 0;) {
     for (Expr covered = 1; covered != from[d]; covered = covered * to[next]) {
-      if (next == 0) return std::nullopt;
+      if (next == 0) return split_one(from, to);
       if (to[--next] != 1) map.dims[d].strides[next] = covered;
     }
   }

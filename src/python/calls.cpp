@@ -1,4 +1,5 @@
 // Works out what a callable really is, down to Python code or a C function with a model.
+#include "python/jagged.h"
 #include "python/native.h"
 #include "python/numbers.h"
 
@@ -61,6 +62,9 @@ object call_builtin(Observer& observer, handle callee, const py::tuple& argument
 
 object call_descriptor(Observer& observer, handle descriptor, const py::tuple& arguments,
                        const py::dict& keywords) {
+  // As in `Tensor.sum(x)`, which would check the type of `x` first.
+  if (!arguments.empty() && is_layer_object(arguments[0]) && PyDescr_TYPE(descriptor.ptr()) == as_type(THPVariableClass)->tp_base)
+    return observer.call(arguments[0].attr("__torch_function__"), py::make_tuple(descriptor, py::none(), arguments, keywords), {});
   return run_model({observer, observer.outside(), descriptor,
                     PyDescr_TYPE(descriptor.ptr())->tp_name,
                     py::str(PyDescr_NAME(descriptor.ptr())), arguments, keywords});

@@ -186,6 +186,9 @@ Expr lt(Expr a, Expr b) {
 }
 
 Expr le(Expr a, Expr b) {
+  // Torch compares sizes with this, which stands for "to the end". A difference would overflow.
+  if (a.type() == Type::Int && b == Range::kHighest) return Expr::boolean(true);
+
   if (either_float(a, b)) return float_op(Kind::FloatLessEqual, {a, b});
   if (a.is_constant() && b.is_constant()) return Expr::boolean(a.hint() <= b.hint());
   return non_negative(b - a);

@@ -23,20 +23,22 @@ def stacked(x: Tensor, rows: Rows, heads: torch.Size) -> tuple[Tensor, Tensor]:
     count, tokens = heads.numel(), x.size(-2)
     starts = (torch.arange(count)[:, None] * tokens + rows.starts()).flatten()
     bounds = torch.cat([starts, starts.new_full((1,), count * tokens)])
-    return cast(x).expand(*heads, -1, -1).reshape(count * tokens, x.size(-1)), bounds
+    return cast(x).expand(*heads, -1, -1).contiguous().view(count * tokens, x.size(-1)), bounds
 
 
-def common_heads(a: Tensor, b: Tensor) -> torch.Size:
-    return (torch.empty(a.shape[:-2]) + torch.empty(b.shape[:-2])).shape
+def common_heads(a: torch.Size, b: torch.Size) -> torch.Size:
+    """As `torch.broadcast_shapes`, which would ask whether each size is 1."""
+    return (torch.empty(a) + torch.empty(b)).shape
 
 
 def by_row_matrix(a: Jagged, b: Tensor) -> Jagged:
     """`[rows, ..., ragged, k] x [rows, ..., k, n]`"""
     x = a.packed()
     matrices = cast(b).expand(len(a), *b.shape[1:]).movedim(0, -3)
-    heads = common_heads(x.dense, matrices.sum(-3).detach()) if a.dim() > 3 else torch.Size()
+    heads = common_heads(x.dense.shape[:-2], matrices.shape[:-3])
     flat, bounds = stacked(x.dense, x.rows, heads)
-    matrices = matrices.expand(*heads, -1, -1, -1).flatten(0, -3)
+    if heads:
+        matrices = matrices.expand(*heads, -1, -1, -1).contiguous().flatten(0, -3)
     result = ops._segment_matmul(flat, bounds, matrices).view(*heads, x.tokens(), b.size(-1))
     return a.unflat(result.movedim(-2, 0))
 
@@ -44,7 +46,7 @@ def by_row_matrix(a: Jagged, b: Tensor) -> Jagged:
 def contract(a: Jagged, b: Jagged) -> Tensor:
     """`[rows, ..., m, ragged] x [rows, ..., ragged, n]`"""
     left, right = a.packed(), a.align(b, "matmul").packed()
-    heads = common_heads(left.dense, right.dense)
+    heads = common_heads(left.dense.shape[:-2], right.dense.shape[:-2])
     x, bounds = stacked(left.dense.mT, left.rows, heads)
     result: Tensor = ops._segment_outer(x, stacked(right.dense, left.rows, heads)[0], bounds)
     return result.unflatten(0, (*heads, len(a))).movedim(-3, 0).contiguous()
