@@ -248,7 +248,7 @@ class Multiplier {
       return panels;
     }
     // Row by row, which reads memory in order. Every panel is a multiple of this wide.
-    constexpr int64_t kPiece = 2 * kernel::kChunkBytes / kSize;
+    constexpr int64_t kPiece = kernel::kChunkBytes / kSize * 2;
     constexpr int64_t kRowsAhead = 6;
     for (int64_t k = 0; k < depth; ++k) {
       for (int64_t j = 0; j < count; ++j) {

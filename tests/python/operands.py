@@ -50,3 +50,9 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def on_one_thread():
+    """The body of a fixture. Small references are far slower on threads of a busy machine."""
+    with threads(1):
+        yield

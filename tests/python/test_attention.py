@@ -6,9 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from operands import FLOATS, LAYOUTS, assert_near, fenced, offsets_of, threads
+from operands import FLOATS, LAYOUTS, assert_near, fenced, offsets_of, on_one_thread, threads
 
 ops = torch.ops.pliant
+_one_thread = pytest.fixture(on_one_thread, autouse=True)
 
 
 def formula(q, k, v, scale=None, causal=False, mask=None, factors=1):

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from operands import FLOATS, LAYOUTS, assert_near, offsets_of, threads
+from operands import FLOATS, LAYOUTS, assert_near, offsets_of, on_one_thread, threads
 
 ops = torch.ops.pliant
+_one_thread = pytest.fixture(on_one_thread, autouse=True)
 every_layout = pytest.mark.parametrize(("left", "right"), list(itertools.product(LAYOUTS, LAYOUTS)))
 
 
