@@ -20,7 +20,7 @@ using kernel::kMaxVectorBytes;
 using kernel::Strip;
 using Kind = kernel::Tile::Kind;
 
-// A tile's rows of A stay in the first cache at this depth. Summing in pieces also limits rounding.
+// A tile's rows of A stay in the first cache at this depth.
 constexpr int64_t kMostDepth = 384;
 constexpr int64_t kMostDotDepth = 2048;
 constexpr int64_t kMostBlockBytes = 1 << 20;
@@ -322,15 +322,34 @@ class Multiplier {
       };
       const int width = tiles_.outer_width;
       aim(panels.whole, 0, panels.count);
-      if (panels.count > 0) tiles_.run(Kind::Outer, height(width), width, strip);
+      if (panels.count > 0)
+        in_halves(strip,
+                  [&](const Strip& half) { tiles_.run(Kind::Outer, height(width), width, half); });
       if (last_width == 0) continue;
       aim(panels.last, panels.count * panel_, 1);
-      if (int64_t{last_width} * tiles_.lanes == panels.last_columns) {
-        tiles_.run(Kind::Outer, height(last_width), last_width, strip);
-      } else {
-        run_at_edge(Kind::Outer, height(last_width), last_width, panels.last_columns, strip);
-      }
+      in_halves(strip, [&](const Strip& half) {
+        if (int64_t{last_width} * tiles_.lanes == panels.last_columns) {
+          tiles_.run(Kind::Outer, height(last_width), last_width, half);
+        } else {
+          run_at_edge(Kind::Outer, height(last_width), last_width, panels.last_columns, half);
+        }
+      });
     }
+  }
+
+  /// Rounding grows with the length of a running sum. Halving a long one matches ATen's accuracy.
+  static void in_halves(const Strip& strip, const auto& run) {
+    constexpr int64_t kLongestSum = 256;
+    if (strip.depth <= kLongestSum) return run(strip);
+    Strip half = strip;
+    half.depth /= 2;
+    run(half);
+    half.a = static_cast<const T*>(strip.a) + half.depth * strip.a_column_stride;
+    half.b = static_cast<const T*>(strip.b) + half.depth * strip.b_stride;
+    half.ahead = static_cast<const char*>(strip.ahead) + half.depth * strip.ahead_pace;
+    half.depth = strip.depth - half.depth;
+    half.accumulate = 1;
+    run(half);
   }
 
   const Product<T>& p_;
