@@ -11,12 +11,13 @@ test: build
 	build/pliant_tests --gtest_brief=1
 	$(PYTHON) -m pytest -q
 
-# As `test`, with the whole of torch's op table and 10,000 random programs.
+# As `test`, with the whole of torch's op tables and 10,000 random programs.
 test-all: export PLIANT_TEST_ALL = 1
 test-all: test
 
 bench: build
 	$(PYTHON) benchmarks/run.py
+	$(PYTHON) benchmarks/scaling.py
 
 lint: build
 	clang-format-19 --dry-run --Werror $(CPP_FILES)

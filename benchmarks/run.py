@@ -22,9 +22,10 @@ Program = Callable[..., Any]
 
 
 def one_pass(work: Workload, program: Program) -> list[Any]:
-    if work.trains:
-        return [torch.autograd.grad(program(*args), args[0]) for args in work.calls]
-    return [program(*args) for args in work.calls]
+    with torch.set_grad_enabled(bool(work.parameters)):
+        if work.parameters:
+            return [torch.autograd.grad(program(*args), work.parameters) for args in work.calls]
+        return [program(*args) for args in work.calls]
 
 
 def seconds_per_pass(work: Workload, program: Program, at_least: float) -> float:
@@ -41,27 +42,28 @@ def measure(name: str) -> str:
 
     torch.manual_seed(0)
     work = WORKLOADS[name]()
-    torch.set_grad_enabled(work.trains)
-    programs: dict[str, Program] = {
-        "eager": work.program,
-        "pliant": pliant.compile(work.program, fullgraph=True),
-        "torch": torch.compile(work.program, dynamic=True),
+    peers = work.workaround or work
+    compiled = pliant.compile(work.program, fullgraph=True)
+    programs: dict[str, tuple[Workload, Program]] = {
+        "eager": (peers, peers.program),
+        "pliant": (work, compiled),
+        "torch": (peers, torch.compile(peers.program, dynamic=True)),
     }
-    first = {key: seconds_per_pass(work, program, 0) for key, program in programs.items()}
-    wanted = one_pass(work, work.program)
+    first = {key: seconds_per_pass(*program, 0) for key, program in programs.items()}
+    wanted = one_pass(*programs["eager"])
     for program in programs.values():
-        torch.testing.assert_close(one_pass(work, program), wanted, rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(one_pass(*program), wanted, rtol=1e-4, atol=1e-4)
     if not pick_vec_isa():
         raise RuntimeError("Inductor emits scalar code here, so it would not be a fair peer")
 
     rounds = [
-        {key: seconds_per_pass(work, program, SAMPLE_SECONDS) for key, program in programs.items()}
+        {key: seconds_per_pass(*program, SAMPLE_SECONDS) for key, program in programs.items()}
         for _ in range(ROUNDS)
     ]
     steady = {key: statistics.median(times[key] for times in rounds) for key in programs}
     cells = [f"{steady[peer] / steady['pliant']:.2f}x" for peer in ("eager", "torch")]
     cells += [f"{first[key] - steady[key]:.2f} s" for key in ("pliant", "torch")]
-    return f"| {name} | {' | '.join(cells)} | {pliant.stats(programs['pliant']).compiles} |"
+    return f"| {name} | {' | '.join(cells)} | {pliant.stats(compiled).compiles} |"
 
 
 def main() -> None:

@@ -7,13 +7,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nested import nested_tensor_from_jagged as from_jagged
 
 
 @dataclasses.dataclass
 class Workload:
     program: Callable[..., Any]
     calls: list[tuple[Tensor, ...]]
-    trains: bool = False  # each call is followed by a backward from its result
+    # If there are any, each call is followed by a backward from its result to these.
+    parameters: list[Tensor] = dataclasses.field(default_factory=list)
+    # The same job without jagged tensors, which is what the peers run.
+    workaround: "Workload | None" = None
 
 
 def small_tensors() -> Workload:
@@ -64,9 +68,68 @@ def mlp_training() -> Workload:
         return (model(x) - target).square().mean()
 
     calls: list[tuple[Tensor, ...]] = [
-        (torch.randn(n, 64, requires_grad=True), torch.randn(n, 64)) for n in (700, 1, 3000, 90)
+        (torch.randn(n, 64), torch.randn(n, 64)) for n in (700, 1, 3000, 90)
     ]
-    return Workload(program, calls, trains=True)
+    return Workload(program, calls, list(model.parameters()))
 
 
-WORKLOADS = {w.__name__: w for w in (small_tensors, norm_and_softmax, bert, mlp_training)}
+def sample_lengths(rows: int) -> Tensor:
+    """Mostly short, with a long tail."""
+    return torch.empty(rows).log_normal_(3.3, 0.9).long().clamp(1, 400)
+
+
+def jagged_attention(batches: list[Tensor] | None = None) -> Workload:
+    """Two transformer layers of width 128 and a mean over each row. Peers pad, and use a mask."""
+    layers = [(nn.Linear(128, 384), nn.Linear(128, 512), nn.Linear(512, 128)) for _ in range(2)]
+
+    def encode(x: Tensor, mask: Tensor | None) -> Tensor:
+        for qkv, up, down in layers:
+            parts = qkv(F.layer_norm(x, [128])).chunk(3, -1)
+            q, k, v = (y.unflatten(-1, (4, 32)).transpose(1, 2) for y in parts)
+            x = x + F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2)
+            x = x + down(F.gelu(up(F.layer_norm(x, [128]))))
+        return x
+
+    def padded(x: Tensor, real: Tensor) -> Tensor:
+        return (encode(x, real[:, None, None]) * real[..., None]).sum(1) / real.sum(1, True)
+
+    def padding_of(x: Tensor) -> tuple[Tensor, ...]:
+        dense = nn.utils.rnn.pad_sequence(list(x.unbind()), batch_first=True)
+        return dense, dense[..., 0] != 0
+
+    lengths = batches or [sample_lengths(rows) for rows in (12, 1, 30, 5, 20)]
+    values = [torch.randn(int(n.sum()), 128) for n in lengths]
+    inputs = [from_jagged(x, lengths=n) for x, n in zip(values, lengths, strict=True)]
+    workaround = None if batches else Workload(padded, [padding_of(x) for x in inputs])
+    return Workload(lambda x: encode(x, None).mean(1), [(x,) for x in inputs], [], workaround)
+
+
+def jagged_pooling(batches: list[Tensor] | None = None) -> Workload:
+    """Training a softmax-weighted sum of each row's embeddings. Peers scatter by row numbers."""
+    table, score = nn.Embedding(5000, 48), nn.Linear(48, 1, bias=False)
+
+    def program(ids: Tensor, offsets: Tensor) -> Tensor:
+        x = from_jagged(F.layer_norm(table(ids), [48]), offsets)
+        pooled: Tensor = (score(x).softmax(1) * x).sum(1)
+        return pooled.sin().mean()
+
+    def flat(ids: Tensor, offsets: Tensor) -> Tensor:
+        row = torch.repeat_interleave(offsets.diff(), output_size=len(ids))
+        x, zeros = F.layer_norm(table(ids), [48]), torch.zeros(len(offsets) - 1, 48)
+        scores = score(x)[:, 0]
+        peak = zeros[:, 0].scatter_reduce(0, row, scores.detach(), "amax", include_self=False)
+        weights = (scores - peak[row]).exp()
+        weights = weights / zeros[:, 0].index_add(0, row, weights)[row]
+        return zeros.index_add(0, row, weights[:, None] * x).sin().mean()
+
+    calls: list[tuple[Tensor, ...]] = [
+        (torch.randint(5000, (int(n.sum()),)), F.pad(n.cumsum(0), (1, 0)))
+        for n in batches or [sample_lengths(rows) for rows in (300, 1, 90, 600)]
+    ]
+    parameters = [table.weight, score.weight]
+    return Workload(program, calls, parameters, Workload(flat, calls, parameters))
+
+
+DENSE: list[Callable[[], Workload]] = [small_tensors, norm_and_softmax, bert, mlp_training]
+JAGGED = [jagged_attention, jagged_pooling]
+WORKLOADS = {w.__name__: w for w in [*DENSE, *JAGGED]}

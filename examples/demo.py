@@ -1,4 +1,7 @@
-"""Embed real text of many lengths with a small encoder. It has random weights: nothing to fetch."""
+"""Embed real text of many lengths with a small encoder, padded and then jagged.
+
+The encoder has random weights, so there is nothing to fetch.
+"""
 
 import re
 import zlib
@@ -20,16 +23,17 @@ class Block(nn.Module):
         self.gated = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH))
         self.down = nn.Linear(2 * WIDTH, WIDTH)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        attended = F.scaled_dot_product_attention(q, k, v, mask[:, None, None, :])
+    def forward(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        q, k, v = (y.unflatten(-1, (HEADS, -1)).transpose(1, 2) for y in self.qkv(x).chunk(3, -1))
+        attended = F.scaled_dot_product_attention(q, k, v, mask)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         gate, up = self.gated(x).chunk(2, dim=-1)
-        change: Tensor = self.down(F.silu(gate) * up)
-        return x + change
+        return torch.add(x, self.down(F.silu(gate) * up))
 
 
 class Encoder(nn.Module):
+    """It takes ids that are padded with zeros, or jagged ones."""
+
     def __init__(self) -> None:
         super().__init__()
         self.words = nn.Embedding(VOCABULARY, WIDTH)
@@ -37,20 +41,25 @@ class Encoder(nn.Module):
         self.blocks = nn.ModuleList(Block() for _ in range(LAYERS))
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        mask = input_ids != 0
-        x = self.words(input_ids) + self.positions(torch.arange(input_ids.size(1)))
+        real = input_ids != 0
+        x = self.words(input_ids) + self.positions(real.cumsum(1))
         for block in self.blocks:
-            x = block(x, mask)
-        return mean_pool(x, mask)
+            x = block(x, None if input_ids.is_nested else real[:, None, None, :])
+        return mean_pool(x, real)
 
 
-def tokenize(texts: list[str]) -> dict[str, Tensor]:
-    """Hash each word to an id. Zero is padding."""
-    words = (re.findall(r"\w+|\S", text.lower()) for text in texts)
-    rows = [torch.tensor([1 + zlib.crc32(w.encode()) % (VOCABULARY - 1) for w in r]) for r in words]
-    return {"input_ids": nn.utils.rnn.pad_sequence(rows, batch_first=True)}
+def tokenize(text: str) -> Tensor:
+    """Hash each word to an id above zero."""
+    words = re.findall(r"\w+|\S", text.lower())
+    return torch.tensor([1 + zlib.crc32(word.encode()) % (VOCABULARY - 1) for word in words])
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    compare(Encoder().eval(), [tokenize(texts) for texts in text_batches()])
+    model, texts = Encoder().eval(), [list(map(tokenize, batch)) for batch in text_batches()]
+    padded = [{"input_ids": nn.utils.rnn.pad_sequence(t, batch_first=True)} for t in texts]
+    jagged = [{"input_ids": torch.nested.nested_tensor(t, layout=torch.jagged)} for t in texts]
+    print("Padded")
+    compare(model, padded)
+    print("\nJagged, against eager on the padded batches")
+    compare(model, padded, jagged)

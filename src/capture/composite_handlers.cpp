@@ -112,9 +112,37 @@ Handler product_of(int64_t left, int64_t right) {
   };
 }
 
+/// Whether eager would use its fused kernel at every size, as ours can.
+bool suits_fused_attention(Call& call) {
+  for (const size_t i : {0, 1, 2}) {
+    const Val x = call.value(i);
+    if (x.dtype() != DType::F32 || x.rank() != 4 || call.builder.layout(x).strides.back() != 1)
+      return false;
+  }
+  if (call.has(3)) {
+    const Val mask = call.value(3);
+    if ((mask.dtype() != DType::Bool && mask.dtype() != DType::F32) || mask.rank() != 4 ||
+        call.tensor(3).requires_grad() || call[5].toBool())
+      return false;
+  }
+  const Sizes q = call.value(0).sizes();
+  const Sizes k = call.value(1).sizes();
+  const Expr heads_fit = call[7].toBool() ? eq(mod(q[1], k[1]), 0) : eq(q[1], k[1]);
+  return k == call.value(2).sizes() && call.facts.proves(eq(q[0], k[0]) && eq(q[3], k[3]) &&
+                                                         gt(k[1], 0) && gt(k[3], 0) && heads_fit);
+}
+
 Stack attention(Call& call) {
   if (call[4].toDouble() > 0) throw Decline();  // running it again would draw another mask
-  return library_call(call);
+  // The result has the query's order of dimensions. Ours has the tokens outside the heads.
+  const ir::Order order = call.builder.order(call.value(0));
+  const bool is_contiguous = order == ir::contiguous_order(4);
+  if ((!is_contiguous && order != ir::Order{0, 2, 1, 3}) || !suits_fused_attention(call))
+    return library_call(call);
+  Stack stack = {call[0], call[1], call[2], call[3], call[6], call[5]};
+  c10::Dispatcher::singleton().findSchemaOrThrow("pliant::_attention", "").callBoxed(stack);
+  return {is_contiguous ? stack[0].toTensor().clone(at::MemoryFormat::Contiguous)
+                        : stack[0].toTensor()};
 }
 
 Stack recurrent(Call& call) {

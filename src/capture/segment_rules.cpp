@@ -1,4 +1,5 @@
-// The ops that the jagged layer calls. Their sizes are known, so their neighbours fuse across them.
+// The ops that the jagged layer calls, and attention. Their sizes are known, so they bind no
+// symbols.
 #include "capture/library.h"
 #include "capture/views.h"
 
@@ -26,14 +27,19 @@ void check_rows(Call& call) {
   call.builder.fail_if_any((lengths < 0) | (lengths > room));
 }
 
-/// A library call whose results are contiguous, with these sizes.
+/// A library call whose results have these sizes. They are contiguous, except that dense attention
+/// puts the tokens outside the heads.
 Rule sized(const std::function<std::vector<Sizes>(const Call&)>& predict) {
   return [predict](Call& call) {
     const LibraryArguments split(call);
     std::vector<ir::Value> values;
     for (const Sizes& sizes : predict(call))
-      values.push_back(
-          {call.dtype(values.size()), sizes, {ir::contiguous_order(sizes.size())}, sizes});
+      values.push_back({call.dtype(values.size()),
+                        sizes,
+                        {sizes.size() == 4 && call.name().starts_with("_attention")
+                             ? ir::Order{0, 2, 1, 3}
+                             : ir::contiguous_order(sizes.size())},
+                        sizes});
     const auto routine =
         std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
     const std::vector<Val> results = call.builder.add_external(ir::Library{routine, split.numbers},
@@ -60,7 +66,10 @@ void add_segment_rules(Rules& rules) {
   rules["pliant::_segment_attention"] = sized([](C c) {
     return Results{{size(c, 0, 0), size(c, 0, 1), size(c, 2, 2)}, {size(c, 0, 0), size(c, 0, 1)}};
   });
-  rules["pliant::_segment_attention_backward"] = sized(
+  rules["pliant::_attention"] = sized([](C c) {
+    return Results{c.value(0).sizes(), {size(c, 0, 0), size(c, 0, 1), size(c, 0, 2)}};
+  });
+  rules["pliant::_attention_backward"] = rules["pliant::_segment_attention_backward"] = sized(
       [](C c) { return Results{c.value(1).sizes(), c.value(2).sizes(), c.value(3).sizes()}; });
   rules["_assert_async"] = [](Call& call) {
     call.facts.require(eq(product(call.value(0).sizes()), 1));

@@ -35,8 +35,8 @@ void Taping::probe(const at::Tensor& traced) {
   const auto leave = c10::make_scope_exit([&] { is_inside_op_ = was_inside; });
   const int number = number_of(traced);
   if (traced.is_view())
-    probes_.push_back(
-        {tape_.steps.size(), number, true, torch::autograd::impl::gradient_edge(at::Tensor(traced._base()))});
+    probes_.push_back({tape_.steps.size(), number, true,
+                       torch::autograd::impl::gradient_edge(at::Tensor(traced._base()))});
   probes_.push_back(
       {tape_.steps.size(), number, false, torch::autograd::impl::gradient_edge(traced)});
 }

@@ -55,6 +55,7 @@ bool traces_derivative(const Call& call) {
   if (schema.hasAnyAliasInfo() || call.op.hasTag(at::Tag::nondeterministic_seeded) ||
       decomposes(call.op))
     return true;
+  if (call.name() == "repeat") return std::ranges::all_of(call.numbers(1), &Expr::is_constant);
   return costly_to_rerun.contains(call.name()) ||
          (find_rule(call) != nullptr && !untraceable.contains(call.name()));
 }

@@ -59,11 +59,13 @@ std::optional<IndexMap> split_one(const Sizes& from, const Sizes& to) {
   const auto dim = static_cast<size_t>(std::ranges::mismatch(from, to).in1 - from.begin());
   if (to.size() <= from.size() || dim == from.size()) return std::nullopt;
   const size_t last = dim + to.size() - from.size();
-  if (!std::ranges::equal(std::span(from).subspan(dim + 1), std::span(to).subspan(last + 1))) return std::nullopt;
+  if (!std::ranges::equal(std::span(from).subspan(dim + 1), std::span(to).subspan(last + 1)))
+    return std::nullopt;
   std::vector<int> coordinates = contiguous_order(from.size());
   for (size_t d = dim; d < from.size(); ++d) coordinates[d] += static_cast<int>(last - dim);
   IndexMap map = IndexMap::following(to.size(), coordinates);
-  for (size_t i = last; i > dim; --i) map.dims[dim].strides[i - 1] = map.dims[dim].strides[i] * to[i];
+  for (size_t i = last; i > dim; --i)
+    map.dims[dim].strides[i - 1] = map.dims[dim].strides[i] * to[i];
   return map;
 }
 

@@ -15,6 +15,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <unordered_map>
@@ -71,13 +72,19 @@ class Compiler {
   kernel::TileFunction compile(const kernel::Tile& tile) {
     const std::lock_guard lock(mutex_);
     std::shared_ptr<const Code>& code = tiles_[tile];
-    if (code == nullptr) code = generate(tile);
+    if (code == nullptr) {
+      const auto start = std::chrono::steady_clock::now();
+      code = generate(tile);
+      seconds_on_tiles +=
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    }
     return reinterpret_cast<kernel::TileFunction>(reinterpret_cast<void*>(code->function));
   }
 
   [[nodiscard]] const Target& target() const { return target_; }
 
   static inline std::atomic<int64_t> count = 0;
+  static inline std::atomic<double> seconds_on_tiles = 0;
 
  private:
   Compiler() {
@@ -154,6 +161,8 @@ kernel::Registers registers() {
   const Target& target = Compiler::instance().target();
   return {static_cast<int>(target.vector_bits), target.vector_registers, target.has_fma};
 }
+
+double tile_seconds() { return Compiler::seconds_on_tiles; }
 
 int64_t compiled_count() { return Compiler::count; }
 

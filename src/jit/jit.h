@@ -23,6 +23,9 @@ kernel::TileFunction compile(const kernel::Tile& tile);
 /// The vector registers of the processor that code is made for.
 kernel::Registers registers();
 
+/// The time that this process has spent compiling tiles, which belong to no one function.
+double tile_seconds();
+
 /// How many bodies this process has compiled.
 int64_t compiled_count();
 

@@ -115,6 +115,8 @@ Model calling(std::optional<size_t> position, Depth depth) {
 }
 
 object numeric(NativeCall& call) {
+  if (call.size() == 1 && is_layer_object(call[0]) && lookup(type_of(call[0]), "through"))
+    return call.observer.call(call[0].attr("through"), py::make_tuple(call.name), {});
   const bool converts = call.owner == "class" && call.size() == 1;
   if (converts && !PyType_HasFeature(as_type(call.callee), Py_TPFLAGS_IMMUTABLETYPE))
     return exposing(Depth::All)(call);

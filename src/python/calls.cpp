@@ -63,8 +63,10 @@ object call_builtin(Observer& observer, handle callee, const py::tuple& argument
 object call_descriptor(Observer& observer, handle descriptor, const py::tuple& arguments,
                        const py::dict& keywords) {
   // As in `Tensor.sum(x)`, which would check the type of `x` first.
-  if (!arguments.empty() && is_layer_object(arguments[0]) && PyDescr_TYPE(descriptor.ptr()) == as_type(THPVariableClass)->tp_base)
-    return observer.call(arguments[0].attr("__torch_function__"), py::make_tuple(descriptor, py::none(), arguments, keywords), {});
+  if (!arguments.empty() && is_layer_object(arguments[0]) &&
+      PyDescr_TYPE(descriptor.ptr()) == as_type(THPVariableClass)->tp_base)
+    return observer.call(arguments[0].attr("__torch_function__"),
+                         py::make_tuple(descriptor, py::none(), arguments, keywords), {});
   return run_model({observer, observer.outside(), descriptor,
                     PyDescr_TYPE(descriptor.ptr())->tp_name,
                     py::str(PyDescr_NAME(descriptor.ptr())), arguments, keywords});
@@ -194,7 +196,9 @@ void refuse(const NativeCall& call) {
 }
 
 handle Observer::shim_for(handle callee) {
-  return PyFunction_Check(callee.ptr()) ? get_item(shims, callee) : handle();
+  return PyFunction_Check(callee.ptr()) || callee.is(nested_tensor_class())
+             ? get_item(shims, callee)
+             : handle();
 }
 
 object Observer::intercept(handle callee, bool exposes_result) {
@@ -211,7 +215,7 @@ object Observer::call(handle callee, const py::tuple& arguments, const py::dict&
   PyTypeObject* type = type_of(callee);
   if (const handle shim = shim_for(callee)) {
     outside().pin(callee);
-    outside().identify(callee);
+    if (PyFunction_Check(raw)) outside().identify(callee);
     return call_plainly(shim, arguments, keywords);
   }
   if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0)

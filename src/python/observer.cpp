@@ -136,10 +136,11 @@ const Observer::Code& Observer::code_of(PyCodeObject* code) {
   static const std::string own_folder = folder("pliant");
   if (const auto it = codes_.find(code); it != codes_.end()) return it->second;
   const std::string file = py::str(code->co_filename);
-  const bool is_import =
-      file.starts_with("<frozen importlib") || file.ends_with("/importlib/__init__.py") ||
-      // Torch loads an operator when it is first named.
-      (file == torch_folder + "_ops.py" && PyUnicode_CompareWithASCIIString(code->co_name, "__getattr__") == 0);
+  const bool is_import = file.starts_with("<frozen importlib") ||
+                         file.ends_with("/importlib/__init__.py") ||
+                         // Torch loads an operator when it is first named.
+                         (file == torch_folder + "_ops.py" &&
+                          PyUnicode_CompareWithASCIIString(code->co_name, "__getattr__") == 0);
   const bool is_library = file.starts_with(torch_folder) || file.starts_with(own_folder);
   return codes_[code] = {borrow(reinterpret_cast<PyObject*>(code)), steal(PyCode_GetCode(code)),
                          file, is_library, is_import};
@@ -290,16 +291,26 @@ void Observer::compare_identity(Frame frame) {
   }
 }
 
-/// Torch's indexing fixes a symbolic integer, but keeps the item of a tensor symbolic.
+/// Torch's indexing fixes an integer that is symbolic, and a slice's bound that is a tensor. It
+/// keeps each symbolic in the other form.
 void Observer::keep_index_symbolic(Frame frame) {
   static const handle scalar_tensor = import_name("torch", "scalar_tensor");
   const handle key = frame.peek(0);
   const bool is_tuple = PyTuple_CheckExact(key.ptr());
-  if (!is_tensor(frame.peek(1)) || (!is_tuple && !is_symbolic(key))) return;
+  if (!is_tensor(frame.peek(1)) || (!is_tuple && !is_symbolic(key) && !PySlice_Check(key.ptr())))
+    return;
   std::vector<object> indices = is_tuple ? keys_of(key) : std::vector{borrow(key)};
   for (object& index : indices) {
     if (is_symbolic(index) && PyIndex_Check(index.ptr()) != 0)
       index = scalar_tensor(index, py::arg("dtype") = at::kLong);
+    if (!PySlice_Check(index.ptr())) continue;
+    std::vector<object> bounds = keys_of(index);
+    for (object& bound : bounds) {
+      if (is_tensor(bound) &&
+          at::isIntegralType(THPVariable_Unpack(bound.ptr()).scalar_type(), false))
+        bound = to_python(recorder_->expr_of(THPVariable_Unpack(bound.ptr()).item()));
+    }
+    index = tuple_of(&PySlice_Type, bounds);
   }
   frame.replace(0, tuple_of(&PyTuple_Type, indices));
 }

@@ -113,7 +113,8 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, at::Ten
 
 void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) const {
   for (const auto& [input, output, bumps_version, history] : trace_.stores) {
-    if (history.kind != Link::Kind::None) {
+    const bool has_history = history.kind != Link::Kind::None;
+    if (has_history && inputs[input]->is_view()) {  // torch must give its base a history too
       const at::Tensor contents = alias_of(forward().output(frame, output));
       set_history(contents, history, nodes);
       const at::AutoGradMode mode(true);
@@ -123,6 +124,9 @@ void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) co
     const BelowAutograd below;
     inputs[input]->copy_(forward().output(frame, output));
     if (bumps_version) inputs[input]->unsafeGetTensorImpl()->bump_version();
+    if (has_history)
+      torch::autograd::impl::rebase_history(*inputs[input],
+                                            Edge(nodes[history.index], history.entrance));
   }
 }
 

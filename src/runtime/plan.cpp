@@ -84,6 +84,7 @@ std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
   // Released first, so that the routine may write in an operand that nothing else holds.
   for (const int slot : step.dead) frame.slots[slot].owned.reset();
   Tensors results;
+  const double tile_seconds = jit::tile_seconds();
   try {
     const BelowAutograd below;
     results =
@@ -91,6 +92,7 @@ std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
   } catch (const std::exception&) {
     return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception()};
   }
+  if (jit::tile_seconds() != tile_seconds) *clock_ += jit::tile_seconds() - tile_seconds;
   if (results.size() != call.results.size()) return Miss{Miss::Cause::Result};
   for (size_t i = 0; i < results.size(); ++i) {
     if (receive(call.results[i], results[i], frame) != Arrival::Fit::Yes)

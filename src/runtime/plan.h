@@ -110,6 +110,7 @@ class Plan {
 
   ir::Graph graph_;
   bool conforms_;
+  CompileClock clock_;
   shape::Program sizes_;
   Registers given_;
   Registers reports_;

@@ -141,7 +141,9 @@ class Planner {
 };
 
 Plan::Plan(ir::Graph graph, const Interface& interface, const CompileOptions& options)
-    : graph_(optimize(std::move(graph), options)), conforms_(interface.conforms) {
+    : graph_(optimize(std::move(graph), options)),
+      conforms_(interface.conforms),
+      clock_(options.clock) {
   Planner(*this, options).build(interface);
 }
 

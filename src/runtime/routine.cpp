@@ -115,9 +115,10 @@ std::string OperatorCall::print(std::span<const std::string> tensors,
 }
 
 std::shared_ptr<const Routine> matmul_routine() {
-  static const auto routine = std::make_shared<FunctionCall>(
-      "matmul",
-      [](Tensors& operands, at::IntArrayRef) { return Tensors{runtime::matmul(operands[0], operands[1])}; });
+  static const auto routine =
+      std::make_shared<FunctionCall>("matmul", [](Tensors& operands, at::IntArrayRef) {
+        return Tensors{runtime::matmul(operands[0], operands[1])};
+      });
   return routine;
 }
 

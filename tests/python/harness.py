@@ -59,7 +59,9 @@ def gradients(result, inputs):
     if not outputs or not inputs:
         return []
     tangents = [torch.linspace(-1, 2, y.numel()).to(y.dtype).view(y.shape) for y in outputs]
-    return torch.autograd.grad(outputs, inputs, tangents, allow_unused=True)
+    found = torch.autograd.grad(outputs, inputs, tangents, allow_unused=True)
+    # Whether an input with no elements gets an empty gradient or none is unspecified.
+    return [g for g, x in zip(found, inputs, strict=True) if x.numel()]
 
 
 def assert_call_matches(compiled, fn, args, tolerance=None, layouts=True):

@@ -3,7 +3,6 @@
 import dataclasses
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 import pliant
 from harness import tensors
@@ -15,15 +14,8 @@ class Outcome:
     refusals: list[str] = dataclasses.field(default_factory=list)
 
 
-def copy_of(x):
-    """The same rows, with the same ragged size."""
-    y = x.detach().clone()
-    y.__dict__.update({name: value for name, value in vars(x).items() if name == "_batch_dim"})
-    return y
-
-
 def rows(result):
-    return [list(x.unbind()) if x.is_nested else x for x in tensors(result)]
+    return [[y.clone() for y in x.unbind()] if x.is_nested else x for x in tensors(result)]
 
 
 def right_answer(op, sample, eager):
@@ -45,20 +37,27 @@ def survey(op, stride=1):
     def fn(args, kwargs):
         return function(*args, **kwargs)
 
+    whole = None
     for number, sample in enumerate(op.sample_inputs("cpu", torch.float32)):
         if number % stride:
             continue
         args = ((sample.input, *sample.args), sample.kwargs)
         try:
-            want = rows(right_answer(op, sample, fn(*tree_map_only(torch.Tensor, copy_of, args))))
+            torch.manual_seed(number)
+            want = rows(right_answer(op, sample, fn(*args)))
         except Exception:
             continue
+        if outcome.samples % 16 == 0:  # so that most calls are replays, and traces stay few
+            whole = pliant.compile(fn, fullgraph=True)
         outcome.samples += 1
+        torch.manual_seed(number)
         try:
-            got = pliant.compile(fn, fullgraph=True)(*args)
+            got = whole(*args)
         except pliant.CaptureError as error:
             outcome.refusals.append(str(error))
             got = pliant.compile(fn)(*args)
         message = lambda text, name=sample.name: f"{name}: {text}"  # noqa: E731
-        torch.testing.assert_close(rows(got), want, rtol=2e-4, atol=2e-4, equal_nan=True, msg=message)
+        torch.testing.assert_close(
+            rows(got), want, rtol=2e-4, atol=2e-4, equal_nan=True, msg=message
+        )
     return outcome

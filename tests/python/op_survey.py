@@ -25,6 +25,8 @@ TOLERANCES = {
 # What these return is whatever the memory held, so only the rest of a result is compared.
 UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "resize_", "resize_as_"}
 UNINITIALIZED |= {"new_empty", "new_empty_strided"}
+# Repeating values makes their arguments invalid, or all but singular. They count as not reused.
+NOT_RESCALED = {"nn.functional.embedding_bag", "linalg.householder_product"}
 
 
 @dataclasses.dataclass
@@ -33,6 +35,11 @@ class Outcome:
     refusal: str = ""  # the first, if any sample was refused
     library_calls: int = 0  # the most that any sample needed
     recompiled: str = ""  # the first rescaled sample that cost a compile
+
+
+def unseeded():
+    """The table reseeds the generator inside its random ops. The tests do so around each call."""
+    return mock.patch.object(table, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k))
 
 
 def rescaled(args, change):
@@ -71,8 +78,8 @@ def survey(op, dtype, rescale=False):
     grad = op.supports_autograd and dtype in (torch.float32, torch.float64)
     samples = list(op.sample_inputs("cpu", dtype, requires_grad=grad))
     outcome, tolerance = Outcome(), TOLERANCES[dtype]
-    # The table reseeds the generator inside its random ops. The harness does so around each call.
-    with mock.patch.object(table, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)):
+    outcome.recompiled = "not tried" if op.name in NOT_RESCALED else ""
+    with unseeded():
         compiled = pliant.compile(fn, fullgraph=True)
         for sample in random.Random(0).sample(samples, min(len(samples), SAMPLES)):
             args = ((sample.input, *sample.args), sample.kwargs)
@@ -80,8 +87,8 @@ def survey(op, dtype, rescale=False):
                 if assert_call_matches(compiled, fn, args, tolerance):
                     continue
                 outcome.runs = True
-                before = pliant.stats(compiled)
-                outcome.library_calls = max(outcome.library_calls, before.library_calls)
+                calls = pliant.stats(compiled).library_calls
+                outcome.library_calls = max(outcome.library_calls, calls)
                 if rescale and not outcome.recompiled:
                     outcome.recompiled = try_other_sizes(fn, args, tolerance)
             except pliant.CaptureError as error:
@@ -98,4 +105,6 @@ def try_other_sizes(fn, args, tolerance):
         if eager_runs(fn, other):
             assert_call_matches(compiled, fn, other, tolerance and 10 * tolerance)
     text = pliant.explain(compiled)
-    return text[text.find("captured because") :][:300] if pliant.stats(compiled).compiles > 1 else ""
+    return (
+        text[text.find("captured because") :][:300] if pliant.stats(compiled).compiles > 1 else ""
+    )

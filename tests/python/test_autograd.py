@@ -145,6 +145,14 @@ def test_a_write_to_an_input_joins_its_history(target):
     assert (leaf.tolist(), pliant.stats(compiled).captures) == ([1, 1, 1], 1)
 
 
+def test_a_result_is_differentiated_with_respect_to_a_written_input():
+    compiled = pliant.compile(lambda x, w: x.add_(w).square().sum(), fullgraph=True)
+    for n in (3, 5):
+        x = randn(n)
+        loss = compiled(x, randn(n, grad=True))
+        torch.testing.assert_close(torch.autograd.grad(loss, x)[0], 2 * x)
+
+
 class Cube(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -274,3 +282,18 @@ def test_recurrent_layers_and_einsum_need_one_compile(layer):
     for shape in [(5, 2), (1, 1), (3, 7)]:
         assert not assert_call_matches(compiled, fn, (randn(*shape, 4, grad=True),), 1e-5)
     assert pliant.stats(compiled).compiles == 1
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("contiguous", [False, True])
+def test_attention_runs_on_the_generated_kernel(causal, contiguous):
+    project = nn.Linear(6, 32)
+
+    def fn(x, real):
+        q, k, v = (y.transpose(1, 2) for y in project(x).unflatten(-1, (8, 4)).split([4, 2, 2], 2))
+        q, mask = q.contiguous() if contiguous else q, None if causal else real[:, None, None]
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=causal, enable_gqa=True)
+
+    shapes = [(3, 5), (1, 1), (0, 4), (2, 0), (2, 37)]
+    calls = [(randn(*s, 6, grad=True), torch.rand(s) < 0.6) for s in shapes]
+    assert "pliant::_attention_backward" in pliant.explain(check(fn, *calls, tolerance=1e-5))

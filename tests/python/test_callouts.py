@@ -36,8 +36,16 @@ class Split(torch.autograd.Function):
     @staticmethod
     def backward(ctx, dy, dpeak, dwhere, dtext):
         y, w = ctx.saved_tensors
-        assert (dtext, dwhere.dtype, ctx.needs_input_grad) == (None, torch.long, (True, False, True))
-        return (dy * y * w + dpeak[:, None]) * ctx.scale / ctx.rows if dy.sum() > 0 else y, None, None
+        assert (dtext, dwhere.dtype, ctx.needs_input_grad) == (
+            None,
+            torch.long,
+            (True, False, True),
+        )
+        return (
+            (dy * y * w + dpeak[:, None]) * ctx.scale / ctx.rows if dy.sum() > 0 else y,
+            None,
+            None,
+        )
 
 
 class Modern(torch.autograd.Function):

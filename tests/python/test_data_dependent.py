@@ -47,6 +47,8 @@ def split_by_count(x):
         lambda x: x.repeat_interleave((x[:, 0] > 0) * 2, 0).sin(),
         lambda x: (kept := x[x > 0]).topk(min(4, len(kept))).values * 2,
         lambda x: x / x.abs().max().item() + sum((x[0] > 0).long().tolist()),
+        lambda x: x[: (x[:, 0] > 0).sum()] * 2,
+        lambda x: x.repeat((x[:, 0] > 0).sum().item(), 1),
         masked_write,
         routed,
         split_by_count,

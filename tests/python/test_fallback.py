@@ -35,7 +35,7 @@ def torch_state():
         (lambda x: x * QUEUE[0], "deque"),
         (lambda x: x * next(ITERATOR), "range_iterator"),
         (lambda x: list(map(operator.attrgetter("shape"), [x])), "attrgetter"),
-        (lambda x: "{0.shape}".format(x), "format"),  # noqa: UP032
+        (lambda x: "{0.shape}".format(x), "format"),  # noqa: UP030, UP032
         (lambda x: print(end=""), "print"),
         (lambda x: x.numpy(), "numpy"),
         (lambda x: x.grad, "grad"),

@@ -1,5 +1,6 @@
 """Each jagged op against a loop over dense rows, with gradients. Eager is no reference here."""
 
+import math
 import time
 
 import pytest
@@ -57,12 +58,23 @@ def written(x, w):
 ANY_LENGTH = {
     "pointwise": lambda x, w: torch.where(x > 0, x.exp(), 2 - x) * TABLE[0],
     "by_row": lambda x, w: w[:, :1] / (x.square() + 1),
-    "size": lambda x, w: (x * x.size(1), x * (x.shape[1] + 1) ** -0.5, w * x.size(1)),
-    "norms": lambda x, w: (F.layer_norm(x, [WIDTH], TABLE[0]), F.rms_norm(x, [WIDTH]), F.normalize(x, dim=-1)),
+    "size": lambda x, w: (
+        x * x.size(1),
+        x * (x.shape[1] + 1) ** -0.5,
+        x / math.sqrt(x.size(1) + 1),
+        w * x.size(1),
+    ),
+    "norms": lambda x, w: (
+        F.layer_norm(x, [WIDTH], TABLE[0]),
+        F.rms_norm(x, [WIDTH]),
+        F.normalize(x, dim=-1),
+    ),
     "linear": lambda x, w: (F.linear(x, TABLE, TABLE[:, 0]), x @ TABLE.t(), x @ TABLE[0]),
     "embedding": lambda x, w: F.embedding((x[..., 0].abs() * 3).long() % 10, TABLE) * x,
     "split": lambda x, w: (*x.split([1, 3], -1), torch.stack(x.unbind(2), 2), F.pad(x, (1, 0))),
-    "reshape": lambda x, w: x.reshape(x.size(0), -1, 2, 2).permute(0, 3, 1, 2).unsqueeze(1).flatten(1, 2),
+    "reshape": lambda x, w: (
+        x.reshape(x.size(0), -1, 2, 2).permute(0, 3, 1, 2).unsqueeze(1).flatten(1, 2)
+    ),
     "sum": lambda x, w: (x.sum(1), x.sum((1, 2), keepdim=True), x.sum(-1), x.mT.sum(2)),
     "counts": lambda x, w: ((x > 0).sum(1), (x > 0).any(1), (x > 0).all(1), x.prod(1)),
     "softmax": lambda x, w: (x.softmax(1), F.log_softmax(x, 1), x.softmax(-1), x.mT.softmax(-1)),
@@ -73,7 +85,10 @@ ANY_LENGTH = {
     "contraction": lambda x, w: (x.mT @ x.sin(), heads(x).mT @ heads(x.cos())),
     "attention": attend,
     "causal": lambda x, w: attend(x, w, is_causal=True, scale=0.3),
-    "grouped": lambda x, w: F.scaled_dot_product_attention(heads(x), *[heads(x[..., :2], 1)] * 2, enable_gqa=True),
+    "grouped": lambda x, w: F.scaled_dot_product_attention(
+        heads(x), *[heads(x[..., :2], 1)] * 2, enable_gqa=True
+    ),
+    "loss": lambda x, w: F.huber_loss(x, x.sin(), reduction="none"),
     "written": written,
 }
 NOT_EMPTY = {
@@ -96,14 +111,21 @@ def assert_means_its_rows(compiled, fn, lengths, kind):
     torch.testing.assert_close(got, want)
 
     def gradients(rows):
-        loss = sum((y.sin().sum() * (i + 1) for i, y in enumerate(tensors(rows))), leaf.sum() + w.sum())
+        loss = sum(
+            (y.sin().sum() * (i + 1) for i, y in enumerate(tensors(rows))), leaf.sum() + w.sum()
+        )
         return torch.autograd.grad(loss, [leaf, w], retain_graph=True)
 
     torch.testing.assert_close(gradients(got), gradients(want))
 
 
 def lengths_for(name):
-    return [(3, 5, 2), (1,), (40, 1, 1, 9), *([(0, 2, 0), (0, 0), ()] if name in ANY_LENGTH else [])]
+    return [
+        (3, 5, 2),
+        (1,),
+        (40, 1, 1, 9),
+        *([(0, 2, 0), (0, 0), ()] if name in ANY_LENGTH else []),
+    ]
 
 
 @pytest.mark.parametrize("kind", ["plain", "holes", "slack", "transposed", "int32"])
@@ -131,7 +153,9 @@ def test_a_fallback_takes_a_ragged_size_as_a_number_and_leaves_torch_as_it_was()
     def fn(x, w):
         return x * x.size(1)
 
-    assert_means_its_rows(pliant.compile(lambda x, w: time.time() and fn(x, w)), fn, (2, 5), "plain")
+    assert_means_its_rows(
+        pliant.compile(lambda x, w: time.time() and fn(x, w)), fn, (2, 5), "plain"
+    )
     x, _ = batch((2, 5))
     with pytest.raises(NotImplementedError):
         x.cumsum(1)
@@ -147,4 +171,6 @@ def test_attention_drops_the_same_weights_in_both_directions():
         first, second = compiled(x, v).values(), compiled(x, v).values()
         assert not torch.allclose(first, second)
         # The result is linear in the values, so the gradient must give it back.
-        torch.testing.assert_close((torch.autograd.grad(first.sum(), leaf)[0] * leaf).sum(), first.sum())
+        torch.testing.assert_close(
+            (torch.autograd.grad(first.sum(), leaf)[0] * leaf).sum(), first.sum()
+        )

@@ -45,7 +45,9 @@ def test_every_constructor_gives_what_eager_gives(build):
         torch.testing.assert_close(parts(got), parts(want))
         assert got.requires_grad == want.requires_grad
         if want.requires_grad:
-            torch.testing.assert_close(*[torch.autograd.grad(y.values().sum(), x) for y in (got, want)])
+            torch.testing.assert_close(
+                *[torch.autograd.grad(y.values().sum(), x) for y in (got, want)]
+            )
     assert (pliant.stats(compiled).compiles, pliant.stats(compiled).eager_calls) == (1, 0)
 
 

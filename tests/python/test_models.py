@@ -1,5 +1,6 @@
 """Unmodified transformers models at tiny sizes, and the demo."""
 
+import re
 import runpy
 import sys
 from pathlib import Path
@@ -50,7 +51,22 @@ def test_llama_generates_with_its_cache():
     assert pliant.stats(compiled).compiles == 2
 
 
-def test_the_demo(capsys, monkeypatch):
+def output_of(example, capsys, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(EXAMPLES), *sys.path])
-    runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")
-    assert "compile count: 1, for 8 shapes" in capsys.readouterr().out
+    runpy.run_path(str(EXAMPLES / example), run_name="__main__")
+    return capsys.readouterr().out
+
+
+def test_training_follows_eager_step_for_step(capsys, monkeypatch):
+    assert "all 40 steps agree; compile count: 1" in output_of("train.py", capsys, monkeypatch)
+
+
+def test_the_jagged_recommender_learns(capsys, monkeypatch):
+    output = output_of("recommender.py", capsys, monkeypatch)
+    first, last = map(float, re.search(r"from (\S+) to (\S+)", output).groups())
+    assert last < first / 3
+    assert output.endswith("compile count: 1\n")
+
+
+def test_the_demo(capsys, monkeypatch):
+    assert output_of("demo.py", capsys, monkeypatch).count("compile count: 1, for 8 shapes") == 2

@@ -1,60 +1,84 @@
-"""Torch's own table of ops and samples. `PLIANT_TEST_ALL=1` runs all of it, and not a slice."""
+"""Torch's own tables of ops and samples. `PLIANT_TEST_ALL=1` runs all of them, and not a slice."""
 
-import contextlib
 import os
 import random
 
 import pytest
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.definitions.nested import njt_op_db
 
-import pliant
-from harness import assert_call_matches, tensors
+import jagged_survey
+from op_survey import TOLERANCES, survey, unseeded
 
 EVERYTHING = bool(os.environ.get("PLIANT_TEST_ALL"))
-SAMPLES = 10
-# Looser than a single op needs, because sums are taken in another order than eager's.
-TOLERANCES = {
-    torch.float32: 2e-4,
-    torch.float64: 1e-9,
-    torch.bfloat16: 4e-2,
-    torch.float16: 5e-3,
-    torch.int64: None,  # exact, or the default of a float result
-    torch.uint8: None,
-    torch.bool: None,
+# The float32 entries that are not captured whole. Each falls back to eager.
+REFUSED = {
+    "sparse.sampled_addmm": "it takes a sparse tensor",
+    "sparse.mm.reduce": "it takes a sparse tensor",
+    "to_sparse": "it makes a sparse tensor",
+    "resize_": "it changes the size of a tensor's memory",
+    "resize_as_": "it changes the size of a tensor's memory",
+    "as_strided": "its backward writes through as_strided",
+    "as_strided.partial_views": "its backward writes through as_strided",
+    "linalg.eig": "its backward raises for all but special gradients",
 }
-# What these return is whatever the memory held.
-UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "resize_", "resize_as_"}
-UNINITIALIZED |= {"new_empty", "new_empty_strided"}
+
+pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def entries():
-    found = [
-        pytest.param(op, dtype, id=f"{op.full_name}-{str(dtype).removeprefix('torch.')}")
-        for op in op_db
-        for dtype in TOLERANCES
-        if dtype in op.supported_dtypes("cpu") and op.name not in UNINITIALIZED
-    ]
-    return found if EVERYTHING else random.Random(0).sample(found, 250)
+def entries(dtype):
+    return [op for op in op_db if dtype in op.supported_dtypes("cpu")]
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("op", "dtype"), entries())
-def test_matches_eager_or_is_refused(op, dtype):
-    function = op.op
+def some(items, count):
+    return items if EVERYTHING else random.Random(0).sample(items, count)
 
-    def fn(args, kwargs):
-        return function(*args, **kwargs)
 
-    grad = op.supports_autograd and dtype in (torch.float32, torch.float64)
-    samples = list(op.sample_inputs("cpu", dtype, requires_grad=grad))
-    compiled, compared = pliant.compile(fn, fullgraph=True), 0
-    for sample in random.Random(0).sample(samples, min(len(samples), SAMPLES)):
-        args = ((sample.input, *sample.args), sample.kwargs)
-        if any(x.layout != torch.strided or x.is_complex() for x in tensors(args)):
-            continue
-        with contextlib.suppress(pliant.CaptureError):
-            assert_call_matches(compiled, fn, args, TOLERANCES[dtype])
-            compared += 1
-    if not compared:
-        pytest.skip("no sample is captured")
+def name_of(value):
+    return getattr(value, "full_name", None) or str(value).removeprefix("torch.")
+
+
+OTHER_DTYPES = [(op, t) for t in TOLERANCES if t is not torch.float32 for op in entries(t)]
+
+
+@pytest.mark.parametrize(("op", "dtype"), some(OTHER_DTYPES, 200), ids=name_of)
+def test_no_result_is_wrong(op, dtype):
+    if not survey(op, dtype).runs:
+        pytest.skip("eager runs no sample")
+
+
+def test_float32_is_captured_whole_reused_and_fused(subtests, capsys):
+    outcomes = {}
+    for op in some(entries(torch.float32), 80):
+        with subtests.test(op.full_name):
+            torch.manual_seed(0)
+            outcome = survey(op, torch.float32, rescale=True)
+            if outcome.runs:
+                outcomes[op.full_name] = outcome
+            assert bool(outcome.refusal) == (op.full_name in REFUSED), outcome.refusal
+    whole = [outcome for outcome in outcomes.values() if not outcome.refusal]
+    reused = sum(not outcome.recompiled for outcome in whole)
+    fused = sum(outcome.library_calls == 0 for outcome in whole)
+    if EVERYTHING:
+        with capsys.disabled():
+            print(
+                f"\nop_db: {len(outcomes)} run, {len(whole)} whole, {reused} reused, {fused} fused"
+            )
+        assert len(whole) >= 0.98 * len(outcomes)
+        assert reused >= 0.9 * len(outcomes)
+        assert fused >= 250
+
+
+def test_jagged_samples_are_right_and_captured_whole(subtests, capsys):
+    supported = [op for op in njt_op_db if op.supports_njt]
+    samples = refused = 0
+    for op in some([op for op in supported if torch.float32 in op.supported_dtypes("cpu")], 20):
+        with subtests.test(op.full_name), unseeded():
+            torch.manual_seed(0)
+            outcome = jagged_survey.survey(op, stride=1 if EVERYTHING else 5)
+            samples, refused = samples + outcome.samples, refused + len(outcome.refusals)
+    if EVERYTHING:
+        with capsys.disabled():
+            print(f"\nnjt_op_db: {samples} samples run, {samples - refused} whole")
+    assert refused <= 0.05 * samples

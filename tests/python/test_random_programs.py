@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pliant
-from harness import assert_call_matches
+from harness import assert_call_matches, gradients, tensors, twin
 
 PROGRAMS = 10_000 if os.environ.get("PLIANT_TEST_ALL") else 300
 # Each statement takes matrices `a` and `b` and gives a matrix.
@@ -42,6 +42,10 @@ STATEMENTS = [
     "{a}.diagonal()[:, None]",
     "torch.nn.functional.pad({a}, (1, 2))",
     "{a}.tril()",
+    "{a}[{a}.sum(1) > 0]",
+    "{a}.index_add({d}, torch.arange({a}.size({d})) // 2, {a}.sin())",
+    "{a}.gather({d}, ({a} > 0).long() * ({a}.size({d}) - 1))",
+    "{a}.index_put_(({a} > 0,), {a}[{a} > 0] * k)",
     "{a}.mul_(0.5)",
     "{a}.add_({b}.sum())",
     "{a}[:1].copy_({b}.mean())",
@@ -76,6 +80,16 @@ def arguments(rng, grad):
     return matrix(rng, shape, grad), matrix(rng, other, False), rng.randint(-2, 4), rng.random()
 
 
+def backward_can_run(fn, args):
+    """A program may write to a leaf, or to what its own backward needs."""
+    try:
+        ours = twin(args)
+        gradients(fn(*ours), tensors(ours))
+    except (RuntimeError, IndexError):
+        return False
+    return True
+
+
 @pytest.mark.filterwarnings("ignore::pliant.FallbackWarning")
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_program_matches_eager(seed):
@@ -83,10 +97,10 @@ def test_program_matches_eager(seed):
     source, scope = program(rng), {"torch": torch}
     exec(source, scope)
     print(source)
-    # Eager may fail in the backward of a program that writes, which is not what is tested here.
-    grad = "_(" not in source and rng.random() < 0.5
+    grad = rng.random() < 0.5
     compiled = pliant.compile(scope["fn"])
     for _ in range(5):
         args = arguments(rng, grad)
         print([(x.shape, x.stride()) for x in args[:2]], args[2:])
-        assert_call_matches(compiled, scope["fn"], args)
+        if not grad or backward_can_run(scope["fn"], args):
+            assert_call_matches(compiled, scope["fn"], args)

@@ -184,11 +184,11 @@ def test_an_int_index_and_a_tensor_of_one_number_stay_symbolic():
 
 
 def test_numbers_in_a_tensor_literal_take_its_dtype():
-    fn = lambda n, r: (
+    fn = lambda n, r: (  # noqa: E731
         torch.tensor([n, r]),
         torch.tensor([[n]], dtype=torch.half),
         torch.tensor([n]),
-    )  # noqa: E731
+    )
     check(fn, (3, 0.5))
     check(fn, (2**63 - 1, 0.5))
 

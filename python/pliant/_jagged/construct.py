@@ -56,10 +56,14 @@ def from_list(
     tensors: list[Tensor], offsets: Tensor | None, dtype: Any = None, device: Any = None
 ) -> tuple[Jagged, Tensor]:
     if len({(x.dtype, x.dim()) for x in tensors}) != 1 or tensors[0].dim() == 0:
-        raise RuntimeError("a jagged tensor is made of tensors of one dtype and of one rank above 0")
+        raise RuntimeError(
+            "a jagged tensor is made of tensors of one dtype and of one rank above 0"
+        )
     # The first dimension is ragged unless another is, so equal lengths need no guard.
     first = tensors[0]
-    differing = [d for d in range(1, first.dim()) if any(x.size(d) != first.size(d) for x in tensors)]
+    differing = [
+        d for d in range(1, first.dim()) if any(x.size(d) != first.size(d) for x in tensors)
+    ]
     dim = differing[0] if differing else 0
     values = torch.cat(tensors, dim).to(dtype=dtype, device=device)
     lengths = [x.size(dim) for x in tensors]
@@ -105,7 +109,17 @@ def from_padded(
     return Jagged(flat.movedim(0, ragged_idx - 1), rows, ragged_idx)
 
 
+def from_parts(
+    values: Tensor, offsets: Tensor, *, lengths: Tensor | None = None, **options: Any
+) -> Any:
+    """`NestedTensor(...)`, which gives a tensor with no history."""
+    cache, ragged = options.get("_metadata_cache") or {}, int(options.get("_ragged_idx", 1))
+    batch = stand_in_for(values.detach(), offsets, lengths, ragged, cache, ORIGIN)
+    return batch.requires_grad_(options.get("requires_grad", False))
+
+
 SHIMS: dict[Any, Any] = {
+    nested.NestedTensor: from_parts,
     torch.nested.nested_tensor_from_jagged: from_jagged,
     nested.nested_view_from_values_offsets: view_without_lengths,
     nested.nested_view_from_values_offsets_lengths: view,

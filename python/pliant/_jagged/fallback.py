@@ -1,4 +1,4 @@
-"""The layer on real nested tensors, so that a call that runs eagerly means what a compiled one does."""
+"""The layer on real nested tensors, so that a fallback means what a compiled call does."""
 
 import inspect
 import os
@@ -64,7 +64,9 @@ class Conversion:
             return x
         values = x.values() if x.requires_grad else x._values.detach()
         ops._check_rows(values, x._ragged_idx - 1, x._offsets, x._lengths)
-        batch = Jagged(values, self.rows_of(x._offsets, x._lengths, x._metadata_cache), x._ragged_idx)
+        batch = Jagged(
+            values, self.rows_of(x._offsets, x._lengths, x._metadata_cache), x._ragged_idx
+        )
         self.real[id(batch)] = x
         return batch
 

@@ -29,11 +29,12 @@ def places_in_rows(x: Jagged, rows: Any, positions: Any) -> Tensor:
 
     def error() -> IndexError:
         row = torch.arange(len(x))[rows].expand(inside.shape)[~inside][0]
-        return IndexError(f"an index is out of range for row {row}, of {x.rows.sizes()[row]} tokens")
+        return IndexError(
+            f"an index is out of range for row {row}, of {x.rows.sizes()[row]} tokens"
+        )
 
     require(inside, error)
-    starts: Tensor = x.rows.starts()[rows]
-    return starts + positions + lengths * (positions < 0)
+    return x.rows.starts()[rows].add(positions + lengths * (positions < 0))
 
 
 @rule("select")
@@ -185,4 +186,4 @@ def to_padded(_: Any, x: Jagged, padding: float, output_size: Any = None) -> Ten
     # Tokens past the width go to one more cell, which is dropped.
     places = torch.where(positions < width, rows.owners(len(flat)) * width + positions, cells)
     padded = flat.new_full((cells + 1, *flat.shape[1:]), padding).index_copy(0, places, flat)
-    return padded[:-1].unflatten(0, (rows.count(), width)).movedim(1, x.ragged)
+    return torch.unflatten(padded[:-1], 0, (rows.count(), width)).movedim(1, x.ragged)

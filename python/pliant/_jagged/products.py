@@ -49,7 +49,7 @@ def contract(a: Jagged, b: Jagged) -> Tensor:
     heads = common_heads(left.dense.shape[:-2], right.dense.shape[:-2])
     x, bounds = stacked(left.dense.mT, left.rows, heads)
     result: Tensor = ops._segment_outer(x, stacked(right.dense, left.rows, heads)[0], bounds)
-    return result.unflatten(0, (*heads, len(a))).movedim(-3, 0).contiguous()
+    return torch.unflatten(result, 0, (*heads, len(a))).movedim(-3, 0).contiguous()
 
 
 @rule("matmul bmm __matmul__")

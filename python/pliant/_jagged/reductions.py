@@ -91,7 +91,7 @@ def variance(s: Segments, unbiased: bool | None = None, correction: Any = None) 
     correction = (0 if unbiased is False else 1) if correction is None else correction
     x = real(s).double()
     deviation = x - s.spread(s.total(x) / s.count())
-    return s.total(deviation * deviation) / (s.count() - correction).clamp(min=0)
+    return s.total(deviation * deviation).div((s.count() - correction).clamp(min=0))
 
 
 def with_position(s: Segments, largest: bool) -> tuple[Tensor, Tensor]:
@@ -104,7 +104,7 @@ def log_sum_exp(s: Segments) -> Tensor:
     dtype = torch.result_type(s.x, 0.0)
     x = widened(s.x.to(dtype))
     shift = s.shift(x)
-    return (s.total((x - s.spread(shift)).exp()).log() + shift).to(dtype)
+    return s.total((x - s.spread(shift)).exp()).log().add(shift).to(dtype)
 
 
 def vector_norm(s: Segments, ord: float = 2) -> Tensor:
@@ -156,8 +156,10 @@ PARAMETERS = {
 @rule(" ".join([*OVER_ROWS, "hash_tensor"]))
 def reduce(function: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__
-    if name in ("max", "min") and any(isinstance(y, Tensor | Jagged) for y in args):
-        return pointwise(function, x, *args)
+    if name in ("max", "min") and any(
+        isinstance(y, Tensor | Jagged) for y in [*args, *kwargs.values()]
+    ):
+        return pointwise(function, x, *args, **kwargs)
     if name in ("var", "std") and args and isinstance(args[0], bool):
         args = (None, *args)
     kwargs.update(zip(PARAMETERS.get(name, ("dim", "keepdim")), args, strict=False))

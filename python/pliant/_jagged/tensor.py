@@ -97,10 +97,10 @@ class Jagged(StandIn):
         x = self.packed()
         return x.dense.movedim(x.ragged - 1, 0), x.rows
 
-    def unflat(self, flat: Tensor, ragged: int | None = None) -> "Jagged":
-        """The inverse of `flat`, which leaves zeros outside the rows."""
+    def unflat(self, flat: Tensor, ragged: int | None = None, rest: int = 0) -> "Jagged":
+        """The inverse of `flat`, which puts `rest` outside the rows."""
         if not self.rows.is_tight(self.tokens()):
-            blank = flat.new_zeros(self.tokens(), *flat.shape[1:])
+            blank = flat.new_full((self.tokens(), *flat.shape[1:]), rest)
             flat = blank.index_copy(0, self.rows.packed()[1], flat)
         ragged = self.ragged if ragged is None else ragged
         return Jagged(flat.movedim(0, ragged - 1), self.rows, ragged)
@@ -112,7 +112,7 @@ class Jagged(StandIn):
         self.rows.require_same(other.rows, op)
         same = (self.rows.offsets == other.rows.offsets).all() & (self.tokens() == other.tokens())
         if not same:
-            return self.unflat(other.flat()[0], other.ragged)
+            return self.unflat(other.flat()[0], other.ragged, rest=1)
         return Jagged(other.dense, self.rows, other.ragged)
 
     def rebuilt_by(self) -> tuple[Any, ...]:
@@ -166,11 +166,15 @@ class Jagged(StandIn):
     data = property(lambda self: self.like(self.dense.data))
     mT = property(lambda self: self.transpose(-2, -1))
 
+    def __getitem__(self, key: Any) -> Any:
+        return run(Tensor.__getitem__, self, key)
+
     def __len__(self) -> int:
         return self.rows.count()
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter(self.unbind())
+        rows: tuple[Tensor, ...] = self.unbind()
+        return iter(rows)
 
     def __bool__(self) -> bool:
         return bool(self.packed().dense)
@@ -211,6 +215,17 @@ class RaggedNumber(StandIn):
             ours = ours.double()
         return RaggedNumber(self.rows, function(*((other, ours) if reflected else (ours, other))))
 
+    def through(self, name: str) -> "RaggedNumber":
+        """`float`, `int` or a function of the `math` module, which the observer sends here."""
+        by_row = self.by_row()
+        if name in ("float", "sqrt", "log", "log2", "exp"):
+            real = by_row.double()
+            return RaggedNumber(self.rows, real if name == "float" else getattr(real, name)())
+        if name not in ("int", "floor", "ceil"):
+            _C.refuse(f"`{name}` needs one number, and a ragged size differs from row to row")
+        whole = by_row if name == "int" else getattr(by_row, name)()
+        return RaggedNumber(self.rows, whole.long())
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, RaggedNumber):
             return False
@@ -229,7 +244,8 @@ class RaggedNumber(StandIn):
 
 def _operator(name: str) -> Rule:
     function = getattr(Tensor, name)
-    RULES.setdefault(function.__name__, lambda *args: RULES[name](*args))
+    # Some are other functions under a second name, as `__rtruediv__` is `__rdiv__`.
+    RULES.setdefault(function.__name__, lambda *args, **kwargs: RULES[name](*args, **kwargs))
     return lambda *args: run(function, *args)
 
 
@@ -244,9 +260,12 @@ OPERATORS = [
         for name in [*ARITHMETIC, "and", "or", "xor", "lshift", "rshift"]
         for form in ("", "r", "i")
     ),
-    *(f"__{name}__" for name in "eq ne lt le gt ge neg pos abs invert".split()),
+    *(
+        f"__{name}__"
+        for name in ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"]
+    ),
 ]
-for _name in [*OPERATORS, "__matmul__", "__rmatmul__", "__getitem__", "__setitem__"]:
+for _name in [*OPERATORS, "__matmul__", "__rmatmul__", "__setitem__"]:
     setattr(Jagged, _name, _operator(_name))
 for _name in ARITHMETIC:
     setattr(RaggedNumber, f"__{_name}__", _arithmetic(getattr(operator, _name), False))

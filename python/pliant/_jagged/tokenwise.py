@@ -22,13 +22,13 @@ WRITABLE = """
     subtract tan tanh threshold true_divide trunc uniform xlogy zero
 """
 PURE = """
-    _threshold alpha_dropout angle bfloat16 bool byte cdouble cfloat chalf char clone complex conj
-    contiguous cpu double empty_like float fmax fmin frexp full_like gelu half hardshrink imag int
+    _threshold alpha_dropout angle bfloat16 bool byte cdouble cfloat chalf char complex conj
+    cpu double empty_like float fmax fmin frexp full_like gelu half hardshrink imag int
     isclose isfinite isinf isnan isneginf isposinf isreal log_sigmoid logaddexp logaddexp2 long
     maximum minimum ones_like polar positive rand_like randint_like randn_like real rsub short
-    signbit softplus softshrink softsign tanhshrink where zeros_like
+    signbit softplus softshrink softsign tanhshrink zeros_like
 """
-SPECIAL = [name for name in dir(torch._C._special) if name.startswith("special_")]
+SPECIAL = [name for name in dir(vars(torch._C)["_special"]) if name.startswith("special_")]
 NOT_POINTWISE = ("special_softmax", "special_log_softmax", "special_logsumexp")
 
 
@@ -37,24 +37,24 @@ def by_token(lead: Jagged, x: Tensor, rank: int) -> Tensor:
     ragged = lead.ragged - (rank - x.dim())
     if x.dim() > rank:
         raise Unsupported
-    if ragged < 0:
+    is_full = x.dim() == rank
+    if ragged < 0 or (not is_full and x.size(ragged) == 1):
         return x
-    flat_rows = lead.packed().rows if x.dim() == rank or x.size(ragged) != 1 else None
-    if flat_rows is None:
-        return x
-    tokens = lead.packed().tokens()
+    flat_rows, tokens = lead.packed().rows, lead.packed().tokens()
     x = x[(None,) * (rank - x.dim())].movedim(lead.ragged, 1)
     x = x.expand(flat_rows.count(), *x.shape[1:])
+    # Holes get ones: a division by zero there would put NaN in a gradient.
     if x.size(1) == 1:
-        return lead.unflat(x[:, 0].index_select(0, flat_rows.owners(tokens))).dense
-    # It is padded. As in eager, it must be as wide as the longest row.
-    longest = F.pad(flat_rows.sizes(), (0, 1)).max()
-    require(longest == x.size(1), lambda: RuntimeError(_does_not_broadcast(x.size(1), lead)))
-    return lead.unflat(x[flat_rows.owners(tokens), flat_rows.positions(tokens)]).dense
+        return lead.unflat(x[:, 0].index_select(0, flat_rows.owners(tokens)), rest=1).dense
+    # Eager takes an operand of full rank as padded. Any other must fit every row.
+    lengths, width = flat_rows.sizes(), x.size(1)
+    fits = (F.pad(lengths, (0, 1)).max() == width) | (width == tokens)
+    require(fits if is_full else lengths == width, lambda: _does_not_broadcast(width, lead))
+    return lead.unflat(x[flat_rows.owners(tokens), flat_rows.positions(tokens)], rest=1).dense
 
 
-def _does_not_broadcast(size: int, lead: Jagged) -> str:
-    return f"a size of {size} does not broadcast to the ragged dimension of {lead.rows.origin}"
+def _does_not_broadcast(size: int, lead: Jagged) -> RuntimeError:
+    return RuntimeError(f"a size of {size} does not broadcast to the rows of {lead.rows.origin}")
 
 
 def as_operand(number: RaggedNumber, beside: Tensor) -> Tensor:
@@ -89,8 +89,8 @@ def pointwise(function: Any, *args: Any, **kwargs: Any) -> Any:
             )
         return lead.align(x, name).dense
 
-    writes = kwargs.get("inplace") or name.startswith("__i") and name != "__invert__"
-    if (writes or name[-1] == "_" != name[0]) and args[0] is not lead:
+    writes = name.startswith("__i") or name[-1] == "_" != name[0]
+    if writes and args[0] is not lead:
         raise RuntimeError(f"{name}: a dense tensor cannot take a jagged result")
     result = function(*map(convert, args), **{k: convert(v) for k, v in kwargs.items()})
     return wrapped(lead, result)
@@ -112,12 +112,30 @@ def wrapped(x: Jagged, result: Any, ragged: int | None = None) -> Any:
     return type(result)([x.like(part, ragged) for part in result])
 
 
+@rule("where")
+def where(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) + len(kwargs) == 1:
+        raise Unsupported
+    return pointwise(function, *args, **kwargs)
+
+
+@rule("clone contiguous")
+def copy(function: Any, x: Jagged, **kwargs: Any) -> Jagged:
+    """As in eager, a contiguous copy has no holes."""
+    wanted = function.__name__ == "contiguous" or torch.contiguous_format in kwargs.values()
+    x = x.packed() if wanted and x.rows.lengths is not None else x
+    return x.like(function(x.dense, **kwargs))
+
+
 @rule("to type type_as")
 def convert(function: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     args = tuple(y.dense if type(y) is Jagged else y for y in args)
     if type(x) is not Jagged:
         return function(x, *args, **kwargs)
-    return wrapped(x, function(x.dense, *args, **kwargs))
+    result = function(x.dense, *args, **kwargs)
+    if isinstance(result, Tensor) and not result.is_cpu:
+        raise Unsupported
+    return wrapped(x, result)
 
 
 @rule("new_zeros new_ones new_empty new_full")
@@ -159,6 +177,16 @@ def embedding(function: Any, ids: Any, *args: Any, **kwargs: Any) -> Jagged:
     if function is not F.embedding:
         raise Unsupported
     return on_tokens(ids, 0, lambda dense: function(dense, *args, **kwargs))
+
+
+@rule("mse_loss l1_loss huber_loss smooth_l1_loss")
+@rule("binary_cross_entropy binary_cross_entropy_with_logits")
+def loss(function: Any, x: Any, target: Any, **kwargs: Any) -> Any:
+    weights = [value for value in kwargs.values() if isinstance(value, Tensor | Jagged)]
+    if type(x) is not Jagged or type(target) is not Jagged or x.ragged != target.ragged or weights:
+        raise Unsupported
+    losses = function(x.flat()[0], x.align(target, function.__name__).flat()[0], **kwargs)
+    return losses if losses.dim() == 0 else x.unflat(losses)
 
 
 @rule("one_hot")

@@ -1,0 +1,153 @@
+// The derivatives of the segment ops and of attention. A capture traces them, and a fallback runs
+// them.
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "runtime/routine.h"
+
+namespace pliant::runtime {
+namespace {
+
+using at::Tensor;
+using torch::autograd::AutogradContext;
+using OptionalTensor = std::optional<Tensor>;
+
+template <class... Arguments>
+Tensors call(const char* name, const Arguments&... arguments) {
+  torch::jit::Stack stack = {arguments...};
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
+  Tensors results;
+  for (const c10::IValue& value : stack) results.push_back(value.toTensor());
+  return results;
+}
+
+template <class... Arguments>
+Tensors call_below(const char* name, const Arguments&... arguments) {
+  const at::AutoDispatchBelowADInplaceOrView below;
+  return call(name, arguments...);
+}
+
+struct Cumsum : torch::autograd::Function<Cumsum> {
+  static Tensor forward(AutogradContext* context, const Tensor& values, const Tensor& offsets,
+                        bool backwards) {
+    context->save_for_backward({offsets});
+    context->saved_data["backwards"] = backwards;
+    return call_below("pliant::_segment_cumsum", values, offsets, backwards)[0];
+  }
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    return {call("pliant::_segment_cumsum", gradients[0], context->get_saved_variables()[0],
+                 !context->saved_data["backwards"].toBool())[0],
+            {},
+            {}};
+  }
+};
+
+struct SegmentMatmul : torch::autograd::Function<SegmentMatmul> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& offsets,
+                        const Tensor& w) {
+    context->save_for_backward({x, offsets, w});
+    return call_below("pliant::_segment_matmul", x, offsets, w)[0];
+  }
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    const Tensors in = context->get_saved_variables();
+    return {call("pliant::_segment_matmul", gradients[0], in[1], in[2].mT())[0],
+            {},
+            call("pliant::_segment_outer", in[0], gradients[0], in[1])[0]};
+  }
+};
+
+struct SegmentOuter : torch::autograd::Function<SegmentOuter> {
+  static Tensor forward(AutogradContext* context, const Tensor& a, const Tensor& b,
+                        const Tensor& offsets) {
+    context->save_for_backward({a, b, offsets});
+    return call_below("pliant::_segment_outer", a, b, offsets)[0];
+  }
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    const Tensors in = context->get_saved_variables();
+    return {call("pliant::_segment_matmul", in[1], in[2], gradients[0].mT())[0],
+            call("pliant::_segment_matmul", in[0], in[2], gradients[0])[0],
+            {}};
+  }
+};
+
+struct SegmentAttention : torch::autograd::Function<SegmentAttention> {
+  static Tensors forward(AutogradContext* context, const Tensor& q, const Tensor& k,
+                         const Tensor& v, const Tensor& q_offsets, const Tensor& k_offsets,
+                         std::optional<double> scale, bool causal, double dropout,
+                         const OptionalTensor& seed) {
+    Tensors out = call_below("pliant::_segment_attention", q, k, v, q_offsets, k_offsets, scale,
+                             causal, dropout, seed);
+    context->save_for_backward(
+        {q, k, v, out[0], out[1], q_offsets, k_offsets, seed.value_or(Tensor())});
+    context->saved_data = {{"scale", scale}, {"causal", causal}, {"dropout", dropout}};
+    context->mark_non_differentiable({out[1]});
+    return out;
+  }
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!at::GradMode::is_enabled(),
+                                "pliant: jagged attention has no second derivative");
+    const Tensors in = context->get_saved_variables();
+    auto& options = context->saved_data;
+    Tensors results =
+        call("pliant::_segment_attention_backward", gradients[0], in[0], in[1], in[2], in[3], in[4],
+             in[5], in[6], options["scale"], options["causal"], options["dropout"],
+             in[7].defined() ? OptionalTensor(in[7]) : std::nullopt);
+    results.resize(9);
+    return results;
+  }
+};
+
+struct Attention : torch::autograd::Function<Attention> {
+  static Tensors forward(AutogradContext* context, const Tensor& q, const Tensor& k,
+                         const Tensor& v, const OptionalTensor& mask, std::optional<double> scale,
+                         bool causal) {
+    Tensors out = call_below("pliant::_attention", q, k, v, mask, scale, causal);
+    context->save_for_backward({q, k, v, mask.value_or(Tensor()), out[0], out[1]});
+    context->saved_data = {{"scale", scale}, {"causal", causal}};
+    context->mark_non_differentiable({out[1]});
+    return out;
+  }
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    const Tensors in = context->get_saved_variables();
+    Tensors results = call("pliant::_attention_backward", gradients[0], in[0], in[1], in[2],
+                           in[3].defined() ? OptionalTensor(in[3]) : std::nullopt, in[4], in[5],
+                           context->saved_data["scale"], context->saved_data["causal"]);
+    results.resize(6);
+    return results;
+  }
+};
+
+std::tuple<Tensor, Tensor> attend(const Tensor& q, const Tensor& k, const Tensor& v,
+                                  const OptionalTensor& mask, std::optional<double> scale,
+                                  bool causal) {
+  const Tensors out = Attention::apply(q, k, v, mask, scale, causal);
+  return {out[0], out[1]};
+}
+
+std::tuple<Tensor, Tensor> attend_by_row(const Tensor& q, const Tensor& k, const Tensor& v,
+                                         const Tensor& q_offsets, const Tensor& k_offsets,
+                                         std::optional<double> scale, bool causal, double dropout,
+                                         const OptionalTensor& seed) {
+  const Tensors out =
+      SegmentAttention::apply(q, k, v, q_offsets, k_offsets, scale, causal, dropout, seed);
+  return {out[0], out[1]};
+}
+
+}  // namespace
+
+// NOLINTBEGIN: torch's registration macros
+TORCH_LIBRARY_IMPL(pliant, Autograd, m) {
+  m.impl("_segment_cumsum", [](const Tensor& x, const Tensor& offsets, bool backwards) {
+    return Cumsum::apply(x, offsets, backwards);
+  });
+  m.impl("_segment_matmul", [](const Tensor& x, const Tensor& offsets, const Tensor& w) {
+    return SegmentMatmul::apply(x, offsets, w);
+  });
+  m.impl("_segment_outer", [](const Tensor& a, const Tensor& b, const Tensor& offsets) {
+    return SegmentOuter::apply(a, b, offsets);
+  });
+  m.impl("_segment_attention", attend_by_row);
+  m.impl("_attention", attend);
+}
+// NOLINTEND
+
+}  // namespace pliant::runtime
