@@ -1,6 +1,8 @@
 # Each target sets up whatever it needs. The environment is .venv, and the build is in build/.
 PYTHON := .venv/bin/python
 CPP_FILES = $(wildcard src/*/*.cpp src/*/*.h tests/cpp/*.cpp tests/cpp/*.h)
+CMAKE_OPTIONS = -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPLIANT_DEVELOP=ON \
+	-DPython_EXECUTABLE=$(CURDIR)/$(PYTHON)
 
 .PHONY: demo test test-all bench lint format build clean
 
@@ -19,12 +21,15 @@ bench: build
 	$(PYTHON) benchmarks/run.py
 	$(PYTHON) benchmarks/scaling.py
 
-lint: build
+# From version 22 on, clang-tidy passes over torch's headers. It needs them precompiled by its own clang.
+lint: .venv/ready
 	clang-format-19 --dry-run --Werror $(CPP_FILES)
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
-	run-clang-tidy-19 -quiet -p build '/(src|tests)/.*\.cpp$$'
+	CC=clang-22 CXX=clang++-22 cmake -B build/lint $(CMAKE_OPTIONS)
+	ninja -C build/lint $(foreach layer,runtime python,CMakeFiles/pliant_$(layer).dir/cmake_pch.hxx.pch)
+	run-clang-tidy-22 -quiet -p build/lint '/(src|tests)/.*\.cpp$$'
 
 format: .venv/ready
 	clang-format-19 -i $(CPP_FILES)
@@ -34,8 +39,7 @@ format: .venv/ready
 # Python imports the package from the source tree, where a link leads to the built extension.
 build: .venv/ready
 	@echo "== Building pliant"
-	test -f build/build.ninja || CC=clang-19 CXX=clang++-19 cmake -S . -B build -G Ninja \
-		-DCMAKE_BUILD_TYPE=Release -DPLIANT_DEVELOP=ON -DPython_EXECUTABLE=$(CURDIR)/$(PYTHON)
+	test -f build/build.ninja || CC=clang-19 CXX=clang++-19 cmake -B build $(CMAKE_OPTIONS)
 	cmake --build build --parallel $$(nproc)
 	ln -sfr build/_C.*.so python/pliant/
 

@@ -55,7 +55,7 @@ at::Tensor without(Recorder& recorder, const at::Tensor& x, int from_end) {
 
 }  // namespace
 
-at::Tensor matmul(Recorder& recorder, at::Tensor a, at::Tensor b) {
+at::Tensor matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
   if (b.dim() == 1) return without(recorder, matmul(recorder, a, b.unsqueeze(1)), 1);
   if (b.dim() == 2) return multiply(recorder, a, b);
   if (a.dim() == 1) return without(recorder, matmul(recorder, a.unsqueeze(0), b), 2);

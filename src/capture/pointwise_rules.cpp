@@ -49,15 +49,18 @@ class Operands {
   }
 
   void yield(Val result, bool reversed = false) const {
-    std::vector<Sizes> strides;
+    std::vector<const Window*> windows;
     for (size_t i = 0; i < call.arguments().size(); ++i) {
-      if (call.has(i) && !call.is_number(i)) strides.push_back(strides_of(call.traced(i).window()));
+      if (call.has(i) && !call.is_number(i)) windows.push_back(&call.traced(i).window());
     }
-    if (reversed) std::ranges::reverse(strides);
-    const ir::Order order = ir::pointwise_order(sizes_, strides);
+    if (reversed) std::ranges::reverse(windows);
+    std::vector<Sizes> strides;
+    for (const Window* window : windows) strides.push_back(strides_of(*window));
+    ir::Order order = ir::pointwise_order(sizes_, strides);
     if (!call.is_in_place() &&
         !std::ranges::all_of(strides, [&](const Sizes& own) { return follows(own, order); })) {
-      guard_broadcasting();
+      for (size_t k = 0; k < windows.size(); ++k) guard_broadcasting(windows[k]->sizes, strides[k]);
+      order = ir::pointwise_order(sizes_, strides);
     }
     call.yield(call.builder.expand(result, sizes_), order);
   }
@@ -76,12 +79,9 @@ class Operands {
   }
 
   /// When operands differ in layout, the result's depends on which of them broadcast.
-  void guard_broadcasting() const {
-    for (size_t i = 0; i < call.arguments().size(); ++i) {
-      if (!call.has(i) || call.is_number(i)) continue;
-      const Sizes& own = call.traced(i).window().sizes;
-      for (size_t d = 0; d < own.size(); ++d)
-        call.facts.guard(eq(own[d], sizes_[sizes_.size() - own.size() + d]));
+  void guard_broadcasting(const Sizes& own, Sizes& strides) const {
+    for (size_t d = 0, i = sizes_.size() - own.size(); d < own.size(); ++d, ++i) {
+      if (!call.facts.guard(eq(own[d], sizes_[i]))) strides[i] = 0;
     }
   }
 

@@ -46,7 +46,8 @@ class Stages::Cutter {
       edges.push_back(through_hook(gradient_edge(root)));
       vertices_[discover(edges.back().function)].reach.insert(static_cast<int>(edges.size()) - 1);
     }
-    for (size_t i = 0; i < nodes_.size(); ++i) follow_edges(*nodes_[i]);
+    for (size_t followed = 0; followed < nodes_.size();)
+      follow_edges(*nodes_[followed++]);  // it grows
     group(spread_reach(static_cast<int>(roots.size())));
 
     std::vector<Link> links;

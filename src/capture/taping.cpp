@@ -59,7 +59,8 @@ Stack Taping::record(const Call& call, const std::function<Stack()>& run) {
   }
   const uint64_t first = at::sequence_number::peek();
   Stack stack = run();
-  made_.emplace_back(first, at::sequence_number::peek());
+  // A write to a view also makes that view's history anew, which is no part of its base's.
+  if (split.written.empty()) made_.emplace_back(first, at::sequence_number::peek());
 
   Tensors results;
   for (const c10::IValue& value : stack)

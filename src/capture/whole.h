@@ -21,7 +21,7 @@ void add_composite_handlers(Handlers& handlers);
 Stack library_call(Call& call);
 
 // In matmul.cpp.
-at::Tensor matmul(Recorder& recorder, at::Tensor a, at::Tensor b);
+at::Tensor matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b);
 /// `matmul(a, b) + bias`, where the bias may broadcast to the product but not beyond it.
 at::Tensor matmul_add(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,
                       const at::Tensor& bias);

@@ -1,6 +1,7 @@
 #include "kernel/body.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <limits>
 
@@ -36,7 +37,7 @@ T combined(PointOp op, T a, T b) {
     return static_cast<T>(static_cast<Wrapping>(a) + static_cast<Wrapping>(b));
   if (op == PointOp::Mul)
     return static_cast<T>(static_cast<Wrapping>(a) * static_cast<Wrapping>(b));
-  return (op == PointOp::Min ? b < a : b > a) || b != b ? b : a;
+  return (op == PointOp::Min ? b < a : b > a) || std::isnan(b) ? b : a;
 }
 
 }  // namespace

@@ -78,11 +78,11 @@ class Fuser {
   Schedule finish() {
     find_readers();
     Schedule schedule;
-    for (size_t i = 0; i < steps_.size(); ++i) {
-      if (const auto* group = std::get_if<Group>(&steps_[i])) {
+    for (const auto& step : steps_) {
+      if (const auto* group = std::get_if<Group>(&step)) {
         schedule.emplace_back(finish(*group));
       } else {
-        schedule.emplace_back(std::get<Unfused>(steps_[i]));
+        schedule.emplace_back(std::get<Unfused>(step));
       }
     }
     return schedule;

@@ -40,7 +40,7 @@ Graph insert_copies(const Graph& graph) {
   };
   for (ValueId& id : out.outputs) {
     if (is_alias_of_input(id)) continue;
-    const Placement at = places[id];
+    const Placement& at = places[id];
     const Order order = pointwise_order(out[id].sizes, {at.layout.strides});
     const bool whole = id == at.root || (is_packed(at.layout, out[id].sizes, order).is_true() &&
                                          product(out[id].sizes) == product(out[at.root].sizes));

@@ -10,8 +10,8 @@ struct Swap {
   object real;
   object stand_in;
 
-  [[nodiscard]] object apply(object value) const {
-    return real && value.is(real) ? stand_in : std::move(value);
+  [[nodiscard]] object apply(const object& value) const {
+    return real && value.is(real) ? stand_in : value;
   }
 };
 

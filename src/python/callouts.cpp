@@ -84,7 +84,7 @@ object Callouts::hooks_on(handle tensor) {
     return entries_[recorder_.stages().add_hook(traced)].hooks;
   if (!recorder_.is_input(traced)) throw Refusal("it puts a hook on a leaf that it made");
   hooked_inputs_.push_back(traced);
-  const py::dict hooks;
+  object hooks = py::dict();
   outside_.defer(shim(outside_, "add_tensor_hooks", hooks), py::make_tuple(tensor));
   return hooks;
 }

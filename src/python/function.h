@@ -13,6 +13,12 @@ struct Hooks {
   handle mark_error;  // what that raises for a size outside its range
 };
 
+/// For the tests. See runtime::CompileOptions.
+struct DebugOptions {
+  bool verify = false;
+  bool reference = false;
+};
+
 struct Counters {
   int64_t calls = 0;
   int64_t captures = 0;
@@ -39,7 +45,7 @@ class Function {
   static void reset_all();
 
   static inline Hooks hooks;
-  static inline runtime::CompileOptions debug_options;
+  static inline DebugOptions debug_options;
 
  private:
   using EntryPtr = std::shared_ptr<const Entry>;

@@ -26,7 +26,8 @@ struct State {
   std::vector<Holder> holders;
 };
 
-State* state = new State;  // never destroyed: other threads may outlive exit
+// Never destroyed: other threads may outlive exit.
+State* state = new State;  // NOLINT(bugprone-throwing-static-initialization): only out of memory
 
 /// This thread's topmost hold, or null. The mutex must be held.
 Holder* own() {
@@ -78,7 +79,7 @@ CaptureLock::Loan::Loan() {
   if (Holder* holder = own()) holder->lent_since = Clock::now();
 }
 
-CaptureLock::Loan::~Loan() {
+CaptureLock::Loan::~Loan() {  // NOLINT(bugprone-exception-escape): the mutex is not held here
   const py::gil_scoped_release release;
   std::unique_lock lock(state->mutex);
   state->changed.wait(lock, [] { return own() == nullptr || own() == &state->holders.back(); });

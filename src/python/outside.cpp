@@ -33,7 +33,7 @@ Outside::Known* Outside::find(handle value) {
 std::string Outside::item_name(int parent, handle key) const {
   std::string owner = name_of(parent);
   if (!PyUnicode_Check(key.ptr())) return owner + "[" + describe(key) + "]";
-  const std::string text = py::str(key);
+  std::string text = py::str(key);
   if (owner.ends_with(".__globals__") || owner == "<dict>") return text;
   for (const std::string_view suffix : {".__dict__", "._modules", "._parameters", "._buffers"}) {
     if (!owner.ends_with(suffix)) continue;
@@ -126,7 +126,7 @@ object Outside::class_attribute(PyTypeObject* type, handle name) {
 object Outside::context_value(handle variable, bool has_default) {
   Known* known = find(variable);
   if (known == nullptr) throw Refusal("it makes a context variable");
-  const object value = context_now(variable);
+  object value = context_now(variable);
   if (known->context_sets > 0) return value;
   // The guard cannot tell a variable that is unset from one that is set to its own default.
   if (has_default && value && variable.attr("get")(variable).is(variable))

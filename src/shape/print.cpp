@@ -51,7 +51,7 @@ std::string sum(Polynomial polynomial, int depth) {
 }
 
 /// `e ? 0`, with the negative terms and the constant moved to the right.
-std::string comparison(Expr e, std::string relation, int depth) {
+std::string comparison(Expr e, const std::string& relation, int depth) {
   const Polynomial whole = Polynomial::of(e);
   Polynomial left;
   Polynomial right;

@@ -42,7 +42,7 @@ STATEMENTS = [
     "{a}.diagonal()[:, None]",
     "torch.nn.functional.pad({a}, (1, 2))",
     "{a}.tril()",
-    "{a}[{a}.sum(1) > 0]",
+    "{a}[{a}[:, :1].sum(1) > 0]",
     "{a}.index_add({d}, torch.arange({a}.size({d})) // 2, {a}.sin())",
     "{a}.gather({d}, ({a} > 0).long() * ({a}.size({d}) - 1))",
     "{a}.index_put_(({a} > 0,), {a}[{a} > 0] * k)",

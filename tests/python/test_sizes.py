@@ -195,3 +195,10 @@ def test_numbers_in_a_tensor_literal_take_its_dtype():
 
 def test_a_long_list_of_numbers():
     assert pliant.compile(sum, fullgraph=True)(list(range(5000))) == sum(range(5000))
+
+
+def test_a_size_that_broadcasts_has_no_say_in_the_layout():
+    def fn(y):
+        return y[:, :1].t() * y[:, :1].sin()
+
+    check(fn, (randn(0, 9),), (randn(9, 3),))
