@@ -1,6 +1,6 @@
 """A compiler for PyTorch programs whose shapes keep changing."""
 
-from pliant._api import Stats, compile, explain, reset, stats
+from pliant._api import Stats, allow_compiling, compile, explain, reset, stats
 from pliant._errors import CaptureError, FallbackWarning
 from pliant._marks import mark_dynamic, mark_static
 
@@ -8,6 +8,7 @@ __all__ = [
     "CaptureError",
     "FallbackWarning",
     "Stats",
+    "allow_compiling",
     "compile",
     "explain",
     "mark_dynamic",

@@ -3,18 +3,37 @@
 import dataclasses
 import functools
 import inspect
+import operator
+import os
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast, overload
+from pathlib import Path
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from torch import nn  # loads the libraries that the extension links to
 
-from pliant import _C, _errors, _marks, _shims
+from pliant import _C, _hooks, _shims
 from pliant._module import CompiledModule, wrap_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_C.set_hooks(_errors.CaptureError, _errors.warn_of_fallback, _marks.read_marks, _errors.MarkError)
-_C.set_shims(_shims.SHIMS)
+RECOMPILE_LIMIT = 64
+
+_C.set_hooks(_hooks)
+_C.set_shims(_shims.SHIMS, _shims.WRAPPER_SHIMS)
+
+
+class Options(TypedDict, total=False):
+    fullgraph: bool
+    dynamic: bool | None
+    backend: object
+    mode: str | None
+    options: dict[str, Any] | None
+    name: str | None
+    disable: bool
+    recompile_limit: int | None
+    isolate_recompiles: bool
+    dynamic_shapes: object
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,36 +57,83 @@ class Stats:
 
 
 @overload
-def compile(model: F, *, fullgraph: bool = False, dynamic: bool | None = None) -> F: ...
+def compile(model: F, **options: Unpack[Options]) -> F: ...
 @overload
-def compile(
-    model: None = None, *, fullgraph: bool = False, dynamic: bool | None = None
-) -> Callable[[F], F]: ...
-def compile(
-    model: Callable[..., Any] | None = None, *, fullgraph: bool = False, dynamic: bool | None = None
+def compile(model: None = None, **options: Unpack[Options]) -> Callable[[F], F]: ...
+def compile(  # type: ignore[misc]  # spelt out, for `help`
+    model: Callable[..., Any] | None = None,
+    *,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    backend: object = None,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    name: str | None = None,
+    disable: bool = False,
+    recompile_limit: int | None = None,
+    isolate_recompiles: bool = False,
+    dynamic_shapes: object = None,
 ) -> Callable[..., Any]:
     """Compile a function or a module, once for every size. It also works as a decorator.
+
+    The parameters are those of ``torch.compile``. Those that are not described here have no effect.
 
     Args:
         model: What to compile. The work is done in its first call.
         fullgraph: Raise `CaptureError` for what cannot be captured. By default such a call runs
-            eagerly, with one `FallbackWarning`.
+            its Python natively, with one `FallbackWarning`, and its submodules are compiled.
         dynamic: ``False`` makes every size and number that is not marked dynamic a constant.
+        name: What messages call it.
+        disable: Return the model as it is.
+        recompile_limit: The most traces to keep, 64 by default. Calls that fit none fall back.
     """
-    again = functools.partial(compile, fullgraph=fullgraph, dynamic=dynamic)
+    limit = RECOMPILE_LIMIT if recompile_limit is None else operator.index(recompile_limit)
+    if limit < 1:
+        raise ValueError(f"recompile_limit must be at least 1, but is {recompile_limit}")
+    again: Any = functools.partial(
+        compile,
+        fullgraph=fullgraph,
+        dynamic=dynamic,
+        name=name,
+        disable=disable,
+        recompile_limit=limit,
+    )
     if model is None:
-        return again
+        return again  # type: ignore[no-any-return]
+    if isinstance(model, staticmethod | classmethod):
+        return type(model)(again(model.__func__))
     if not callable(model):
         raise TypeError(f"pliant.compile takes a function or a module, not {type(model).__name__}")
+    if disable:
+        return model
     if isinstance(model, CompiledModule):
         model = model._pliant_original
-    is_module = isinstance(model, nn.Module)
-    name = type(model).__name__ if is_module else getattr(model, "__name__", type(model).__name__)
-    names = _positional_names(cast("nn.Module", model).forward if is_module else model)
-    function = _C.compile(model, str(name), names, bool(fullgraph), dynamic is not False)
+    own_name, home, names = _hooks.identify(model)
+    function = _C.compile(
+        model, name or own_name, home, names, bool(fullgraph), dynamic is not False, limit
+    )
     if isinstance(model, nn.Module):
         return wrap_module(model, function, again)
+    vars(function)["_pliant_rebuild"] = again
     return functools.update_wrapper(function, model, updated=())
+
+
+def reduce_function(function: Any) -> str | tuple[Any, ...]:
+    """A decorated function is pickled by name. Any other is compiled again where it is loaded."""
+    name = getattr(function, "__qualname__", "")
+    found = sys.modules.get(getattr(function, "__module__", ""))
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return name if found is function else (function._pliant_rebuild, (function.__wrapped__,))
+
+
+def allow_compiling(allowed: bool) -> None:
+    """Allow or forbid new traces, on all threads. A server can forbid them once it is warm.
+
+    While they are forbidden, a call that fits no trace runs eagerly with one `FallbackWarning`,
+    or raises `CaptureError` under ``fullgraph=True``.
+    """
+    _hooks.compiling_is_allowed = bool(allowed)
 
 
 def stats(compiled: Callable[..., Any]) -> Stats:
@@ -75,9 +141,26 @@ def stats(compiled: Callable[..., Any]) -> Stats:
     return Stats(**_C.stats(_function_of(compiled)))
 
 
-def explain(compiled: Callable[..., Any]) -> str:
-    """Each trace of a compiled function, with its guards, graph and kernels, and each fallback."""
-    return _C.explain(_function_of(compiled))
+class _Text(str):
+    """Shows as itself at a prompt."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def explain(compiled: Callable[..., Any], *, html: str | os.PathLike[str] | None = None) -> str:
+    """Each trace of a compiled function, with its guards, graph and kernels, and each fallback.
+
+    Args:
+        compiled: What `compile` returned.
+        html: Where to save a page that also draws each plan, with the time that its steps took.
+    """
+    function = _function_of(compiled)
+    if html is not None:
+        Path(html).write_text(_C.draw(function), encoding="utf-8")
+    return _Text(_C.explain(function))
 
 
 def reset() -> None:
@@ -93,11 +176,3 @@ def _function_of(compiled: object) -> _C.CompiledFunction:
     if not isinstance(compiled, _C.CompiledFunction):
         raise TypeError(f"expected what pliant.compile returned, not {type(compiled).__name__}")
     return compiled
-
-
-def _positional_names(function: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # a builtin may have no signature
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]

@@ -34,6 +34,10 @@ class Context(FunctionCtx):
     apply = BackwardCFunction.apply
 
 
+def set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
+    tensor.grad = gradient
+
+
 def run_tensor_hooks(hooks: Hooks, gradients: Gradients, *_: object) -> Gradients:
     for hook in list(hooks.values()):
         result = hook(gradients[0])

@@ -1,7 +1,5 @@
 """What pliant raises and warns."""
 
-import warnings
-
 
 class CaptureError(RuntimeError):
     """A function compiled with ``fullgraph=True`` does something that cannot be captured."""
@@ -13,7 +11,3 @@ class FallbackWarning(UserWarning):
 
 class MarkError(ValueError):
     """A size is outside the range that its dimension was marked with."""
-
-
-def warn_of_fallback(name: str, reason: str) -> None:
-    warnings.warn(f"pliant runs {name} eagerly: {reason}", FallbackWarning, stacklevel=2)

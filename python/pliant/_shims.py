@@ -1,8 +1,9 @@
 """What a capture runs in place of those of torch's Python functions that it cannot follow."""
 
-import inspect
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.masked import _ops as masked
 from torch.utils import checkpoint
 
-from pliant import _C
+from pliant import _C, _output
 from pliant._autograd import Handle
 from pliant._jagged import construct
 
@@ -73,23 +74,66 @@ class IndexedWrite:
         self.x.index_put_(indices if isinstance(indices, tuple) else (indices,), value)
 
 
-def warn_from(
-    message: str, category: type[Warning] | None, outwards: int, file: str | None, *place: Any
-) -> None:
-    """Issue a warning from a line of the captured code, or else from one of its callers."""
-    if file is None:
-        warnings.warn(message, category, stacklevel=outwards + 1)
-        return
-    line, names = place
-    registry = names.setdefault("__warningregistry__", {})
-    module = names.get("__name__", "<string>")
-    warnings.warn_explicit(message, category or UserWarning, file, line, module, registry)
+def run_backward(
+    outputs: Sequence[Tensor],
+    tangents: Sequence[Tensor],
+    retain_graph: bool,
+    create_graph: bool,
+    inputs: Sequence[Tensor],
+    allow_unreachable: bool,
+    accumulate_grad: bool,
+) -> tuple[Tensor | None, ...]:
+    """The engine's entry, behind both ``backward`` and ``grad``."""
+    if accumulate_grad and create_graph:
+        _C.refuse("it calls backward with create_graph")
+    if not accumulate_grad and not inputs:
+        raise ValueError("`inputs` argument to `grad()` cannot be empty.")
+    found = _C.differentiate((*outputs,), (*tangents,), retain_graph, create_graph, (*inputs,))
+    if not accumulate_grad:
+        if not allow_unreachable and any(gradient is None for _, gradient in found):
+            raise RuntimeError("one of the differentiated tensors is not used in the graph")
+        return tuple([gradient for _, gradient in found])
+    with torch.no_grad():
+        for leaf, gradient in dict(found).items():
+            if gradient is not None and leaf.grad is None:
+                leaf.grad = torch.empty_like(leaf).copy_(gradient)
+            elif gradient is not None and leaf.grad is not None:
+                leaf.grad.add_(gradient)
+    return ()
+
+
+def unlabelled(name: str, args: str | None = None) -> contextlib.nullcontext[None]:
+    """A plan's steps do not follow the program's lines, so a label would cover none of them."""
+    return contextlib.nullcontext()
+
+
+def call_wrapped(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.__wrapped__(*args, **kwargs)
+
+
+def call_disabled(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch hides much of its own Python from Dynamo, for reasons that do not hold here."""
+    function = wrapper._torchdynamo_orig_callable
+    is_torchs = isinstance(function, FunctionType) and function.__module__.startswith("torch.")
+    if not is_torchs or function.__module__.startswith("torch.nn."):
+        _C.refuse("it calls something under `torch.compiler.disable`")
+    return function(*args, **kwargs)
 
 
 SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.register_hook: register_hook,
-    checkpoint.checkpoint: inspect.unwrap(checkpoint.checkpoint),  # the wrapper starts Dynamo
     checkpoint._checkpoint_impl: run_checkpoint,
     masked._combine_input_and_mask: combine_input_and_mask,
+    torch.autograd.graph._engine_run_backward: run_backward,
+    torch.autograd.profiler.record_function: unlabelled,
+    torch.optim.Optimizer._accelerator_graph_capture_health_check: lambda self: None,
     **construct.SHIMS,
+    **_output.SHIMS,
+}
+# Dynamo's wrappers, by name so that it need not be imported.
+WRAPPER_SHIMS: dict[str, Callable[..., Any]] = {
+    "_disable_dynamo.<locals>.inner": call_wrapped,
+    "_TorchDynamoContext.__call__.<locals>.compile_wrapper": call_wrapped,
+    "DisableContext.__call__.<locals>._fn": call_disabled,
+    "get_nonrecursive_disable_wrapper.<locals>.nonrecursive_disable_wrapper": call_disabled,
 }

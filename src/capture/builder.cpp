@@ -24,6 +24,9 @@ Val Builder::add(ir::Op op, const std::vector<Val>& operands, DType dtype, Sizes
 
 std::vector<Val> Builder::add_external(ir::Op op, const std::vector<Val>& operands,
                                        std::vector<ir::Value> results) {
+  constexpr size_t kMaxNodes = 100'000;
+  if (graph_.nodes.size() >= kMaxNodes)
+    throw Refusal("its graph has more than " + std::to_string(kMaxNodes) + " nodes");
   ir::Node node{.op = std::move(op), .where = where_()};
   for (const Val operand : operands) node.operands.push_back(operand.id);
   std::vector<Val> added;

@@ -31,7 +31,9 @@ class Rerun final : public runtime::Routine {
  public:
   Rerun(std::shared_ptr<const runtime::OperatorCall> call, std::vector<size_t> inputs,
         std::vector<size_t> outputs)
-      : call_(std::move(call)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {}
+      : call_(std::move(call)), inputs_(std::move(inputs)), outputs_(std::move(outputs)) {
+    why = "its derivative is taken by running torch's op again";
+  }
 
   /// Leaves a gradient undefined where autograd does.
   [[nodiscard]] Tensors gradients(Tensors operands, at::IntArrayRef numbers) const {
@@ -78,6 +80,24 @@ class Rerun final : public runtime::Routine {
   std::vector<size_t> outputs_;
 };
 
+/// Whether an op's derivative yields a gradient at all may depend on which operands are empty. That
+/// is guarded if one is missing now, and else only where an empty operand leaves a result that is
+/// not. The tangents follow the first `count` values.
+void guard_empty_operands(Facts& facts, const std::vector<Val>& values, size_t count,
+                          bool lacks_gradient) {
+  std::vector<Expr> is_empty;
+  for (const Val value : values) is_empty.push_back(eq(product(value.sizes()), 0));
+  for (size_t i = 0; i < count && (lacks_gradient || count > 1); ++i)
+    facts.guard(lacks_gradient ? is_empty[i] : is_empty[i] && !is_empty.back());
+}
+
+/// Gives the outputs a history that ends the capture if a backward comes to it.
+void refuse_derivative(const Tensors& inputs, const Tensors& outputs, const std::string& op) {
+  differentiate(inputs, outputs, {}, [op](auto&&...) -> Tensors {
+    throw Refusal("it takes a second derivative of " + op);
+  });
+}
+
 }  // namespace
 
 bool needs_gradient(const at::Tensor& tensor) {
@@ -114,8 +134,13 @@ at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Size
           summed = at::sum_to(gradient.example(), shape).clone(at::MemoryFormat::Contiguous);
         });
         const Val total = recorder.builder().sum_to(gradient.read(), from);
-        return Tensors{recorder.make_tensor(
+        const Tensors sum = {recorder.make_tensor(
             recorder.window_on(recorder.builder().copy(total, total.dtype(), {})), summed)};
+        differentiate(gradients, sum, {},
+                      [&recorder, to = gradient.window().sizes](const Tensors& second, auto&&, auto&&) {
+                        return Tensors{broadcast_to(recorder, second[0], to)};
+                      });
+        return sum;
       });
   return result;
 }
@@ -137,7 +162,7 @@ void differentiate_by_rerun(const Call& call, const Tensors& outputs) {
       snapshot.push_back(Traced::of(tensor)->example().clone());
   });
   const auto formula = [&recorder = call.recorder, op, positions, snapshot, values = split.operands,
-                        numbers = split.numbers](const Tensors& gradients, const Tensors& /*saved*/,
+                        originals = split.tensors, numbers = split.numbers](const Tensors& gradients, const Tensors& /*saved*/,
                                                  const std::vector<bool>& wanted) {
     Tensors examples = snapshot;
     std::vector<Val> operands = values;
@@ -167,12 +192,16 @@ void differentiate_by_rerun(const Call& call, const Tensors& outputs) {
         results.push_back((found[k].defined() ? found[k] : snapshot[inputs[k]]).contiguous());
       });
     }
+    guard_empty_operands(recorder.facts(), operands, values.size(), reached.size() < inputs.size());
     const std::vector<Val> roots = record_routine(
         recorder, "gradient", {std::make_shared<Rerun>(op, reached, present), numbers}, operands,
         results, sizes);
     Tensors all(wanted.size());
     for (size_t k = 0; k < reached.size(); ++k)
       all[reached[k]] = recorder.make_tensor(recorder.window_on(roots[k]), results[k]);
+    Tensors causes = originals;
+    causes.insert(causes.end(), gradients.begin(), gradients.end());
+    if (at::GradMode::is_enabled()) refuse_derivative(causes, all, op->op().schema().name());
     return all;
   };
   differentiate(split.tensors, differentiable, {}, formula);

@@ -163,7 +163,8 @@ Stack record(Call& call) {
     call.forget_results();
     refuse_hidden_effects(call);
   }
-  record_library_call(call);
+  record_library_call(call, rule != nullptr ? "its rule does not cover these arguments"
+                                            : "there is no rule for it");
   return call.results();
 }
 

@@ -55,7 +55,9 @@ class Facts {
 
   /// From now on the backward is traced. It cannot branch on what only it computes.
   void begin_backward() { forward_symbols_ = graph_.scope->symbols().size(); }
-  [[nodiscard]] bool in_backward() const { return forward_symbols_.has_value(); }
+  /// Whether torch's derivative formulas are running, in that backward or in one inside the call.
+  [[nodiscard]] bool in_backward() const { return forward_symbols_ || in_inner_backward; }
+  bool in_inner_backward = false;
 
  private:
   ir::Graph& graph_;

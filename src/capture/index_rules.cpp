@@ -208,6 +208,7 @@ void nonzero(Call& call) {
   const ir::Order order = {1, 0};
   const auto routine =
       std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
+  routine->why = "the size of its result depends on data";
   call.yield(call.builder.add_external(ir::Library{routine}, split.operands,
                                        {{DType::I64, sizes, {order}, sizes}})[0],
              order);

@@ -130,7 +130,7 @@ std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir:
   return recorder.builder().add_external(std::move(library), operands, std::move(values));
 }
 
-void record_library_call(Call& call) {
+void record_library_call(Call& call, const char* why) {
   Recorder& recorder = call.recorder;
   const LibraryArguments split(call);
   Tensors examples;
@@ -155,6 +155,10 @@ void record_library_call(Call& call) {
 
   const auto routine =
       std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
+  routine->why = why;
+  if (call.has_opaque_dtype()) routine->why = "kernels do not compute in its dtype";
+  if (routine->draws_random_numbers()) routine->why = "it draws from torch's generator";
+  if (!call.op.schema().name().starts_with("aten::")) routine->why = "it is a custom operator";
   const std::vector<Val> results = record_routine(recorder, call.name(), {routine, split.numbers},
                                                   split.operands, examples, sizes);
   size_t next = 0;
@@ -207,6 +211,7 @@ at::Tensor record_constant(Recorder& recorder, const at::Tensor& real) {
   const auto routine = std::make_shared<runtime::FunctionCall>(
       c10::str("constant_", std::hex, digest),
       [constant](Tensors&, at::IntArrayRef) { return Tensors{constant.clone()}; });
+  routine->why = "it copies a constant";
   return tensor(record_routine(recorder, "constant", {routine}, {}, {example}, {sizes})[0]);
 }
 

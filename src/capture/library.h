@@ -23,7 +23,7 @@ void refuse_hidden_effects(const Call& call);
 bool returns_only_tensors(const c10::FunctionSchema& schema);
 
 /// Records a call whose example has run. A size that no rule predicts is a new symbol.
-void record_library_call(Call& call);
+void record_library_call(Call& call, const char* why);
 
 /// Records a routine whose results look like `examples`, with these sizes where they are given.
 std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir::Library library,

@@ -62,6 +62,8 @@ void add_distance(Rules& rules, const std::string& name, const Elementwise& loss
 }
 
 void binary_cross_entropy_with_logits(Call& call) {
+  // Eager rounds both terms before they cancel, which a more exact sum would not match.
+  if (is_half(call.dtype())) throw Decline();
   const Pair in(call, 0);
   const auto weight = [&](size_t i) {
     call.facts.require_broadcasts_to(call.value(i).sizes(), in.x.sizes());

@@ -69,6 +69,7 @@ class Recorder {
   at::Tensor add_input(const at::Tensor& real, const std::string& name,
                        std::span<const DimensionSpec> dims);
   [[nodiscard]] bool is_input(const at::Tensor& traced) const;
+  [[nodiscard]] const at::Tensor& input(size_t index) const { return inputs_[index].traced; }
   c10::SymNode add_number(Expr value, const std::string& name);
 
   /// Ends the capture, and traces the backward. `positions` gets the handout of each tensor.

@@ -183,6 +183,7 @@ class Stages::Cutter {
     Stage& stage = trace_.stages[s];
     stage.index = callout_of_.at(&node);
     stage.entrances = stages_.callouts_[stage.index].entrances;
+    stage.is_spent = stages_.is_spent(stages_.callouts_[stage.index].node);
     for (const Edge& edge : node.next_edges()) stage.exits.push_back(link_to(edge));
   }
 
@@ -269,6 +270,40 @@ bool Stages::is_untouched(const at::Tensor& traced) const {
   return !traced.grad_fn() || inputs_.contains(gradient_edge(traced));
 }
 
+std::optional<size_t> Stages::input_at(const Edge& edge) const {
+  const auto it = inputs_.find(edge);
+  return it != inputs_.end() ? std::optional(it->second) : std::nullopt;
+}
+
+void Stages::spend(const std::vector<runtime::NodePtr>& nodes, std::vector<Edge> inputs) {
+  const auto shared = std::make_shared<const std::vector<Edge>>(std::move(inputs));
+  for (const runtime::NodePtr& node : nodes) spent_.emplace(node, shared);
+}
+
+/// The first spent node on each path becomes a callout that nothing binds, and so raises as eager's
+/// would. It leads straight to the inputs, so that a backward which asks for one comes to it.
+void Stages::cut_at_spent_nodes(const Tensors& roots) {
+  std::vector<runtime::NodePtr> pending;
+  for (const at::Tensor& root : roots) pending.push_back(gradient_edge(root).function);
+  for (std::unordered_set<const Node*> seen; !pending.empty();) {
+    const runtime::NodePtr node = std::move(pending.back());
+    pending.pop_back();
+    if (!node || !seen.insert(node.get()).second) continue;
+    if (!is_spent(node)) {
+      for (const Edge& edge : node->next_edges()) pending.push_back(edge.function);
+      continue;
+    }
+    node->next_edges() = *spent_.at(node);
+    if (std::ranges::count(callouts_, node, &Callout::node) > 0) continue;
+    Entrances entrances(node->num_inputs());
+    for (uint32_t i = 0; i < entrances.size(); ++i) {
+      if (!node->input_metadata(i).was_default_constructed())
+        entrances[i] = entrance_of(recorder_, {node, i});
+    }
+    add_callout(node, std::move(entrances));
+  }
+}
+
 size_t Stages::add_callout(runtime::NodePtr node, Entrances entrances) {
   callouts_.push_back({std::move(node), std::move(entrances)});
   return callouts_.size() - 1;
@@ -286,6 +321,7 @@ std::vector<Link> Stages::trace(const Tensors& roots, runtime::Trace& trace) {
   for (const at::Tensor& root : roots) recorder_.taping().probe(root);
   recorder_.facts().begin_backward();
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  if (!spent_.empty()) cut_at_spent_nodes(roots);
   Cutter cutter(*this, trace);
   std::vector<Link> links = cutter.run(roots);
   trace.tape = recorder_.taping().finish(cutter.marks, [&](size_t input) {

@@ -14,6 +14,13 @@ class Stages {
   /// Whether an input's history is still the one that it came with.
   [[nodiscard]] bool is_untouched(const at::Tensor& traced) const;
 
+  /// The input whose history an edge stands for, if any.
+  [[nodiscard]] std::optional<size_t> input_at(const Edge& edge) const;
+
+  /// Notes nodes that a backward inside the call has run and freed, and the inputs behind them.
+  void spend(const std::vector<runtime::NodePtr>& nodes, std::vector<Edge> inputs);
+  [[nodiscard]] bool is_spent(const runtime::NodePtr& node) const { return spent_.contains(node); }
+
   using Entrances = std::vector<std::optional<runtime::Stage::Entrance>>;
   /// A node that is not to be traced, since the host will run it. Returns the callout's index.
   size_t add_callout(runtime::NodePtr node, Entrances entrances);
@@ -31,7 +38,10 @@ class Stages {
     Entrances entrances;
   };
 
+  void cut_at_spent_nodes(const Tensors& roots);
+
   Recorder& recorder_;
+  std::unordered_map<runtime::NodePtr, std::shared_ptr<const std::vector<Edge>>> spent_;
   std::unordered_map<Edge, size_t> inputs_;
   std::vector<Callout> callouts_;
   std::unordered_map<Edge, size_t> hooks_;

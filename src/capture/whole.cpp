@@ -112,7 +112,7 @@ Stack library_call(Call& call) {
   if (decomposes(call.op) && at::autocast::is_autocast_enabled(at::kCPU)) throw Decline();
   refuse_hidden_effects(call);
   call.run_example();
-  record_library_call(call);
+  record_library_call(call, "its parts would fix a size, or be slower than torch's kernel");
   Stack results = call.results();
   if (std::ranges::any_of(LibraryArguments(call).tensors, needs_gradient))
     differentiate_by_rerun(call, outputs_where(results, [](const at::Tensor& x) {

@@ -43,6 +43,10 @@ struct Unfused {
 
 using Schedule = std::vector<std::variant<Kernel, Unfused>>;
 
+/// One line for each loop, given the names of the graph's values.
+std::string to_string(const Kernel& kernel, std::span<const std::string> names);
+/// A short name made of its first few ops, such as `fused_add_tanh`.
+std::string name_of(const Kernel& kernel);
 /// One line for each step, with values named as the graph's printer does.
 std::string to_string(const Schedule& schedule, const ir::Graph& graph);
 

@@ -11,6 +11,8 @@ using Route = Source::Route;
 using Kind = Expectation::Kind;
 
 constexpr int kMaxTupleNesting = 100;
+constexpr int kMaxDepth = 1000;
+constexpr size_t kMaxGuards = 500'000;
 constexpr size_t kMaxSymbolicNumbers = 256;  // any more are data in a list, and are constants
 
 uint64_t mix(uint64_t seed, uint64_t value) {
@@ -43,12 +45,21 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
   }
   const Place& parent = places_[source.parent];
   place.path = mix(parent.path, place.path);
+  place.depth = parent.depth + 1;
   const bool is_inside = source.route == Route::Item || source.route == Route::Element ||
+                         source.route == Route::Entry ||
+ (source.route == Route::Query && is_tensor(parent.value)) ||
                          PySlice_Check(parent.value.ptr());
   if (is_inside) place.region = parent.region;
   if (is_key(source.key, "_ragged_idx")) place.region = Region::Fixed;
-  if (is_key(source.key, "_parameters") || is_key(source.key, "_buffers"))
+  if (is_key(source.key, "_parameters") || is_key(source.key, "_buffers") ||
+      is_key(source.key, "param_groups"))
     place.region = Region::Parameters;
+  if (source.route == Route::Entry) {  // as in an optimizer's state
+    const Py_ssize_t own_key = source.index - (PyDict_Check(parent.value.ptr()) ? source.index % 2 : 0);
+    if (is_a(entry_of(parent.value, own_key), as_type(ParameterClass))) place.region = Region::Parameters;
+    if (source.index == own_key && !is_tensor(value)) place.region = Region::Fixed;
+  }
   if (source.route == Route::Field && PyFunction_Check(parent.value.ptr()) &&
       source.index != offsetof(PyFunctionObject, func_globals)) {
     place.region = Region::Fixed;  // defaults reach the frame unseen, so they cannot be swapped
@@ -58,7 +69,12 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
 
 int Outside::record(Source source, Expectation expectation, handle value, std::string name,
                     std::string expected) {
-  places_.push_back(place_of(source, value));
+  Place place = place_of(source, value);
+  if (place.depth > kMaxDepth)
+    throw Refusal("it reads a value that is nested more than " + std::to_string(kMaxDepth) + " deep");
+  if (places_.size() >= kMaxGuards)
+    throw Refusal("it needs more than " + std::to_string(kMaxGuards) + " guards");
+  places_.push_back(std::move(place));
   return guards.add(std::move(source), std::move(expectation),
                     {std::move(name), recorder_.host().where(), std::move(expected)});
 }
@@ -345,14 +361,14 @@ void Outside::guard_distinct(handle value) {
 }
 
 void Outside::seal() {
+  std::unordered_map<PyObject*, int> as_inputs;
+  std::unordered_map<PyObject*, int64_t> as_sources;
+  for (const int input : tensor_sources) ++as_inputs[places_[input].value.ptr()];
+  for (const Place& place : places_) ++as_sources[place.value.ptr()];
   for (const int source : distinct_) {
-    const object value = places_[source].value;
-    const auto leads_here = [&](const Place& place) { return place.value.is(value); };
-    if (std::ranges::count_if(tensor_sources,
-                              [&](int input) { return leads_here(places_[input]); }) > 1) {
-      throw capture::Retry(&capture::Caution::tie_inputs);
-    }
-    expect_more(source, {Kind::Occurrences, std::ranges::count_if(places_, leads_here)},
+    PyObject* const value = places_[source].value.ptr();
+    if (as_inputs[value] > 1) throw capture::Retry(&capture::Caution::tie_inputs);
+    expect_more(source, {Kind::Occurrences, as_sources[value]++},
                 "distinct from every other object that is read");
   }
 }

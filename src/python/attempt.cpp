@@ -38,6 +38,7 @@ class Attempt {
   Attempt(const Invocation& call, const CaptureSettings& settings, Caution caution)
       : call_(call),
         settings_(settings),
+        observer_(settings.home),
         recorder_(observer_, caution),
         outside_(recorder_, settings.outside) {}
   Attempt(const Attempt&) = delete;
@@ -101,21 +102,23 @@ class Attempt {
       captured.trace = recorder_.finish(tensors, recipe.take_numbers(), positions);
     }
     recipe.locate_tensors(positions, captured.trace->handouts, outside_.tensor_sources);
+    captured.has_started = true;
     captured.entry = make_entry();
     captured.entry->recipe = std::move(recipe);
     return captured;
   }
 
   std::shared_ptr<Entry> make_entry() {
-    return std::make_shared<Entry>(Entry{mode_, call_.positional, borrow(call_.keywords),
+    return std::make_shared<Entry>(settings_.home, mode_, call_.positional, borrow(call_.keywords),
                                          outside_.guards, outside_.tensor_sources,
-                                         outside_.number_sources, outside_.nested_sources});
+                                         outside_.number_sources, outside_.nested_sources);
   }
 
   Captured stop(Outcome outcome, const std::string& cause, bool is_repeatable) {
-    const std::string& where = observer_.failed_at;
-    Captured captured{outcome,
-                      (where.empty() ? "" : where + ": ") + cause.substr(0, cause.find('\n'))};
+    const std::string& where = observer_.failed_at.empty() ? settings_.home : observer_.failed_at;
+    Captured captured{.outcome = outcome,
+                      .reason = where + ": " + cause.substr(0, cause.find('\n')),
+                      .has_started = observer_.has_started()};
     if (is_repeatable) {
       captured.entry = make_entry();
       captured.trace = recorder_.entry_conditions();
@@ -151,8 +154,8 @@ class Attempt {
 Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
   const runtime::Mode mode = runtime::Mode::current();
   if (const char* obstacle = mode.obstacle()) {
-    return {Outcome::Refused, obstacle,
-            std::make_shared<Entry>(Entry{mode, call.positional, borrow(call.keywords)})};
+    return {Outcome::Refused, settings.home + ": " + obstacle,
+            std::make_shared<Entry>(settings.home, mode, call.positional, borrow(call.keywords))};
   }
   Caution caution;
   for (int attempts = 1;; ++attempts) {
@@ -163,7 +166,7 @@ Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
     } catch (const capture::Retry& retry) {
       if (std::exchange(caution.*retry.needed, true))
         return {.outcome = Outcome::Refused,
-                .reason = "its aliasing cannot be followed",
+                .reason = settings.home + ": its aliasing cannot be followed",
                 .attempts = attempts};
     }
   }

@@ -9,6 +9,7 @@ struct CaptureSettings {
   Outside::Settings outside;
   const std::vector<std::string>& argument_names;
   std::string function_name;
+  std::string home;
   handle mark_error;
 };
 
@@ -26,6 +27,7 @@ struct Captured {
   std::shared_ptr<Entry> entry;
   std::optional<runtime::Trace> trace;
   int attempts = 0;
+  bool has_started = false;  // the cause is in the function, and not in its arguments or the mode
 };
 
 /// Leaves no trace of the call in Python or in torch. Throws only an interrupt, or a bad mark.

@@ -1,7 +1,7 @@
 #include "python/attributes.h"
 
 #include "python/callouts.h"
-
+#include "python/gradients.h"
 #include "python/numbers.h"
 
 namespace pliant::python {
@@ -59,16 +59,23 @@ object read_member(Outside& outside, handle owner, const char* name) {
   return outside.field(owner, member_of(lookup(native_base(type_of(owner)), name))->offset, name);
 }
 
-void read_tensor_property(handle tensor, handle name) {
+void read_tensor_property(Outside& outside, handle tensor, handle name) {
   static const Names safe = {"T",        "H",     "mT",     "mH",     "data", "requires_grad",
                              "shape",    "dtype", "layout", "device", "ndim", "nbytes",
                              "itemsize", "real",  "imag"};
   const std::string property = text(name);
+  if (property == "grad_fn" && outside.real_tensor(tensor) && history_of(outside, tensor).is_leaf &&
+      !THPVariable_Unpack(tensor.ptr()).grad_fn())
+    return;
   if (property == "grad_fn" &&
       Callouts::shows_history(THPVariable_Unpack(tensor.ptr()), *capture::Recorder::current()))
     return;
-  if (!safe.contains(property) && (!property.starts_with("is_") || property == "is_leaf"))
-    refuse("reads", tensor, name);
+  if (property == "grad") {
+    before_gradient_use(outside, tensor);
+    return;
+  }
+  if (property == "is_leaf" && outside.real_tensor(tensor)) std::ignore = history_of(outside, tensor);
+  if (!safe.contains(property) && !property.starts_with("is_")) refuse("reads", tensor, name);
 }
 
 Swap read_getter(Outside& outside, handle owner, handle name) {
@@ -96,7 +103,7 @@ Swap read_getter(Outside& outside, handle owner, handle name) {
     return {is_tensor(owner) ? steal(PyObject_GenericGetDict(raw, nullptr)) : object(),
             outside.attributes(owner)};
   if (is_tensor(owner)) {
-    read_tensor_property(owner, name);
+    read_tensor_property(outside, owner, name);
     return {};
   }
   // These lead from an object born in the call to ones that were not.
@@ -232,6 +239,10 @@ void before_attribute_write(Outside& outside, handle owner, handle name, bool de
     return;  // a descriptor written in Python
   }
   const bool has_setter = found && type_of(found)->tp_descr_set != nullptr;
+  if (is_tensor(owner) && text(name) == "grad") {
+    before_gradient_use(outside, owner);
+    return;
+  }
   if (PyType_Check(owner.ptr()) ||
       (is_tensor(owner) && (is_outside || (has_setter && text(name) != "requires_grad"))))
     refuse("sets", owner, name);

@@ -1,4 +1,6 @@
 // Autograd's C functions, and those that pliant's shims call.
+#include "capture/inner_backward.h"
+#include "python/gradients.h"
 #include "python/jagged.h"
 #include "python/native.h"
 
@@ -25,12 +27,55 @@ object apply_function(NativeCall& call) {
 }
 
 object retain_grad(NativeCall& call) {
-  static const handle method = object(handle(THPVariableClass).attr("retain_grad")).release();
-  const at::Tensor& tensor = THPVariable_Unpack(call[0].ptr());
-  if (!tensor.requires_grad()) return call.run();
-  call.outside.pin(method);
-  call.outside.defer(method, call.operands);
+  if (!THPVariable_Unpack(call[0].ptr()).requires_grad()) return call.run();
+  call.observer.callouts().retain_gradient(call[0]);
   return py::none();
+}
+
+runtime::Tensors traced_tensors(handle tuple) {
+  runtime::Tensors tensors;
+  for (const object& item : keys_of(tuple)) {
+    if (!is_tensor(item) || capture::Traced::of(THPVariable_Unpack(item.ptr())) == nullptr)
+      throw Refusal("it passes " + describe(item) + " to a backward");
+    tensors.push_back(THPVariable_Unpack(item.ptr()));
+  }
+  return tensors;
+}
+
+/// `differentiate(outputs, tangents, retains, creates, targets)` gives each target with its gradient.
+object differentiate(NativeCall& call) {
+  if (call.observer.callouts().has_hooks())
+    throw Refusal("it adds a hook or retains a gradient, and then runs a backward");
+  const runtime::Tensors tangents = traced_tensors(call[1]);
+  capture::InnerBackward backward(call.observer.recorder(), traced_tensors(call[0]),
+                                  traced_tensors(call[4]));
+  const auto is_input = [&](const at::Tensor& x) { return call.observer.recorder().is_input(x); };
+  for (const at::Tensor& input : backward.inputs()) {
+    const object traced = steal(THPVariable_Wrap(input));
+    const auto [is_leaf, is_watched] = history_of(call.outside, traced);
+    const auto may_lie_behind = [&](const at::Tensor& x) { return !x.is_same(input) && is_input(x); };
+    if (is_watched) throw Refusal("its backward comes to an input that has hooks");
+    if (!is_leaf && (py::len(call[4]) == 0 || std::ranges::any_of(backward.targets(), may_lie_behind)))
+      throw Refusal("its backward goes on into the history of an input");
+    call.outside.guard_distinct(traced);
+  }
+  runtime::Tensors gradients;
+  const bool retains = call[2].cast<bool>();
+  const bool creates = call[3].cast<bool>();
+  try {
+    const py::gil_scoped_release release;
+    gradients = backward.run(tangents, retains, creates);
+  } catch (python_error& error) {
+    error.restore();
+    throw py::error_already_set();
+  }
+  py::list pairs;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const object target = steal(THPVariable_Wrap(backward.targets()[i]));
+    call.outside.guard_distinct(target);
+    pairs.append(py::make_tuple(target, steal(THPVariable_Wrap(gradients[i]))));
+  }
+  return std::move(pairs);
 }
 
 /// `run_checkpoint(function, arguments, keywords, repeats_draws)`
@@ -61,6 +106,10 @@ void add_autograd_models(Models& models) {
   models["torch._C.TensorBase.retain_grad"] = retain_grad;
   models["pliant._C.hooks_on"] = [](NativeCall& call) {
     return call.observer.callouts().hooks_on(call[0]);
+  };
+  models["pliant._C.differentiate"] = differentiate;
+  models["pliant._C.warm_up"] = [](NativeCall& call) -> object {
+    throw WarmUp(call[0].cast<std::string>());
   };
   models["pliant._C.run_checkpoint"] = run_checkpoint;
   models["pliant._C.refuse"] = [](NativeCall& call) -> object {

@@ -1,9 +1,8 @@
 // Python's own functions and classes.
-#include <regex>
-
 #include "python/jagged.h"
 #include "python/native.h"
 #include "python/numbers.h"
+#include "python/texts.h"
 
 namespace pliant::python {
 namespace {
@@ -15,11 +14,14 @@ void add(Models& models, const std::string& owner, std::initializer_list<const c
   for (const char* name : names) models[owner + "." + name] = model;
 }
 
+object name_in(handle name) {
+  fix_text(name);
+  return characters_of(name);
+}
+
 object get_attribute(NativeCall& call) {
   if (!PyUnicode_Check(call[1].ptr())) return call.run();
-  if (is_symbolic(call[0]))
-    call.operands =
-        py::make_tuple(specialize(call[0])) + call.operands[py::slice(1, std::ssize(call), 1)];
+  call.operands = py::make_tuple(specialize(call[0]), name_in(call[1])) + call.from(2);
   const Swap swap =
       before_attribute_read(call.outside, call[0], call[1], call.name == "__getattribute__");
   return call.name == "hasattr" ? call.run() : swap.apply(call.run());
@@ -27,14 +29,16 @@ object get_attribute(NativeCall& call) {
 
 object set_attribute(NativeCall& call) {
   const bool deletes = call.name.find("del") != std::string::npos;
-  if (PyUnicode_Check(call[1].ptr()))
-    before_attribute_write(call.outside, call[0], call[1], deletes, call.name.starts_with("__"));
+  if (!PyUnicode_Check(call[1].ptr())) return call.run();
+  call.operands = py::make_tuple(call[0], name_in(call[1])) + call.from(2);
+  before_attribute_write(call.outside, call[0], call[1], deletes, call.name.starts_with("__"));
   return call.run();
 }
 
 /// The object whose class a value seems to have.
 object representative(NativeCall& call, handle value) {
   if (is_symbolic(value)) return plain_number(expression_of(value).value_or(0).type(), 0);
+  if (is_text(value)) return py::str();
   call.outside.guard_class(value);
   const handle real = call.outside.real_tensor(value);
   return borrow(real ? real : value);
@@ -178,27 +182,6 @@ object variables(NativeCall& call) {
   return before_attribute_read(call.outside, call[0], py::str("__dict__")).apply(call.run());
 }
 
-/// A warning is issued after each run, from the line that it names here.
-object warn(NativeCall& call) {
-  static const handle replay = import_name("pliant._shims", "warn_from");
-  const auto argument = [&](size_t i, const char* name) {
-    return i < call.size() ? borrow(call[i]) : call.keywords.attr("get")(name);
-  };
-  const object level = specialize(argument(2, "stacklevel"));
-  const size_t outwards = level.is_none() ? 0 : std::max(level.cast<int>(), 1) - 1;
-  const object message = argument(0, "message");
-  if (!PyUnicode_Check(message.ptr())) refuse(call);
-  py::tuple place = py::make_tuple(py::none(), 0, py::none());
-  size_t inside = 0;
-  while (inside <= outwards && call.observer.frame(inside)) ++inside;
-  if (const std::optional<Frame> frame = call.observer.frame(outwards))
-    place = py::make_tuple(handle(frame->code()->co_filename), frame->line(), frame->globals());
-  call.outside.pin(replay);
-  call.outside.defer(
-      replay, py::make_tuple(message, argument(1, "category"), outwards + 1 - inside) + place);
-  return py::none();
-}
-
 object size_numel(NativeCall& call) {
   Expr total = 1;
   for (const object& size : keys_of(call[0])) total = total * expression_of(size).value_or(0);
@@ -248,14 +231,6 @@ void add_containers(Models& models) {
         call, PyCallable_Check(call[1].ptr()) != 0 ? std::optional<size_t>(1) : std::nullopt,
         Depth::All);
   });
-  // A field such as `{0.z}` reads an attribute out of the observer's sight.
-  add(models, "str", {"format", "format_map"}, [all](NativeCall& call) {
-    static const std::regex reaches_inside(R"(\{[^{}:!]*[.\[])");
-    if (PyUnicode_Check(call[0].ptr()) &&
-        std::regex_search(call[0].cast<std::string>(), reaches_inside))
-      refuse(call);
-    return all(call);
-  });
   add(models, "mappingproxy", {"keys", "values", "items", "get", "copy"}, all);
   add(models, "class",
       {"mappingproxy", "list", "tuple", "enumerate", "zip", "reversed", "itertools.chain",
@@ -264,7 +239,7 @@ void add_containers(Models& models) {
       top);
   add(models, "class", {"dict", "collections.OrderedDict"}, merge);
   add(models, "class",
-      {"set", "frozenset", "str", "bytes", "range", "complex", "itertools.count",
+      {"set", "frozenset", "bytes", "range", "complex", "itertools.count",
        "operator.itemgetter"},
       all);
   add(models, "class",
@@ -307,8 +282,9 @@ void add_builtin_models(Models& models) {
   add(models, "object", {"__eq__", "__ne__", "__hash__", "__repr__", "__str__", "__format__"}, all);
   add(models, "type", {"__instancecheck__", "__subclasscheck__"}, just_run);
   add(models, "builtins", {"callable", "issubclass"}, just_run);
+  models["function.__get__"] = just_run;
   add(models, "builtins",
-      {"abs", "round", "divmod", "pow", "sum", "any", "all", "hash", "repr", "ascii", "format",
+      {"abs", "round", "divmod", "pow", "sum", "any", "all", "hash", "ascii",
        "chr", "ord", "bin", "hex", "oct"},
       all);
   add(models, "builtins", {"min", "max"}, numeric);
@@ -319,10 +295,9 @@ void add_builtin_models(Models& models) {
   models["builtins.len"] = length;
   models["builtins.id"] = identity;
   models["builtins.vars"] = variables;
-  models["sys.getrecursionlimit"] = [](NativeCall& call) {
+  models["sys.getrecursionlimit"] = models["_thread.get_ident"] = [](NativeCall& call) {
     return call.outside.query(call.callee, call.operands);
   };
-  models["_warnings.warn"] = warn;
   models["builtins.next"] = on_receiver;
   models["builtins.iter"] = [](NativeCall& call) {
     return with_callback(call, call.size() == 2 ? std::optional<size_t>(0) : std::nullopt,

@@ -89,6 +89,18 @@ object Callouts::hooks_on(handle tensor) {
   return hooks;
 }
 
+void Callouts::retain_gradient(handle tensor) {
+  static const handle method = object(handle(THPVariableClass).attr("retain_grad")).release();
+  outside_.pin(method);
+  outside_.defer(method, py::make_tuple(tensor));
+  retains_gradients_ = true;
+}
+
+bool Callouts::has_hooks() const {
+  return retains_gradients_ || !hooked_inputs_.empty() ||
+         std::ranges::any_of(entries_, [](const auto& entry) { return !entry.second.hooks.empty(); });
+}
+
 std::vector<Callouts::State> Callouts::states() {
   for (const at::Tensor& input : hooked_inputs_) {
     if (!recorder_.stages().is_untouched(input))
@@ -103,6 +115,7 @@ std::vector<Callouts::State> Callouts::states() {
       continue;
     }
     const auto& context = *reinterpret_cast<THPFunction*>(entry.context.ptr());
+    if (recorder_.stages().is_spent(context.cdata)) continue;
     Tensors saved;
     for (const torch::autograd::SavedVariable& variable : context.saved_variables)
       saved.push_back(variable.unpack(context.cdata));

@@ -22,6 +22,11 @@ class Callouts {
   /// Likewise for those on the present history of a tensor.
   object hooks_on(handle tensor);
 
+  /// Has a tensor that the call made retain its gradient.
+  void retain_gradient(handle tensor);
+  /// Whether the call has set up anything that a backward inside it would have to run.
+  [[nodiscard]] bool has_hooks() const;
+
   /// What each callout needs at run time, as objects for a recipe to rebuild.
   struct State {
     size_t index;
@@ -42,6 +47,7 @@ class Callouts {
   Outside& outside_;
   std::map<size_t, Entry> entries_;
   std::vector<at::Tensor> hooked_inputs_;
+  bool retains_gradients_ = false;
 };
 
 }  // namespace pliant::python

@@ -2,6 +2,7 @@
 #include "python/jagged.h"
 #include "python/native.h"
 #include "python/numbers.h"
+#include "python/texts.h"
 
 namespace pliant::python {
 namespace {
@@ -19,6 +20,7 @@ object run_model(NativeCall call) {
   static const Models models = [] {
     Models all;
     add_builtin_models(all);
+    add_output_models(all);
     add_torch_models(all);
     add_autograd_models(all);
     return all;
@@ -121,7 +123,8 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
   if (!outside.knows(function) || !PyFunction_Check(lru_cache_function(function).ptr()))
     throw refuse();
   const auto key = [&](handle argument) {
-    object plain = specialize(argument);
+    fix_text(argument);
+    object plain = is_text(argument) ? characters_of(argument) : specialize(argument);
     const Category category = categorize(plain);
     if (category != Category::Constant && category != Category::Class &&
         !(outside.knows(plain) && !is_container(category)))
@@ -178,7 +181,7 @@ void NativeCall::expose(Depth depth, size_t first) const {
 
 object NativeCall::run() const {
   return call_plainly(callee,
-                      is_bound ? py::tuple(operands[py::slice(1, std::ssize(*this), 1)]) : operands,
+                      is_bound ? from(1) : operands,
                       keywords);
 }
 
@@ -196,8 +199,13 @@ void refuse(const NativeCall& call) {
 }
 
 handle Observer::shim_for(handle callee) {
-  return PyFunction_Check(callee.ptr()) || callee.is(nested_tensor_class())
-             ? get_item(shims, callee)
+  const bool is_function = PyFunction_Check(callee.ptr());
+  if (!is_function && !PyType_CheckExact(callee.ptr()) && !callee.is(nested_tensor_class())) return {};
+  if (const handle shim = get_item(shims, callee)) return shim;
+  const bool has_attributes =
+      is_function && reinterpret_cast<PyFunctionObject*>(callee.ptr())->func_dict != nullptr;
+  return has_attributes
+             ? get_item(wrapper_shims, reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(callee.ptr()))->co_qualname)
              : handle();
 }
 
@@ -214,10 +222,12 @@ object Observer::call(handle callee, const py::tuple& arguments, const py::dict&
   PyObject* const raw = callee.ptr();
   PyTypeObject* type = type_of(callee);
   if (const handle shim = shim_for(callee)) {
-    outside().pin(callee);
-    if (PyFunction_Check(raw)) outside().identify(callee);
-    return call_plainly(shim, arguments, keywords);
+    const bool is_wrapper = !get_item(shims, callee);
+    if (!is_wrapper) outside().pin(callee);
+    if (!is_wrapper && PyFunction_Check(raw)) outside().identify(callee);
+    return call(shim, is_wrapper ? prepend(callee, arguments) : arguments, keywords);
   }
+  if (PyFunction_Check(raw)) called_directly_ = callee;
   if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0)
     return call_plainly(callee, arguments, keywords);
   if (PyMethod_Check(raw))

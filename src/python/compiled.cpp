@@ -27,21 +27,16 @@ PyObject* vectorcall(PyObject* self, PyObject* const* arguments, size_t count, P
   const auto& compiled = *reinterpret_cast<Compiled*>(self);
   const Invocation call{compiled.wrapped, arguments, static_cast<size_t>(PyVectorcall_NARGS(count)),
                         keywords};
-  try {
-    return compiled.function->call(call).release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const py::builtin_exception& error) {
-    error.set_error();
-  } catch (...) {
-    torch::translate_exception_to_python(std::current_exception());
-  }
-  return nullptr;
+  return raising_in_python([&] { return compiled.function->call(call); });
 }
 
 PyObject* bind(PyObject* self, PyObject* instance, PyObject* /*type*/) {
   return instance == nullptr || instance == Py_None ? Py_NewRef(self)
                                                     : PyMethod_New(self, instance);
+}
+
+PyObject* reduce(PyObject* self, PyObject* /*unused*/) {
+  return raising_in_python([&] { return import_name("pliant._api", "reduce_function")(handle(self)); });
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
@@ -64,10 +59,11 @@ void deallocate(PyObject* self) {
   Py_DECREF(compiled_type);
 }
 
-object make_compiled(const object& wrapped, std::string name,
-                     std::vector<std::string> argument_names, bool fullgraph, bool dynamic) {
-  auto function = std::make_unique<Function>(
-      Function::Options{std::move(name), std::move(argument_names), fullgraph, dynamic});
+object make_compiled(const object& wrapped, std::string name, std::string home,
+                     std::vector<std::string> argument_names, bool fullgraph, bool dynamic,
+                     size_t trace_limit) {
+  auto function = std::make_unique<Function>(Function::Options{
+      std::move(name), std::move(home), std::move(argument_names), fullgraph, dynamic, trace_limit});
   object self = steal(PyType_GenericAlloc(compiled_type, 0));
   Compiled& compiled = unpack(self);
   compiled.vectorcall = vectorcall;
@@ -92,7 +88,9 @@ void define_compiled_function(py::module_& module) {
       PyMemberDef{}};
   static std::array properties = {
       PyGetSetDef{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict}, PyGetSetDef{}};
-  static std::array slots = {PyType_Slot{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+  static std::array methods = {PyMethodDef{"__reduce__", reduce, METH_NOARGS}, PyMethodDef{}};
+  static std::array slots = {PyType_Slot{Py_tp_methods, methods.data()},
+PyType_Slot{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                              PyType_Slot{Py_tp_descr_get, reinterpret_cast<void*>(bind)},
                              PyType_Slot{Py_tp_traverse, reinterpret_cast<void*>(traverse)},
                              PyType_Slot{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
@@ -107,7 +105,8 @@ void define_compiled_function(py::module_& module) {
   module.attr("CompiledFunction") = as_object(compiled_type);
   module.def("compile", make_compiled);
   module.def("stats", [](handle self) { return unpack(self).function->stats(); });
-  module.def("explain", [](handle self) { return unpack(self).function->explain(); });
+  module.def("explain", [](handle self) { return to_text(unpack(self).function->report()); });
+  module.def("draw", [](handle self) { return to_html(unpack(self).function->report()); });
 }
 
 }  // namespace pliant::python

@@ -60,6 +60,49 @@ TraceFunction::~TraceFunction() {
   PyEval_SetTrace(previous_, previous_argument_.ptr());
 }
 
+namespace {
+
+// These are guarded by the GIL.
+int diversions = 0;
+PyObject* diverted_code = nullptr;
+Diversion::Handler diverter = nullptr;
+
+PyObject* evaluate(PyThreadState* thread, _PyInterpreterFrame* frame, int throws) {
+  PyObject* result = nullptr;
+  if (reinterpret_cast<PyObject*>(frame->f_code) == diverted_code &&
+      diverter(frame->localsplus[0], frame->localsplus[1], frame->localsplus[2], result))
+    return result;  // the caller clears the frame
+  return _PyEval_EvalFrameDefault(thread, frame, throws);
+}
+
+void exchange_evaluator(_PyFrameEvalFunction from, _PyFrameEvalFunction to) {
+  if (_PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()) == from)
+    _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), to);
+}
+
+}  // namespace
+
+Diversion::Diversion(handle function, Handler handler)
+    : first_frame_(PyThreadState_Get()->cframe->current_frame) {
+  diverted_code = PyFunction_GET_CODE(function.ptr());
+  diverter = handler;
+  ++diversions;
+  exchange_evaluator(_PyEval_EvalFrameDefault, evaluate);
+}
+
+Diversion::~Diversion() {
+  if (--diversions == 0) exchange_evaluator(evaluate, _PyEval_EvalFrameDefault);
+}
+
+bool Diversion::is_inside(const char* qualified_name) const {
+  for (const _PyInterpreterFrame* frame = PyThreadState_Get()->cframe->current_frame;
+       frame != nullptr && frame != first_frame_; frame = frame->previous) {
+    if (PyUnicode_CompareWithASCIIString(frame->f_code->co_qualname, qualified_name) == 0)
+      return true;
+  }
+  return false;
+}
+
 void Frame::trace_instructions(bool on) const {
   frame_->f_trace_opcodes = on ? 1 : 0;
   frame_->f_trace_lines = 0;
@@ -89,6 +132,15 @@ handle Frame::generator() const {
 
 int Frame::line() const {
   return PyCode_Addr2Line(code(), _PyInterpreterFrame_LASTI(frame_->f_frame) * 2);
+}
+
+bool Frame::drops_result() const {
+  const object bytecode = steal(PyCode_GetCode(code()));
+  const auto* at = reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(bytecode.ptr())) +
+                   ptrdiff_t{2} * _PyInterpreterFrame_LASTI(frame_->f_frame);
+  const bool is_call = at[0] == CALL;
+  for (at += 2; is_call && at[0] == CACHE;) at += 2;
+  return is_call && at[0] == POP_TOP;
 }
 
 Instruction Frame::decode(const char* bytecode) const {
@@ -127,8 +179,8 @@ Instruction Frame::decode(const char* bytecode) const {
     case DELETE_SUBSCR: return {.action = StoreItem, .deletes = at[0] == DELETE_SUBSCR};
     case IMPORT_NAME: return on_top(Import);
     case BINARY_OP:
-      return on_top(
-          argument == NB_REMAINDER || argument == NB_INPLACE_REMAINDER ? Compare : Operate, 2);
+      if (argument == NB_REMAINDER || argument == NB_INPLACE_REMAINDER) return on_top(Modulo, 2);
+      return on_top(argument == NB_ADD || argument == NB_INPLACE_ADD ? Add : Operate, 2);
     case UNARY_POSITIVE:
     case UNARY_NEGATIVE:
     case UNARY_INVERT: return on_top(Operate, 1);
@@ -158,7 +210,9 @@ Instruction Frame::decode(const char* bytecode) const {
     case BUILD_SET: return on_top(Inspect, argument);
     case MAP_ADD: return {.action = Inspect, .count = 1, .first = 1};
     case BUILD_MAP: return {.action = Inspect, .count = argument, .first = 1, .stride = 2};
-    case FORMAT_VALUE: return on_top(Inspect, (argument & 4) != 0 ? 2 : 1);
+    case FORMAT_VALUE:
+      return {.action = Format, .count = (argument & 4) != 0 ? 2 : 1, .first = argument & 3};
+    case BUILD_STRING: return on_top(Join, argument);
     case CALL: return on_top(Call, peek(argument + 1) ? argument + 1 : argument);
     case CALL_FUNCTION_EX: return on_top(CallUnpacking, 1 + (argument & 1));
     case MAKE_FUNCTION: return on_top(MakeFunction);
@@ -169,7 +223,7 @@ Instruction Frame::decode(const char* bytecode) const {
     case NOP: case RESUME: case POP_TOP: case PUSH_NULL: case COPY: case SWAP: case PRECALL: case KW_NAMES:
     case LOAD_CONST: case LOAD_FAST: case STORE_FAST: case DELETE_FAST: case LOAD_ASSERTION_ERROR:
     case LOAD_CLOSURE: case MAKE_CELL: case COPY_FREE_VARS:
-    case BUILD_TUPLE: case BUILD_LIST: case BUILD_CONST_KEY_MAP: case BUILD_STRING: case BUILD_SLICE:
+    case BUILD_TUPLE: case BUILD_LIST: case BUILD_CONST_KEY_MAP: case BUILD_SLICE:
     case LIST_APPEND: case LIST_TO_TUPLE: case MATCH_MAPPING: case MATCH_SEQUENCE:
     case JUMP_FORWARD: case JUMP_BACKWARD: case JUMP_BACKWARD_NO_INTERRUPT:
     case POP_JUMP_FORWARD_IF_NONE: case POP_JUMP_FORWARD_IF_NOT_NONE:

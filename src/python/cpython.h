@@ -47,13 +47,17 @@ struct Instruction {
     StoreItem,
     Import,
     Operate,        // on the top `count`, which it may look into
+    Add,            // the top two, which may be strings
+    Modulo,         // likewise
+    Format,         // the top, or the one under a specification if `count` is 2; `first` converts
+    Join,           // the top `count` strings
     Compare,        // the top two, at any depth
     Identity,       // of the top two
     Contains,       // the item, then the container on top
     Test,           // the truth of the top
     Iterate,        // over the top
     Advance,        // the iterator `count` below the top
-    Inspect,        // hashes or formats `count` values: from `first` below the top, every `stride`
+    Inspect,        // hashes `count` values: from `first` below the top, every `stride`
     Call,           // `count` below the top
     CallUnpacking,  // likewise, with the arguments in the containers above it
     MakeFunction,
@@ -91,6 +95,8 @@ class Frame {
   /// Whether C code called it, and so will receive what it returns.
   [[nodiscard]] bool returns_to_c() const;
   [[nodiscard]] int line() const;
+  /// Whether it is in a call whose result it will throw away.
+  [[nodiscard]] bool drops_result() const;
 
  private:
   PyFrameObject* frame_;
@@ -111,6 +117,26 @@ class TraceFunction {
   Py_tracefunc previous_;
   object previous_argument_;
   int suspensions_;  // by an outer capture, whose operator has started this one
+};
+
+/// While one lives, a handler may take over each call of one Python function, on any thread. It does
+/// nothing if another tool has replaced the interpreter's evaluator.
+class Diversion {
+ public:
+  /// Gets the arguments of `def f(self, *args, **kwargs)`. Returns false to let the call go on;
+  /// else it sets the result, to null if there is an error.
+  using Handler = bool (*)(handle self, handle arguments, handle keywords, PyObject*& result);
+
+  Diversion(handle function, Handler handler);
+  Diversion(const Diversion&) = delete;
+  Diversion& operator=(const Diversion&) = delete;
+  ~Diversion();
+
+  /// Whether a function with this qualified name has been entered since, and has not returned.
+  [[nodiscard]] bool is_inside(const char* qualified_name) const;
+
+ private:
+  const void* first_frame_;
 };
 
 /// While it lives, Python code on this thread raises no events.

@@ -13,8 +13,8 @@ bool same_names(PyObject* a, PyObject* b) {
   return a == b || (a != nullptr && b != nullptr && same_constant(a, b));
 }
 
-std::string located(const std::string& where, const std::string& text) {
-  return where.empty() ? text : where + ": " + text;
+std::string signature(size_t positional, handle keywords) {
+  return c10::str(positional, " positional", keywords ? " and " + describe(keywords) : "");
 }
 
 /// Holds references, and may give up the GIL until it ends.
@@ -38,31 +38,12 @@ class Running {
 
 }  // namespace
 
-std::string Entry::describe_miss(const Miss& miss, const Values& values) const {
-  switch (miss.cause) {
-    case Miss::Cause::Check:
-      return located(miss.check->where, to_string(miss.check->condition) + " does not hold");
-    case Miss::Cause::Result: return "a library call's result has another rank, dtype or layout";
-    case Miss::Cause::Overflow: return "a size does not fit 64 bits";
-    case Miss::Cause::Raised: return "a library call raised";
-    case Miss::Cause::Input: break;
-  }
-  using Fit = runtime::Arrival::Fit;
-  const Label& label = guards.label(tensor_sources[miss.input]);
-  const at::Tensor& tensor = THPVariable_Unpack(values[tensor_sources[miss.input]]);
-  if (!runtime::is_plain(tensor))
-    return located(label.where, label.name + " is not a plain dense CPU tensor");
-  if (miss.fit == Fit::WrongSize)
-    return located(label.where,
-                   c10::str(label.name, " has a static size that changed, to ", tensor.sizes()));
-  if (miss.fit == Fit::WrongLayout)
-    return located(label.where,
-                   c10::str(label.name, " has another layout, with strides ", tensor.strides()));
-  return located(
-      label.where,
-      c10::str(label.name, " has another dtype, rank, autograd state or aliasing: it is ",
-               tensor.scalar_type(), tensor.sizes(),
-               tensor.requires_grad() ? ", and requires a gradient" : ""));
+std::string Entry::describe_miss(const Miss& miss, runtime::Inputs inputs,
+                                 const runtime::Frame& frame) const {
+  const Label label =
+      miss.input >= 0 ? guards.label(tensor_sources[miss.input]) : Label{.where = home};
+  const auto [where, text] = executable->describe(miss, inputs, frame, label.name);
+  return (where.empty() ? label.where : where) + ": " + text;
 }
 
 std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime::Mode& current,
@@ -70,19 +51,19 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
                                           std::string* why) const {
   if (current != mode) {
     if (why != nullptr)
-      *why = "the mode is (" + current.to_string() + "), not (" + mode.to_string() + ")";
+      *why = home + ": the mode should be (" + mode.to_string() + "), and is (" + current.to_string() + ")";
     return Mismatch{Stage::Mode};
   }
   if (call.positional != positional || !same_names(call.keywords, keywords.ptr())) {
-    if (why != nullptr) *why = "it is called with other arguments or keywords";
+    if (why != nullptr) *why = home + ": the arguments should be " + signature(positional, keywords) + ", and are " + signature(call.positional, call.keywords);
     return Mismatch{Stage::Signature};
   }
   Values values;
   if (const int failed = guards.check(call, values); failed >= 0) {
     const Label& label = guards.label(failed);
     if (why != nullptr)
-      *why = located(label.where, label.name + " should be " + label.expected + ", and is " +
-                                      describe(values[failed]));
+      *why = label.where + ": " + label.name + " should be " + label.expected + ", and is " +
+             guards.describe_failure(failed, values);
     return Mismatch{
         .stage = Stage::Guard, .guard = failed, .is_spent = guards.is_spent(failed, values)};
   }
@@ -122,7 +103,7 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
     miss = executable->run(inputs, numbers, frame, results);
   }
   if (miss) {
-    if (why != nullptr) *why = describe_miss(*miss, values);
+    if (why != nullptr) *why = describe_miss(*miss, inputs, frame);
     // A tensor that brings marks of its own is not bound by those of an earlier one.
     const bool remarked =
         marked && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range;

@@ -7,6 +7,7 @@
 namespace pliant::python {
 
 struct Entry {
+  std::string home;  // the function's file and line
   runtime::Mode mode;
   size_t positional = 0;
   object keywords;  // their names, or null
@@ -18,6 +19,7 @@ struct Entry {
   Recipe recipe;
   /// If not empty, why calls that match must run eagerly. The executable then only checks sizes.
   std::string refusal;
+  bool has_started = false;  // as in Captured
   /// Why the entries before it did not serve.
   std::string cause;
 
@@ -34,7 +36,8 @@ struct Entry {
                               handle read_marks, object& result, std::string* why) const;
 
  private:
-  [[nodiscard]] std::string describe_miss(const runtime::Miss& miss, const Values& values) const;
+  [[nodiscard]] std::string describe_miss(const runtime::Miss& miss, runtime::Inputs inputs,
+                                          const runtime::Frame& frame) const;
 };
 
 }  // namespace pliant::python

@@ -2,10 +2,7 @@
 
 #include "python/jagged.h"
 #include "python/lock.h"
-
-#include <pthread.h>
-
-#include "python/observer.h"
+#include "python/parts.h"
 #include "runtime/pool.h"
 
 namespace pliant::python {
@@ -13,7 +10,10 @@ namespace {
 
 using Outcome = Captured::Outcome;
 
-constexpr size_t kMaxEntries = 64;
+constexpr size_t kMaxWarnings = 64;
+// Layers of one class may each need a trace, if each reads its own entry of a cache.
+constexpr size_t kPartTraceLimit = 256;
+constexpr int kDebug = 10;  // logging's level
 constexpr int kMaxWarmUps = 8;  // any more are reported as fallbacks
 
 std::unordered_set<Function*>& all_functions() {
@@ -38,17 +38,40 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+[[noreturn]] void throw_capture_error(const std::string& name, const std::string& reason) {
+  PyErr_SetString(Function::hooks.capture_error.ptr(), ("cannot capture " + name + ": " + reason).c_str());
+  throw py::error_already_set();
+}
+
 }  // namespace
 
-Function::Function(Options options) : options_(std::move(options)) { all_functions().insert(this); }
+Function::Function(Options options, Function* owner)
+    : options_(std::move(options)), owner_(owner != nullptr ? *owner : *this) {
+  if (owner == nullptr) all_functions().insert(this);
+}
 Function::~Function() { all_functions().erase(this); }
+
+std::shared_ptr<Function> Function::part_for(handle module) {
+  const handle type = as_object(type_of(module));
+  for (const Part& part : parts_) {
+    if (type.is(handle(PyWeakref_GET_OBJECT(part.type.ptr())))) return part.function;
+  }
+  Options options{.dynamic = options_.dynamic, .trace_limit = kPartTraceLimit};
+  std::tie(options.name, options.home, options.argument_names) =
+      hooks.identify(module).cast<std::tuple<std::string, std::string, std::vector<std::string>>>();
+  options.argument_names.insert(options.argument_names.begin(), "self");
+  std::erase_if(parts_, [](const Part& part) { return part.type().is_none(); });
+  return parts_.emplace_back(Part{py::weakref(type), std::make_shared<Function>(std::move(options), this)}).function;
+}
 
 void Function::reset() {
   const std::vector<EntryPtr> dropped = std::exchange(entries_, {});
+  const std::vector<Part> dropped_parts = std::exchange(parts_, {});
   ran_last_.reset();
   history_.clear();
   graphs_.clear();
-  reported_.clear();
+  announced_.clear();
+  has_announced_limit_ = has_announced_ban_ = false;
   counters_ = {};
   warm_ups_ = 0;
   *clock_ = 0;
@@ -75,21 +98,28 @@ py::dict Function::stats() const {
 Function::Verdict Function::try_entries(const Invocation& call, const runtime::Mode& mode,
                                         object& result, std::string* why) {
   std::optional<std::string> out_of_range;
+  std::pair<int, int> furthest(-1, 0);  // the trace that comes closest gives the reason
   // By position, and holding each entry: another thread may change the list while a plan runs.
   for (size_t i = 0; i < entries_.size(); ++i) {
     if (CaptureLock::is_observing()) return Verdict::Missed;
     const EntryPtr entry = entries_[i];
-    const auto mismatch = entry->run(call, mode, hooks.read_marks, result, i == 0 ? why : nullptr);
+    std::string reason;
+    const auto mismatch =
+        entry->run(call, mode, hooks.read_marks, result, why != nullptr ? &reason : nullptr);
     if (!mismatch && !entry->refusal.empty()) {
-      report(entry->refusal);
-      return Verdict::Eager;
+      announce(entry->refusal, entry->has_started);
+      return entry->has_started ? Verdict::InParts : Verdict::Eager;
     }
     if (!mismatch) {
-      if (ran_last_ != entry) ran_last_ = entry;
+      if (owner_.ran_last_ != entry) owner_.ran_last_ = entry;
       return Verdict::Served;
     }
-    if (mismatch->is_spent && why != nullptr && std::erase(entries_, entry) > 0)
-      return try_entries(call, mode, result, why->empty() ? why : nullptr);
+    const std::pair progress(static_cast<int>(mismatch->stage), mismatch->guard);
+    if (why != nullptr && progress > furthest) {
+      furthest = progress;
+      *why = std::move(reason);
+    }
+    if (mismatch->is_spent && why != nullptr) i -= std::erase(entries_, entry);
     const std::optional<runtime::Miss>& miss = mismatch->miss;
     if (miss && miss->is_error()) return Verdict::Eager;
     if (miss && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range)
@@ -104,109 +134,143 @@ object Function::call(const Invocation& call) {
   ++counters_.calls;
   const runtime::Mode mode = runtime::Mode::current();
   object result;
-  switch (try_entries(call, mode, result, nullptr)) {
-    case Verdict::Served: return result;
-    case Verdict::Eager: return run_eagerly(call);
-    case Verdict::Missed: break;
-  }
-  return call_slowly(call, mode);
+  const Verdict verdict = try_entries(call, mode, result, nullptr);
+  if (verdict == Verdict::Served) return result;
+  return verdict == Verdict::Missed ? call_slowly(call, mode)
+                                    : run_eagerly(call, verdict == Verdict::InParts);
 }
 
 object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) {
   // Python that a capture runs for real, such as an import, or a debugger's prompt.
   if (!CaptureLock::can_take()) return run_eagerly(call);
+  const object ban = hooks.compiling_ban();
+  const auto is_full = [&] { return entries_.size() >= options_.trace_limit; };
+  if (is_full() && owner_.has_announced_limit_ && !CaptureLock::is_observing())
+    return run_eagerly(call, true);
   object result;
   Captured captured;
+  std::string why;
   Verdict verdict = Verdict::Missed;
   {
     const CaptureLock lock;
     // Another thread may have captured this very call. And a first call may set up state lazily,
     // for real, so that its own guards fail: hence two tries.
     for (int tries = 0;; ++tries) {
-      std::string why;
+      why.clear();
       verdict = try_entries(call, mode, result, &why);
-      if (verdict != Verdict::Missed) break;
-      if (tries == 2 || entries_.size() >= kMaxEntries) {
-        captured = {Outcome::Refused, (tries == 2 ? "a fresh trace does not fit its own call: "
-                                                  : "it has " + std::to_string(kMaxEntries) +
-                                                        " traces already, and ") +
-                                          why};
+      if (verdict != Verdict::Missed || is_full() || !ban.is_none()) break;
+      if (tries == 2) {
+        captured = {Outcome::Refused, why + ", though the trace was made from this very call"};
         break;
       }
-      captured = capture(call, std::move(why));
+      captured = capture(call, why);
       if (captured.outcome != Outcome::Traced) break;
     }
   }
   if (verdict == Verdict::Served) return result;
-  return verdict == Verdict::Eager ? run_eagerly(call) : fall_back(call, captured);
+  if (verdict != Verdict::Missed) return run_eagerly(call, verdict == Verdict::InParts);
+  if (captured.outcome != Outcome::Traced) return fall_back(call, captured);
+  if (ban.is_none()) {
+    announce_once(owner_.has_announced_limit_,
+                  c10::str(why, "; the recompile_limit of ", options_.trace_limit, " is reached"));
+    return run_eagerly(call, true);
+  }
+  const std::string reason =
+      (why.empty() ? options_.home + ": it has no trace yet" : why) + "; compiling is forbidden";
+  if (ban.cast<bool>()) throw_capture_error(options_.name, reason);
+  announce_once(owner_.has_announced_ban_, reason);
+  return run_eagerly(call);
 }
 
 Captured Function::capture(const Invocation& call, std::string cause) {
-  const Stopwatch stopwatch(clock_);
+  const double before = *owner_.clock_;
   Captured captured;
   {
-    const CaptureLock::Observing observing;
-    captured = capture_call(call, {{options_.dynamic, hooks.read_marks, history_},
-                                   options_.argument_names,
-                                   options_.name,
-                                   hooks.mark_error});
+    const Stopwatch stopwatch(owner_.clock_);
+    {
+      const CaptureLock::Observing observing;
+      captured = capture_call(call, {{options_.dynamic, hooks.read_marks, history_},
+                                     options_.argument_names,
+                                     options_.name,
+                                     options_.home,
+                                     hooks.mark_error});
+    }
+    owner_.counters_.captures += captured.attempts;
+    if (captured.entry) captured.entry->cause = cause;
+    if (captured.outcome != Outcome::Traced) return captured;
+    try {
+      install(captured);
+    } catch (const std::exception& error) {
+      captured.outcome = Outcome::Refused;
+      captured.reason = options_.home + ": its graph cannot be compiled: " + error.what();
+      captured.trace.reset();
+      return captured;
+    }
   }
-  counters_.captures += captured.attempts;
-  if (captured.entry) captured.entry->cause = std::move(cause);
-  if (captured.outcome != Outcome::Traced) return captured;
-  try {
-    install(captured);
-  } catch (const std::exception& error) {
-    captured.outcome = Outcome::Refused;
-    captured.reason = std::string("its graph cannot be compiled: ") + error.what();
-    captured.trace.reset();
-  }
+  hooks.logger.attr("info")("captured %s in %.2f s%s", options_.name, *owner_.clock_ - before,
+                            cause.empty() ? "" : ", because " + cause);
+  if (hooks.logger.attr("isEnabledFor")(kDebug).cast<bool>())
+    hooks.logger.attr("debug")("%s", to_text(describe_trace(*captured.entry, options_.name)));
   return captured;
 }
 
 void Function::install(Captured& captured) {
   Entry& entry = *captured.entry;
   entry.refusal = captured.reason;
+  entry.has_started = captured.has_started;
   if (captured.trace) {
     const size_t digest = std::hash<std::string>()(captured.trace->canonical_text);
     {
       const py::gil_scoped_release release;
       entry.executable.emplace(
           std::move(*captured.trace),
-          runtime::CompileOptions{debug_options.verify, debug_options.reference, clock_});
+          runtime::CompileOptions{debug_options.verify, debug_options.reference, owner_.clock_});
     }
-    if (entry.refusal.empty()) graphs_.insert(digest);
+    if (entry.refusal.empty()) owner_.graphs_.insert(digest);
   }
-  entries_.insert(entry.refusal.empty() ? entries_.begin() : entries_.end(),
-                  std::move(captured.entry));
+  entries_.insert(entry.refusal.empty() ? entries_.begin() : entries_.end(), captured.entry);
 }
 
-object Function::run_eagerly(const Invocation& call) {
+object Function::run_eagerly(const Invocation& call, bool in_parts) {
   ++counters_.eager_calls;
   const LayerInFallback layer(call, options_.argument_names);
+  const PartsInFallback parts(in_parts ? &owner_ : nullptr,
+                              &owner_ == this ? call.function : call.arguments[0]);
   return steal(PyObject_Vectorcall(call.function, call.arguments, call.positional, call.keywords));
 }
 
 object Function::fall_back(const Invocation& call, Captured& captured) {
-  if (captured.outcome == Outcome::WarmUp && ++warm_ups_ <= kMaxWarmUps) return run_eagerly(call);
+  if (captured.outcome == Outcome::WarmUp && ++warm_ups_ <= kMaxWarmUps) {
+    hooks.logger.attr("info")("runs %s eagerly this once: %s", options_.name, captured.reason);
+    return run_eagerly(call);
+  }
   // If something raised, eager may raise too, and then its error is the one to show.
   const object result = captured.outcome != Outcome::Refused ? run_eagerly(call) : object();
-  const std::string reason = captured.reason;
   if (captured.entry && !options_.fullgraph) install(captured);
-  report(reason);
-  return result ? result : run_eagerly(call);
+  announce(captured.reason, captured.has_started);
+  return result ? result : run_eagerly(call, captured.entry && captured.has_started);
 }
 
-void Function::report(const std::string& reason) {
-  if (options_.fullgraph) {
-    PyErr_SetString(hooks.capture_error.ptr(),
-                    ("cannot capture " + options_.name + ": " + reason).c_str());
-    throw py::error_already_set();
-  }
-  if (reported_.size() >= kMaxEntries || std::ranges::find(reported_, reason) != reported_.end())
+void Function::announce(const std::string& reason, bool has_started) {
+  if (options_.fullgraph) throw_capture_error(options_.name, reason);
+  // A part meets its owner's causes again, and may name the values otherwise.
+  const bool is_part = &owner_ != this;
+  const std::string_view place = std::string_view(reason).substr(0, reason.find(": ") + 2);
+  const auto is_same = [&](const std::string& earlier) {
+    return is_part ? earlier.starts_with(place) : earlier == reason;
+  };
+  std::vector<std::string>& announced = owner_.announced_;
+  if ((is_part && !has_started) || announced.size() >= kMaxWarnings ||
+      std::ranges::any_of(announced, is_same))
     return;
-  reported_.push_back(reason);
+  announced.push_back(reason);
   hooks.warn(options_.name, reason);
+}
+
+void Function::announce_once(bool& done, const std::string& reason) {
+  if (done) return;
+  announce(reason, true);
+  done = true;
 }
 
 }  // namespace pliant::python

@@ -49,6 +49,13 @@ inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const
       return guard.item;
     case Route::Element:
       return source.index < Py_SIZE(parent) ? PySequence_Fast_ITEMS(parent)[source.index] : nullptr;
+    case Route::Entry:
+      if (!PyDict_Check(parent)) return entry_of(parent, source.index).ptr();
+      if (dict_version(parent) != guard.version) {
+        guard.item = entry_of(parent, source.index).ptr();
+        guard.version = dict_version(parent);
+      }
+      return guard.item;
     case Route::Attributes:
       if (PyObject* dict = existing_dict(parent)) return dict;
       return steal(PyObject_GenericGetDict(parent, nullptr)).ptr();  // the parent keeps it
@@ -107,6 +114,18 @@ int Guards::check(const Invocation& call, Values& values) const {
     if (!holds(guards_[i], values[i], values, i)) return static_cast<int>(i);
   }
   return -1;
+}
+
+std::string Guards::describe_failure(int failed, const Values& values) const {
+  PyObject* const value = values[failed];
+  const Kind kind = guards_[failed].expectation.kind;
+  if (value == nullptr) return "absent";
+  if (kind == Kind::Length || kind == Kind::Filled) return c10::str("of length ", length_of(value));
+  if (kind == Kind::Keys) return "keyed by " + describe(tuple_of(&PyTuple_Type, keys_of(value)));
+  if (kind == Kind::Occurrences || kind == Kind::Other) return "not";
+  if (kind == Kind::Same) return "another";
+  const std::string found = describe(value);
+  return found == labels_[failed].expected ? "one of another class, or of one that has changed" : found;
 }
 
 bool Guards::is_spent(int failed, const Values& values) const {

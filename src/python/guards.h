@@ -29,6 +29,7 @@ struct Source {
     Itself,          // the parent again, to expect something more of it
     Item,            // `key` of a dict
     Element,         // `index` of a list or a tuple
+    Entry,           // `index` of the contents of a set or a dict, whose keys and values alternate
     Attributes,      // an object's `__dict__`
     ClassAttribute,  // `key` of a class or its bases
     Field,           // the pointer at offset `index`: a slot, a cell's contents, a function's code
@@ -81,6 +82,9 @@ class Guards {
   /// Fetches each source's value, and returns the first guard that fails, or -1. It runs no Python
   /// code, so the values stay alive until the caller does.
   [[nodiscard]] int check(const Invocation& call, Values& values) const;
+
+  /// What a guard that has failed found, to follow "and is".
+  [[nodiscard]] std::string describe_failure(int failed, const Values& values) const;
 
   /// Whether a guard that has failed will fail for every later call too.
   [[nodiscard]] bool is_spent(int failed, const Values& values) const;

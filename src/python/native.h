@@ -20,6 +20,9 @@ struct NativeCall {
   handle operator[](size_t i) const {
     return i < size() ? PyTuple_GET_ITEM(operands.ptr(), i) : Py_None;
   }
+  [[nodiscard]] py::tuple from(size_t first) const {
+    return steal(PyTuple_GetSlice(operands.ptr(), static_cast<Py_ssize_t>(first), std::ssize(*this)));
+  }
   /// Exposes the operands from `first` on, and the keywords.
   void expose(Depth depth, size_t first = 0) const;
   [[nodiscard]] object run() const;
@@ -30,6 +33,7 @@ using Model = std::function<object(NativeCall&)>;
 using Models = std::unordered_map<std::string, Model>;
 
 void add_builtin_models(Models& models);
+void add_output_models(Models& models);
 void add_torch_models(Models& models);
 void add_autograd_models(Models& models);
 

@@ -108,9 +108,22 @@ std::vector<object> keys_of(handle container) {
 std::vector<object> contents_of(handle container) {
   if (!PyDict_Check(container.ptr())) return keys_of(container);
   std::vector<object> contents;
+  if (!PyODict_Check(container.ptr())) {  // with no call of a key's `__hash__`
+    for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(container))
+      contents.insert(contents.end(), {borrow(key), borrow(value)});
+    return contents;
+  }
   for (const object& key : keys_of(container))
     contents.insert(contents.end(), {key, borrow(get_item(container, key))});
   return contents;
+}
+
+handle entry_of(handle container, Py_ssize_t position) {
+  if (!PyDict_Check(container.ptr())) return keys_of(container)[position];
+  std::array<PyObject*, 2> entry{};
+  for (Py_ssize_t i = 0, next = 0; i <= position / 2; ++i)
+    PyDict_Next(container.ptr(), &next, entry.data(), &entry[1]);
+  return entry[position % 2];
 }
 
 void extend(handle container, std::span<const object> contents) {

@@ -40,6 +40,8 @@ inline Py_ssize_t length_of(PyObject* container) {
 std::vector<object> keys_of(handle container);
 /// As `keys_of`, but with each key of a dict followed by its value.
 std::vector<object> contents_of(handle container);
+/// One of the contents of a set, or of a dict that is no OrderedDict. The position must exist.
+handle entry_of(handle container, Py_ssize_t position);
 /// Adds such contents to a list, a dict or a set.
 void extend(handle container, std::span<const object> contents);
 /// Gives it these contents. A dict whose keys stay the same is not disturbed, nor are its
@@ -59,6 +61,21 @@ inline bool has_marks(PyObject* tensor) {
   static const handle flag = PyUnicode_InternFromString("_has_dynamo_dim_marking");
   PyObject* attributes = existing_dict(tensor);
   return attributes != nullptr && PyDict_GetItem(attributes, flag.ptr()) != nullptr;
+}
+
+/// For a function that CPython calls: a new reference to the result, or null with the error set.
+template <class Action>
+PyObject* raising_in_python(const Action& action) {
+  try {
+    return action().release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (...) {
+    torch::translate_exception_to_python(std::current_exception());
+  }
+  return nullptr;
 }
 
 /// A few words for a message. It runs none of the user's code.

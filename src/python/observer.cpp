@@ -1,6 +1,7 @@
 #include "python/observer.h"
 
 #include "python/numbers.h"
+#include "python/texts.h"
 
 namespace pliant::python {
 namespace {
@@ -48,7 +49,7 @@ std::string Observer::where() const {
   const auto outside_torch =
       std::find_if(stack_.rbegin(), stack_.rend(),
                    [](const Activation& active) { return !active.code->is_torch; });
-  if (stack_.empty()) return "";
+  if (stack_.empty()) return home_;
   const Activation& active = outside_torch != stack_.rend() ? *outside_torch : stack_.back();
   return active.code->file + ":" + std::to_string(active.frame.line());
 }
@@ -143,7 +144,7 @@ const Observer::Code& Observer::code_of(PyCodeObject* code) {
                           PyUnicode_CompareWithASCIIString(code->co_name, "__getattr__") == 0);
   const bool is_library = file.starts_with(torch_folder) || file.starts_with(own_folder);
   return codes_[code] = {borrow(reinterpret_cast<PyObject*>(code)), steal(PyCode_GetCode(code)),
-                         file, is_library, is_import};
+                         file, is_library, is_import, file.starts_with(torch_folder + "optim/")};
 }
 
 void Observer::on_call(Frame frame) {
@@ -168,7 +169,7 @@ void Observer::on_call(Frame frame) {
   }
   --ignored_frames_;
   frame.trace_instructions(true);
-  stack_.push_back({frame, &code});
+  stack_.push_back({frame, &code, frame.function().is(std::exchange(called_directly_, {}))});
   if (failure) return;
   if (!born_functions_.contains(frame.function().ptr())) outside_->enter(frame.function());
 }
@@ -197,6 +198,7 @@ void Observer::on_return(handle value) {
   }
   if (stack_.empty()) return;  // a generator that had not started is being closed
   const Frame frame = stack_.back().frame;
+  const bool is_direct = stack_.back().is_direct;
   stack_.pop_back();
   if (value && frame.generator()) {
     object reference = steal(PyWeakref_NewRef(frame.generator().ptr(), nullptr));
@@ -204,6 +206,7 @@ void Observer::on_return(handle value) {
       generators_.push_back(std::move(reference));
   }
   if (!value || failure || !frame.returns_to_c()) return;
+  if (!is_direct) fix_text(value);
   // What a generator yields to `sum` or `dict`, or a method returns to `list` or `**`, C looks
   // into.
   const bool to_loop = !stack_.empty() && stack_.back().advancing.is(frame.generator());
@@ -219,6 +222,7 @@ void Observer::on_exception(handle error) {
   Activation& active = stack_.back();
   const Action last = std::exchange(active.last, Action::Harmless);
   active.swap = {};
+  active.text = {};
   raised_on_purpose |= last == Action::Raise;
   // Whether a tensor op raises depends on more than the guards say, so nothing may catch it.
   const bool from_op = PyErr_GivenExceptionMatches(error.ptr(), PyExc_RuntimeError) != 0 ||
@@ -241,6 +245,7 @@ void Observer::finish_instruction(Activation& active) {
   const Frame frame = active.frame;
   if (active.swap.real)
     frame.replace(0, std::exchange(active.swap, {}).apply(borrow(frame.peek(0))));
+  if (active.text) frame.replace(0, std::exchange(active.text, {}));
   if (active.last == Action::MakeFunction)
     born_functions_[frame.peek(0).ptr()] = borrow(frame.peek(0));
   if (active.last == Action::Import) outside_->pin(frame.peek(0));
@@ -253,14 +258,42 @@ Swap Observer::load_global(Frame frame, handle name) {
   if (!PyDict_CheckExact(frame.globals().ptr()))
     throw Refusal("a function's globals are not a plain dict");
   const handle value = get_item(frame.globals(), name);
-  // True for this thread alone, and only while it captures.
-  if (frame.globals().is(compiler) &&
+  // True for this thread alone, and only while it captures. An optimizer that saw it would compute
+  // its step sizes in another precision than eager's.
+  const bool for_optimizer = stack_.size() > 1 && stack_[stack_.size() - 2].code->is_optimizer;
+  if (frame.globals().is(compiler) && !for_optimizer &&
       PyUnicode_CompareWithASCIIString(name.ptr(), "_is_compiling_flag") == 0)
     return {borrow(value), py::bool_(true)};
   if (object stand_in = outside_->item(frame.globals(), name))
     return {borrow(value), std::move(stand_in)};
   outside_->pin(frame.builtins());
   return {borrow(get_item(frame.builtins(), name)), outside_->item(frame.builtins(), name)};
+}
+
+/// If the instruction makes a string that differs from call to call, has it yield a text.
+bool Observer::keep_text(Activation& active, const Instruction& instruction) {
+  static const handle format = import_name("pliant._output", "format_value");
+  static const handle join = import_name("pliant._output", "join");
+  static const handle modulo = import_name("operator", "mod");
+  const Frame frame = active.frame;
+  std::vector<object> operands;
+  for (int i = instruction.count; i-- > 0;) operands.push_back(borrow(frame.peek(i)));
+  const auto is_string = [](const object& x) { return PyUnicode_CheckExact(x.ptr()) || is_text(x); };
+  handle function = join;
+  if (instruction.action == Action::Format) {
+    function = format;
+    operands.insert(operands.begin(), py::int_(instruction.first));
+  } else if (instruction.action == Action::Modulo) {
+    function = modulo;
+    if (!is_string(operands[0])) return false;
+  } else if (!std::ranges::all_of(operands, is_string)) {
+    return false;
+  }
+  active.text = make_text(*outside_, function, tuple_of(&PyTuple_Type, operands));
+  if (!active.text) return false;
+  for (int i = 0; i < instruction.count; ++i) frame.replace(i, py::str());
+  if (instruction.action == Action::Modulo) frame.replace(0, py::tuple());
+  return true;
 }
 
 void Observer::compare_identity(Frame frame) {
@@ -390,10 +423,21 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
         frame.replace(1, writer(frame.peek(1)));
       }
       break;
+    case Action::Format:
+    case Action::Join:
+      if (keep_text(active, instruction)) break;
+      for (int i = 0; i < instruction.count; ++i) outside.expose(frame.peek(i), Depth::All);
+      break;
+    case Action::Add:
+      if (PyUnicode_Check(frame.peek(0).ptr()) && keep_text(active, instruction)) break;
+      [[fallthrough]];
     case Action::Operate:
       active.on_tensors = top_has_tensor(instruction.count);
       for (int i = 0; i < instruction.count; ++i) outside.expose(frame.peek(i), Depth::Top);
       break;
+    case Action::Modulo:
+      if (keep_text(active, instruction)) break;
+      [[fallthrough]];
     case Action::Compare:
       active.on_tensors = top_has_tensor(2);
       for (int i = 0; i < 2; ++i)
@@ -423,9 +467,12 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       for (int i = 0; i < instruction.count; ++i) outside.expose(frame.peek(i), Depth::Top);
       [[fallthrough]];
     case Action::Call:
-      if (!PyFunction_Check(frame.peek(instruction.count).ptr()) ||
-          shim_for(frame.peek(instruction.count)))
-        frame.replace(instruction.count, intercept(frame.peek(instruction.count), false));
+      if (const handle callee = frame.peek(instruction.count);
+          PyFunction_Check(callee.ptr()) && !shim_for(callee)) {
+        called_directly_ = callee;
+      } else {
+        frame.replace(instruction.count, intercept(callee, false));
+      }
       break;
   }
 }

@@ -15,7 +15,8 @@ struct WarmUp : std::runtime_error {
 
 class Observer final : public capture::Host {
  public:
-  Observer() = default;
+  /// `home` is the place to name when no Python is running.
+  explicit Observer(std::string home) : home_(std::move(home)) {}
   Observer(const Observer&) = delete;
   Observer& operator=(const Observer&) = delete;
 
@@ -31,6 +32,8 @@ class Observer final : public capture::Host {
   /// What a capture runs in place of one of torch's Python functions, or null.
   static handle shim_for(handle callee);
   static inline handle shims;
+  /// By the qualified name of their code. Such a shim gets the wrapper as its first argument.
+  static inline handle wrapper_shims;
   /// A callable that does `call`. If C code is to receive its result, that is exposed.
   static object intercept(handle callee, bool exposes_result);
 
@@ -51,6 +54,7 @@ class Observer final : public capture::Host {
   /// What the function raised, if it did.
   std::optional<py::error_already_set> raised;
   bool raised_on_purpose = false;
+  [[nodiscard]] bool has_started() const { return recorder_ != nullptr; }
 
   [[nodiscard]] std::string where() const override;
   [[nodiscard]] c10::SymNode unwrap(const c10::SymNode& node) const override;
@@ -71,13 +75,16 @@ class Observer final : public capture::Host {
     std::string file;
     bool is_torch;
     bool is_import;
+    bool is_optimizer;
   };
 
   struct Activation {
     Frame frame;
     const Code* code;
+    bool is_direct;  // no C code will see what it returns
     Instruction::Action last = Instruction::Action::Harmless;
     Swap swap;                // for the result of the last instruction
+    object text;              // to take that result's place
     handle advancing;         // the iterator of the last instruction
     bool on_tensors = false;  // the last instruction may have run a tensor op
   };
@@ -91,6 +98,7 @@ class Observer final : public capture::Host {
   void finish_instruction(Activation& active);
   void begin_instruction(Activation& active, const Instruction& instruction);
   Swap load_global(Frame frame, handle name);
+  bool keep_text(Activation& active, const Instruction& instruction);
   void compare_identity(Frame frame);
   void keep_index_symbolic(Frame frame);
   void test_membership(handle item, handle container);
@@ -98,6 +106,8 @@ class Observer final : public capture::Host {
   void close_generators();
   const Code& code_of(PyCodeObject* code);
 
+  std::string home_;
+  handle called_directly_;  // the function that is about to be entered
   capture::Recorder* recorder_ = nullptr;
   Outside* outside_ = nullptr;
   std::optional<Callouts> callouts_;

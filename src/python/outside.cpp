@@ -1,9 +1,10 @@
 // The part of Outside that follows reads and writes.
 #include "python/outside.h"
 
+#include "python/gradients.h"
 #include "python/jagged.h"
-
 #include "python/numbers.h"
+#include "python/texts.h"
 
 namespace pliant::python {
 namespace {
@@ -21,6 +22,14 @@ object context_now(handle variable) {
 bool compares_by_identity(handle value) {
   return type_of(value)->tp_richcompare == PyBaseObject_Type.tp_richcompare ||
          type_of(value)->tp_richcompare == nullptr;
+}
+
+bool has_objects_as_keys(handle container) {
+  if (PyODict_Check(container.ptr()) || PyFrozenSet_Check(container.ptr())) return false;
+  return std::ranges::any_of(keys_of(container), [](const object& key) {
+    return is_tensor(key) || (native_base(type_of(key)) == &PyBaseObject_Type &&
+                              type_of(key)->tp_hash == PyBaseObject_Type.tp_hash);
+  });
 }
 
 }  // namespace
@@ -153,6 +162,24 @@ object Outside::query(handle function, const py::tuple& arguments, handle subjec
   return places_[source].stand_in;
 }
 
+object Outside::ask(handle traced, handle function, const std::string& suffix) {
+  const int source = traced_sources_.at(traced.ptr());
+  if (std::ranges::count(nested_sources, source, &std::pair<int, int>::second) > 0)
+    throw Refusal("it reads " + name_of(source) + suffix + ", which is part of a jagged tensor");
+  return adopt({Route::Query, source, 0, borrow(function), py::tuple()},
+               function(places_[source].value), name_of(source) + suffix);
+}
+
+void Outside::follow_gradient(handle traced) {
+  if (!has_gradient_.insert(traced.ptr()).second) return;
+  if (!history_of(*this, traced).is_leaf) throw Refusal("it uses `.grad` of an input that is no leaf");
+  const object gradient = ask(traced, gradient_query(), ".grad");
+  const at::Tensor& tensor = THPVariable_Unpack(traced.ptr());
+  if (!gradient.is_none()) tensor.mutable_grad() = THPVariable_Unpack(gradient.ptr());
+  gradients_.emplace_back(borrow(traced), tensor.grad());
+  guard_distinct(traced);
+}
+
 void Outside::enter(handle function) {
   pin(function);
   if (std::exchange(find(function)->entered, true)) return;
@@ -187,6 +214,23 @@ void Outside::open_keys(Known& known, handle container) {
   }
 }
 
+/// Keys that are tensors get stand-ins too, and no guard keeps a tensor or a module alive as a key.
+std::vector<object> Outside::open_by_position(Known& known, handle container) {
+  std::vector<object> contents = contents_of(container);
+  const Py_ssize_t stride = PyDict_Check(container.ptr()) ? 2 : 1;
+  const Py_ssize_t length = std::ssize(contents) / stride;
+  expect_more(known.source, {Kind::Length, length}, "of length " + std::to_string(length));
+  for (Py_ssize_t i = 0; i < std::ssize(contents); ++i) {
+    const bool is_key = i % stride == 0;
+    if (is_key && is_tensor(contents[i]) && !recorder_.caution().tie_inputs)
+      throw capture::Retry(&capture::Caution::tie_inputs);
+    const std::string name = c10::str(name_of(known.source), is_key ? ".keys()[" : ".values()[", i / stride, "]");
+    contents[i] = adopt({Route::Entry, known.source, i}, contents[i], name);
+    if (is_key) expose(contents[i], Depth::All);
+  }
+  return contents;
+}
+
 void Outside::open(handle container) {
   Known* known = find(container);
   if (known == nullptr || known->is_open) return;
@@ -198,6 +242,8 @@ void Outside::open(handle container) {
     for (Py_ssize_t i = 0; i < length; ++i)
       swapped[i] = read_position(*known, Route::Element, i, real[i],
                                  name_of(known->source) + "[" + std::to_string(i) + "]");
+  } else if (known->overwritten.empty() && has_objects_as_keys(container)) {
+    swapped = open_by_position(*known, container);
   } else {
     open_keys(*known, container);
     for (size_t i = 0; PyDict_Check(container.ptr()) && i < real.size(); i += 2)
@@ -207,6 +253,7 @@ void Outside::open(handle container) {
   known->real_contents = real;
   known->swapped_contents = swapped;
   changed_.push_back(container.ptr());
+  const Untraced untraced;  // a tensor hashes itself in Python
   overwrite(container, swapped);
 }
 
@@ -217,6 +264,7 @@ void Outside::expose(handle value, Depth depth) {
     const object next = std::move(pending.back());
     pending.pop_back();
     const Category category = categorize(next);
+    fix_text(next);
     if (category == Category::Constant || !seen.insert(next.ptr()).second) continue;
     const auto refuse = [&] {
       return Refusal((knows(next) ? name_of(source_of(next)) + ", which is " : "") +
@@ -340,6 +388,12 @@ std::vector<Outside::Effect> Outside::effects() {
       list.push_back(std::move(effect));
     }
     if (list.size() > before) guard_distinct(target);
+  }
+  for (const auto& [traced, before] : gradients_) {
+    const at::Tensor& after = THPVariable_Unpack(traced.ptr()).grad();
+    if (after.is_same(before)) continue;
+    pin(gradient_setter());
+    list.push_back({Effect::Kind::Call, borrow(gradient_setter()), {traced, steal(THPVariable_Wrap(after))}});
   }
   std::ranges::copy(deferred_, std::back_inserter(list));
   return list;

@@ -66,6 +66,11 @@ class Outside {
   object context_value(handle variable, bool has_default);
   object query(handle function, const py::tuple& arguments, handle subject = {});
 
+  /// Guards what a C function says of the real tensor behind an input.
+  object ask(handle traced, handle function, const std::string& suffix);
+  /// Gives an input the `.grad` of the real tensor, which gets whatever it has in the end.
+  void follow_gradient(handle traced);
+
   /// Guards all of a container, and swaps stand-ins into it. From then on anything may be done to
   /// it.
   void open(handle container);
@@ -124,6 +129,7 @@ class Outside {
     object stand_in;
     Region region;
     uint64_t path;  // identifies the source across captures
+    int depth;
   };
 
   struct Known {
@@ -157,6 +163,7 @@ class Outside {
   void follow_tuple(int source);
   void follow_method(int source);
   void open_keys(Known& known, handle container);
+  std::vector<object> open_by_position(Known& known, handle container);
   object read_key(Known& known, Source::Route route, handle key, handle value,
                   const std::string& name);
   object read_position(Known& known, Source::Route route, Py_ssize_t index, handle value,
@@ -171,6 +178,8 @@ class Outside {
   std::unordered_map<PyObject*, int> stand_in_sources_;  // of numbers, tuples and nested tensors
   std::vector<PyObject*> changed_;                       // written or opened, in order
   py::dict queries_;  // from a function and its arguments to a source
+  std::vector<std::pair<object, at::Tensor>> gradients_;  // inputs, and the `.grad` they came with
+  std::unordered_set<PyObject*> has_gradient_;
   std::vector<Effect> deferred_;
   std::set<int> distinct_;
   int nesting_ = 0;

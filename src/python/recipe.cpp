@@ -2,6 +2,7 @@
 
 #include "python/jagged.h"
 #include "python/numbers.h"
+#include "python/texts.h"
 
 namespace pliant::python {
 
@@ -51,6 +52,9 @@ class Recipe::Writer {
     if (category == Category::Constant || category == Category::Class)
       return add(value, {Kind::Constant, 0, borrow(value)});
     if (category == Category::Tensor) return write_tensor(value);
+    if (const handle maker = maker_of(value))
+      return add(value, {Kind::Call, 0, {}, write_all(keys_of(maker))});
+    if (is_text(value)) return add(value, {Kind::Constant, 0, characters_of(value)});
     if (const int source =
             outside_.knows(value) ? outside_.source_of(value) : outside_.source_behind(value);
         source >= 0) {
@@ -126,6 +130,9 @@ class Recipe::Writer {
     const capture::Traced* traced = capture::Traced::of(THPVariable_Unpack(value.ptr()));
     if (traced == nullptr || traced->recorder() == nullptr)
       throw Refusal("it keeps a tensor that came by a route that cannot be followed");
+    if (!outside_.real_tensor(value) && THPVariable_Unpack(value.ptr()).is_leaf() &&
+        THPVariable_Unpack(value.ptr()).grad().defined())
+      throw Refusal("it keeps a tensor that it made and gave a `.grad`");
     recipe_.tensors_.push_back(THPVariable_Unpack(value.ptr()));
     const int step = add(value, {Kind::Tensor, std::ssize(recipe_.tensors_) - 1});
     return outside_.real_tensor(value) ? step

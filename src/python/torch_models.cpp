@@ -47,7 +47,7 @@ object read_layout(NativeCall& call) {
     return run_op(call);
   for (const Expr size : traced.window().sizes) recorder.facts().specialize(size);
   return steal(THPVariable_Wrap(traced.example()))
-      .attr("stride")(*call.operands[py::slice(1, std::ssize(call), 1)], **call.keywords);
+      .attr("stride")(*call.from(1), **call.keywords);
 }
 
 object to_list(Observer& observer, handle tensor) {
@@ -84,7 +84,7 @@ object make_tensor(NativeCall& call) {
   call.expose(Depth::Data);
   if (call.size() > 0)
     call.operands = py::make_tuple(with_plain_numbers(call[0])) +
-                    call.operands[py::slice(1, std::ssize(call), 1)];
+                    call.from(1);
   if (call.keywords.contains("data"))
     call.keywords["data"] = with_plain_numbers(call.keywords["data"]);
   return run_op(call);
@@ -96,7 +96,7 @@ object new_tensor(NativeCall& call) {
   py::dict keywords = steal(PyDict_Copy(call.keywords.ptr()));
   if (!keywords.contains("dtype") || keywords["dtype"].is_none())
     keywords["dtype"] = call[0].attr("dtype");
-  return call.observer.call(tensor, call.operands[py::slice(1, std::ssize(call), 1)], keywords);
+  return call.observer.call(tensor, call.from(1), keywords);
 }
 
 /// A getter of a global setting. The guard calls it again.
@@ -188,7 +188,7 @@ void add_torch_models(Models& models) {
   add("torch._C",
       {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"},
       exposing(Depth::Top));
-  add("torch._C", {"_infer_size"}, exposing(Depth::Data));
+  add("torch._C", {"_infer_size", "_group_tensors_by_device_and_dtype"}, exposing(Depth::Data));
   add("class", {"torch.device", "torch.finfo", "torch.iinfo"}, exposing(Depth::Data));
 }
 

@@ -15,6 +15,25 @@ void set_history(const at::Tensor& tensor, const Link& link, const std::vector<N
     torch::autograd::impl::set_gradient_edge(tensor, Edge(nodes[link.index], link.entrance));
 }
 
+/// An input that shares memory with another, where one of the two is written.
+std::optional<size_t> find_overlap(Inputs inputs, const std::vector<Trace::Store>& stores) {
+  c10::SmallVector<bool, 16> is_written(inputs.size(), false);
+  for (const Trace::Store& store : stores) is_written[store.input] = true;
+  c10::SmallVector<std::pair<std::pair<intptr_t, intptr_t>, size_t>, 16> spans;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i]->numel() > 0) spans.emplace_back(span_of(*inputs[i]), i);
+  }
+  std::ranges::sort(spans);
+  intptr_t any_end = 0;
+  intptr_t written_end = 0;
+  for (const auto& [span, i] : spans) {
+    if (span.first < (is_written[i] ? any_end : written_end)) return i;
+    any_end = std::max(any_end, span.second);
+    if (is_written[i]) written_end = span.second;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 // The plan reports the number results, then each handout's geometry, then what the backward needs.
@@ -53,12 +72,8 @@ std::optional<Miss> Executable::admit(Inputs inputs) const {
         has_tangent(*inputs[i]))
       return refuse(i);
   }
-  for (const Trace::Store& store : trace_.stores) {
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (i != store.input && may_overlap(*inputs[i], *inputs[store.input])) return refuse(i);
-    }
-  }
-  return std::nullopt;
+  const auto clash = trace_.stores.empty() ? std::nullopt : find_overlap(inputs, trace_.stores);
+  return clash ? std::optional(refuse(*clash)) : std::nullopt;
 }
 
 std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Frame& frame,
@@ -95,10 +110,12 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, at::Ten
   Backward::Context context{.generator_state = std::move(generator_state)};
   for (size_t i = backward_reports_.begin; i < backward_reports_.end; ++i)
     context.numbers.push_back(plan.report(frame, i));
-  for (const at::Tensor* input : inputs) context.inputs.push_back(alias_of(*input));
-  for (const Trace::Store& store : trace_.stores)
-    context.inputs[store.input] = context.inputs[store.input].clone();
-  std::ranges::transform(context.inputs, std::back_inserter(context.versions), version_of);
+  if (!std::ranges::all_of(backward_->stages(), &Stage::is_callout)) {
+    for (const at::Tensor* input : inputs) context.inputs.push_back(alias_of(*input));
+    for (const Trace::Store& store : trace_.stores)
+      context.inputs[store.input] = context.inputs[store.input].clone();
+    std::ranges::transform(context.inputs, std::back_inserter(context.versions), version_of);
+  }
 
   Nodes nodes = backward_->connect(inputs, std::move(context),
                                    [&](size_t i) { return plan.output(frame, i); });

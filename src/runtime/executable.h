@@ -20,6 +20,12 @@ class Executable {
   [[nodiscard]] std::optional<Miss> run(Inputs inputs, at::IntArrayRef numbers, Frame& frame,
                                         Results& results) const;
 
+  /// The user's line, if the plan knows it, and then what was expected and what came. `name` is
+  /// that of the input at fault. In misses.cpp.
+  [[nodiscard]] std::pair<std::string, std::string> describe(const Miss& miss, Inputs inputs,
+                                                             const Frame& frame,
+                                                             const std::string& name) const;
+
   [[nodiscard]] const Plan& forward() const { return *forward_; }
   [[nodiscard]] const Backward* backward() const { return backward_.get(); }
 

@@ -30,7 +30,7 @@ class Callout final : public torch::autograd::Node {
  private:
   Tensors apply(Tensors&& gradients) override;
 
-  std::string name_;
+  std::string name_ = "PliantBackward";
   std::shared_ptr<const Function> function_;
   std::vector<torch::autograd::SavedVariable> saved_;
 };

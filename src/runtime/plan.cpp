@@ -40,38 +40,54 @@ std::optional<Miss> Plan::enter(Frame& frame, std::span<const at::Tensor* const>
     const Arrival::Fit fit = receive(input, *inputs[input.input], frame);
     if (fit != Arrival::Fit::Yes) return Miss{Miss::Cause::Input, input.input, fit};
   }
-  return run_steps(frame, std::span(steps_).first(entry_steps_), evaluated_before_inputs_);
+  for (size_t i = 0; i < entry_steps_; ++i) {
+    if (auto miss = run_step(i, frame)) return miss;
+  }
+  return std::nullopt;
 }
 
 std::optional<Miss> Plan::run(Frame& frame) const {
-  const auto evaluated_by = [&](size_t steps) {
-    return steps == 0 ? evaluated_before_inputs_ : steps_[steps - 1].evaluated;
-  };
-  if (auto miss =
-          run_steps(frame, std::span(steps_).subspan(entry_steps_), evaluated_by(entry_steps_)))
-    return miss;
+  constexpr uint64_t kFirstRuns = 8;
+  constexpr uint64_t kPeriod = 64;
+  // Threads may lose a count, which only moves a sample.
+  const uint64_t runs = runs_.load(std::memory_order_relaxed);
+  runs_.store(runs + 1, std::memory_order_relaxed);
+  const bool is_watched = runs < kFirstRuns || runs % kPeriod == 0 ||
+                          at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
+  for (size_t i = entry_steps_; i < steps_.size(); ++i) {
+    if (auto miss = is_watched ? watch_step(i, frame) : run_step(i, frame)) return miss;
+  }
   if (!sizes_.run(frame.registers.data(), evaluated_by(steps_.size()), sizes_.size()))
     return Miss{Miss::Cause::Overflow};
   return std::nullopt;
 }
 
-std::optional<Miss> Plan::run_steps(Frame& frame, std::span<const Step> steps,
-                                    size_t evaluated) const {
+std::optional<Miss> Plan::watch_step(size_t index, Frame& frame) const {
+  if (notes_[index].name.empty()) return run_step(index, frame);
+  RECORD_FUNCTION(notes_[index].name.c_str(), c10::ArrayRef<const c10::IValue>());
+  const auto start = std::chrono::steady_clock::now();
+  const double compiling = *clock_;
+  std::optional<Miss> miss = run_step(index, frame);
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
+  seconds_[index] = std::max(0.0, took.count() - (*clock_ - compiling));
+  return miss;
+}
+
+std::optional<Miss> Plan::run_step(size_t index, Frame& frame) const {
   int64_t* const r = frame.registers.data();
-  for (const Step& step : steps) {
-    if (!sizes_.run(r, std::exchange(evaluated, step.evaluated), step.evaluated))
-      return Miss{Miss::Cause::Overflow};
-    if (const auto* test = std::get_if<Test>(&step.work)) {
-      if (r[test->condition] == 0) return Miss{.cause = Miss::Cause::Check, .check = test->check};
-    } else if (const auto* launch = std::get_if<Launch>(&step.work)) {
-      launch->run(frame);
-    } else if (const auto* read = std::get_if<Read>(&step.work)) {
-      r[read->into] = read_number(materialize(read->operand, frame));
-    } else if (auto miss = call(step, frame)) {
-      return miss;
-    }
-    for (const int slot : step.dead) frame.slots[slot].owned.reset();
+  const Step& step = steps_[index];
+  if (!sizes_.run(r, evaluated_by(index), step.evaluated)) return Miss{Miss::Cause::Overflow};
+  if (const auto* test = std::get_if<Test>(&step.work)) {
+    if (r[test->condition] == 0) return Miss{.cause = Miss::Cause::Check, .check = test->check};
+  } else if (const auto* launch = std::get_if<Launch>(&step.work)) {
+    launch->run(frame);
+  } else if (const auto* read = std::get_if<Read>(&step.work)) {
+    r[read->into] = read_number(materialize(read->operand, frame));
+  } else if (auto miss = call(step, frame)) {
+    miss->step = index;
+    return miss;
   }
+  for (const int slot : step.dead) frame.slots[slot].owned.reset();
   return std::nullopt;
 }
 

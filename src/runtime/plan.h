@@ -1,6 +1,8 @@
 // A compiled graph: kernels, library calls and checks, in the order that they run.
 #pragma once
 
+#include <set>
+
 #include "runtime/launch.h"
 #include "runtime/routine.h"
 #include "runtime/tensors.h"
@@ -27,12 +29,24 @@ struct Miss {
   Arrival::Fit fit = Arrival::Fit::WrongType;
   const ir::Check* check = nullptr;
   std::exception_ptr error;
+  size_t step = 0;
 
   /// Whether eager is expected to raise, so that capturing again would be of no use.
   [[nodiscard]] bool is_error() const {
     return cause == Cause::Raised || cause == Cause::Overflow ||
            (check != nullptr && check->kind == ir::Check::Kind::Error);
   }
+};
+
+/// What a step of a plan means to a person.
+struct Note {
+  enum class Kind : uint8_t { Check, Kernel, Library, Read };
+  Kind kind;
+  std::string name;  // in a profile
+  std::string text;
+  std::string why;             // it is a library call
+  std::string where;           // the user's file and line
+  std::set<size_t> follows;  // the steps whose results it reads
 };
 
 class Plan {
@@ -60,7 +74,13 @@ class Plan {
   }
 
   [[nodiscard]] const ir::Graph& graph() const { return graph_; }
-  [[nodiscard]] const std::string& listing() const { return listing_; }
+  [[nodiscard]] const std::vector<Note>& notes() const { return notes_; }
+  /// What a step took in the last run that was timed. The first few are, and then one in 64.
+  [[nodiscard]] double seconds(size_t step) const { return seconds_[step]; }
+  /// The value of a symbol that a check mentions, in a run that has come to that check.
+  [[nodiscard]] ir::Expr value_of(ir::Expr symbol, const Frame& frame) const {
+    return ir::Expr::constant(symbol.type(), frame.registers[checked_symbols_.at(symbol)]);
+  }
   [[nodiscard]] int kernels() const { return kernels_; }
   [[nodiscard]] int library_calls() const { return library_calls_; }
   [[nodiscard]] bool draws_random_numbers() const { return draws_random_numbers_; }
@@ -102,8 +122,11 @@ class Plan {
   };
 
   [[nodiscard]] at::Tensor materialize(const Operand& operand, const Frame& frame) const;
-  [[nodiscard]] std::optional<Miss> run_steps(Frame& frame, std::span<const Step> steps,
-                                              size_t evaluated) const;
+  [[nodiscard]] size_t evaluated_by(size_t steps) const {
+    return steps == 0 ? evaluated_before_inputs_ : steps_[steps - 1].evaluated;
+  }
+  [[nodiscard]] std::optional<Miss> run_step(size_t index, Frame& frame) const;
+  [[nodiscard]] std::optional<Miss> watch_step(size_t index, Frame& frame) const;
   [[nodiscard]] std::optional<Miss> call(const Step& step, Frame& frame) const;
   [[nodiscard]] Arrival::Fit receive(const Received& into, const at::Tensor& tensor,
                                      Frame& frame) const;
@@ -120,7 +143,10 @@ class Plan {
   size_t entry_steps_ = 0;
   std::vector<Operand> outputs_;
   size_t slots_ = 0;
-  std::string listing_;
+  std::vector<Note> notes_;  // by step
+  std::unordered_map<ir::Expr, shape::Register> checked_symbols_;
+  mutable std::vector<std::atomic<double>> seconds_;
+  mutable std::atomic<uint64_t> runs_ = 0;
   int kernels_ = 0;
   int library_calls_ = 0;
   bool draws_random_numbers_ = false;

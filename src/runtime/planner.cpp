@@ -1,4 +1,5 @@
 // From a graph to a plan: the list of passes, and then the layout of steps, slots and registers.
+#include "ir/printer.h"
 #include "ir/verifier.h"
 #include "passes/fuse.h"
 #include "passes/legalize.h"
@@ -35,7 +36,9 @@ class Planner {
         graph_(plan.graph_),
         sizes_(plan.sizes_),
         options_(options),
-        places_(place_all(graph_)) {
+        places_(place_all(graph_)),
+        producers_(graph_.producers()),
+        names_(ir::value_names(graph_)) {
     for (const ir::Check& check : graph_.checks) untested_.push_back(&check);
   }
 
@@ -50,7 +53,6 @@ class Planner {
     plan_.entry_steps_ = plan_.steps_.size();
 
     const passes::Schedule schedule = passes::fuse(graph_);
-    plan_.listing_ = to_string(schedule, graph_);
     for (const auto& step : schedule) std::visit([&](const auto& work) { add(work); }, step);
     if (!untested_.empty()) throw std::logic_error("a check mentions a size that is never known");
 
@@ -59,6 +61,7 @@ class Planner {
     }
     for (const ir::Expr e : interface.reports) plan_.reports_.push_back(sizes_.add(e));
     plan_.slots_ = last_use_.size();
+    plan_.seconds_ = std::vector<std::atomic<double>>(plan_.steps_.size());
     for (size_t slot = 0; slot < last_use_.size(); ++slot) {
       if (last_use_[slot] < plan_.steps_.size())
         plan_.steps_[last_use_[slot]].dead.push_back(static_cast<int>(slot));
@@ -71,6 +74,10 @@ class Planner {
     const int slot = slots_.try_emplace(buffer, slots_.size()).first->second;
     last_use_.resize(slots_.size());
     last_use_[slot] = plan_.steps_.size();
+    if (!graph_.nodes[producers_[buffer]].is<ir::Input>()) {
+      const size_t maker = makers_.try_emplace(buffer, plan_.steps_.size()).first->second;
+      if (maker < plan_.steps_.size()) follows_.insert(maker);
+    }
     return slot;
   }
 
@@ -86,14 +93,19 @@ class Planner {
   }
 
   template <class Work>
-  void append(Work work) {
+  void append(Work work, Note note) {
     plan_.steps_.push_back({sizes_.size(), std::move(work)});
+    note.follows = std::exchange(follows_, {});
+    plan_.notes_.push_back(std::move(note));
   }
 
   void test_what_is_known() {
     std::erase_if(untested_, [&](const ir::Check* check) {
       if (!sizes_.can_evaluate(check->condition)) return false;
-      append(Plan::Test{sizes_.add(check->condition), check});
+      for_each_symbol(check->condition, [&](ir::Expr symbol) {
+        plan_.checked_symbols_[symbol] = sizes_.add(symbol);
+      });
+      append(Plan::Test{sizes_.add(check->condition), check}, {Note::Kind::Check});
       return true;
     });
   }
@@ -101,14 +113,20 @@ class Planner {
   void add(const passes::Kernel& kernel) {
     if (kernel.stages.empty()) return;
     ++plan_.kernels_;
+    const ir::ValueId last = kernel.stages.back().streams.back().buffer;
     append(Launch(
-        kernel, graph_, sizes_, [&](ir::ValueId id) { return slot_of(id); }, options_.clock));
+               kernel, graph_, sizes_, [&](ir::ValueId id) { return slot_of(id); }, options_.clock),
+           {.kind = Note::Kind::Kernel,
+            .name = "pliant::" + name_of(kernel),
+            .text = to_string(kernel, names_),
+            .where = last != ir::kNoValue ? graph_.nodes[producers_[last]].where : ""});
   }
 
   void add(const passes::Unfused& unfused) {
     const ir::Node& node = graph_.nodes[unfused.node];
     if (const auto* bind = node.as<ir::Bind>()) {
-      append(Plan::Read{operand(node.operands[0]), sizes_.bind(bind->symbol)});
+      append(Plan::Read{operand(node.operands[0]), sizes_.bind(bind->symbol)},
+             {.kind = Note::Kind::Read, .text = to_string(node, names_), .where = node.where});
     } else {
       add_call(node);
     }
@@ -127,7 +145,10 @@ class Planner {
     for (const ir::ValueId id : node.results) call.results.push_back(receive(id));
     ++plan_.library_calls_;
     plan_.draws_random_numbers_ |= call.routine->draws_random_numbers();
-    append(std::move(call));
+    const std::string text = to_string(node, names_);
+    const std::string name = text.substr(0, text.find('('));
+    const char* why = call.routine->why;
+    append(std::move(call), {Note::Kind::Library, "pliant::call " + name, text, why, node.where});
   }
 
   Plan& plan_;
@@ -135,6 +156,10 @@ class Planner {
   shape::Program& sizes_;
   const CompileOptions& options_;
   std::vector<ir::Placement> places_;
+  std::vector<int> producers_;
+  std::vector<std::string> names_;
+  std::unordered_map<ir::ValueId, size_t> makers_;  // the step that first touches each buffer
+  std::set<size_t> follows_;                        // of the step being built
   std::vector<const ir::Check*> untested_;
   std::unordered_map<ir::ValueId, int> slots_;
   std::vector<size_t> last_use_;  // by slot

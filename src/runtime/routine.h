@@ -12,6 +12,9 @@ class Routine : public ir::Callee {
  public:
   /// Never changes an operand that something else holds. Called below autograd.
   [[nodiscard]] virtual Tensors run(Tensors operands, at::IntArrayRef numbers) const = 0;
+
+  /// Why it is not part of a fused kernel.
+  const char* why = "it is one of pliant's own routines";
 };
 
 /// A routine written as a C++ function.

@@ -92,16 +92,17 @@ at::Tensor alias_of(const at::Tensor& base) {
   return alias_of(base, base.sizes(), base.strides(), base.storage_offset());
 }
 
+std::pair<intptr_t, intptr_t> span_of(const at::Tensor& tensor) {
+  int64_t last = 0;
+  for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
+  const auto begin = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+  return {begin, begin + (last + 1) * tensor.element_size()};
+}
+
 bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
   if (a.numel() == 0 || b.numel() == 0) return false;
-  const auto span = [](const at::Tensor& tensor) {
-    int64_t last = 0;
-    for (int64_t d = 0; d < tensor.dim(); ++d) last += (tensor.size(d) - 1) * tensor.stride(d);
-    const auto begin = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
-    return std::pair(begin, begin + (last + 1) * tensor.element_size());
-  };
-  const auto [a_begin, a_end] = span(a);
-  const auto [b_begin, b_end] = span(b);
+  const auto [a_begin, a_end] = span_of(a);
+  const auto [b_begin, b_end] = span_of(b);
   return a_begin < b_end && b_begin < a_end;
 }
 

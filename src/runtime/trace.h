@@ -26,6 +26,7 @@ struct Stage {
       entrances;            // a callout has one for a result that is no tensor
   std::vector<Link> exits;  // to earlier stages
   bool is_callout = false;
+  bool is_spent = false;  // a callout that is never bound, for a backward that the call has run
   size_t index = 0;  // among the callouts, or among the joint graph's segments
 };
 

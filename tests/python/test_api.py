@@ -1,5 +1,10 @@
 import copy
+import gc
+import inspect
 import pickle
+import subprocess
+import sys
+import weakref
 
 import pytest
 import torch
@@ -38,6 +43,100 @@ def test_a_compiled_module_is_the_same_module():
         assert pliant.stats(other).compiles == 1
 
 
+@pliant.compile
+def doubled(x):
+    return x * 2
+
+
+def test_functions_can_be_pickled_and_static():
+    class Maths:
+        @pliant.compile
+        @staticmethod
+        def halved(x):
+            return x / 2
+
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    sine = pickle.loads(pickle.dumps(pliant.compile(torch.sin, name="sine")))
+    assert (sine(torch.zeros(1)), Maths().halved(torch.ones(1))) == (0, 0.5)
+    assert pliant.explain(sine).startswith("sine: 1 calls")
+
+
+def test_a_compiled_module_follows_to():
+    compiled = pliant.compile(nn.Linear(2, 3), fullgraph=True)
+    compiled(randn(4, 2))
+    x = randn(5, 2).double()
+    assert_same(compiled.to(torch.float64)(x), x @ compiled.weight.T + compiled.bias)
+
+
+def test_the_signature_is_that_of_torch_compile():
+    def defaults(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert defaults(pliant.compile) == defaults(torch.compile)
+    assert pliant.compile(torch.sin, disable=True) is torch.sin
+    check(torch.sin, (randn(2),), (randn(3),), mode="max-autotune", backend="inductor")
+
+
+def test_a_function_under_torch_compile_is_captured_through():
+    inner = torch.compile(lambda x: x.cos(), backend="eager")
+    compiled = pliant.compile(lambda x: inner(x) + 1, fullgraph=True)
+    assert [compiled(torch.zeros(n)).tolist() for n in (1, 2)] == [[2], [2, 2]]
+
+
+def test_the_back_end_needs_no_import():
+    program = """
+import logging, torch
+logging.basicConfig()
+logging.getLogger("pliant").setLevel("INFO")
+model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.GELU())
+compiled = torch.compile(model, backend="pliant", dynamic=True, mode="max-autotune")
+for rows in (5, 9):
+    x = torch.randn(rows, 3, requires_grad=True)
+    got, want = ((y, *torch.autograd.grad(y.sum(), x)) for y in (compiled(x), model(x)))
+    torch.testing.assert_close(got, want)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (done.stderr.count("pliant:captured"), done.stderr.count("eagerly")) == (1, 0)
+
+
+def test_compiling_can_be_forbidden():
+    lenient, strict = pliant.compile(torch.sin), pliant.compile(torch.sin, fullgraph=True)
+    x = randn(5).double()
+    for compiled in (lenient, strict):
+        compiled(randn(3))
+    pliant.allow_compiling(False)
+    try:
+        strict(randn(9))
+        with pytest.raises(pliant.CaptureError, match="should be float32.*is forbidden"):
+            strict(x)
+        with pytest.warns(pliant.FallbackWarning, match="is forbidden") as seen:
+            assert_same([lenient(x), lenient(x[None])], [x.sin(), x[None].sin()])
+    finally:
+        pliant.allow_compiling(True)
+    with torch.compiler.set_stance("fail_on_recompile"), pytest.raises(pliant.CaptureError):
+        lenient(x)
+    lenient(x)
+    assert (len(seen), pliant.stats(lenient).compiles) == (1, 2)
+
+
+def test_guards_keep_no_model_optimizer_or_batch_alive():
+    @pliant.compile(fullgraph=True)
+    def step(model, optimizer, names, x):
+        (model(x).sum() * names[model]).backward()
+        optimizer.step()
+
+    model, x = nn.Linear(2, 2), randn(3, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(3):
+        step(model, optimizer, {model: 2.0}, x)
+    held = [model, optimizer, x, model.weight, model.weight.grad]
+    references = [weakref.ref(value) for value in held]
+    del model, optimizer, x, held
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 5
+
+
 def test_counters_and_reset():
     compiled = check(lambda x: (x @ x).relu() + 1, (randn(2, 2),), (randn(3, 3),))
     stats = pliant.stats(compiled)
@@ -47,17 +146,6 @@ def test_counters_and_reset():
     assert not any(vars(pliant.stats(compiled)).values())
     assert compiled(torch.ones(1, 1)) == 2
     assert pliant.stats(compiled).captures == 1
-
-
-def test_explain_names_guards_checks_kernels_and_the_cause_of_a_recapture():
-    model = nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.5), nn.Tanh())
-    compiled = pliant.compile(model, fullgraph=True)
-    compiled(randn(4, 2))
-    compiled.eval()(randn(4, 2))
-    text = pliant.explain(compiled)
-    assert "Sequential[1].training should be True, and is False" in text
-    assert "input.size(1) == 2, else eager raises" in text
-    assert "library matmul" in text and "add tanh" in text
 
 
 def test_dynamic_false_and_mark_static_fix_sizes():
@@ -101,6 +189,7 @@ def test_a_size_outside_its_marked_range_raises():
     ("action", "error", "text"),
     [
         (lambda: pliant.compile(3), TypeError, "not int"),
+        (lambda: pliant.compile(len, recompile_limit=0), ValueError, "at least 1"),
         (lambda: pliant.stats(len), TypeError, "what pliant.compile returned"),
         (lambda: pliant.mark_dynamic([1], 0), TypeError, "only a tensor"),
         (lambda: pliant.mark_static(randn(2), 1), IndexError, "dimension 1"),

@@ -297,3 +297,9 @@ def test_attention_runs_on_the_generated_kernel(causal, contiguous):
     shapes = [(3, 5), (1, 1), (0, 4), (2, 0), (2, 37)]
     calls = [(randn(*s, 6, grad=True), torch.rand(s) < 0.6) for s in shapes]
     assert "pliant::_attention_backward" in pliant.explain(check(fn, *calls, tolerance=1e-5))
+
+
+def test_whether_a_library_call_gives_a_gradient_may_depend_on_an_empty_operand():
+    for order in ((0, 3), (3, 0)):
+        calls = [(randn(4, 4, grad=True), randn(n, grad=True)) for n in order]
+        check(torch.linalg.householder_product, *calls, captures=2, tolerance=1e-4)

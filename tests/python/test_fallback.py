@@ -1,5 +1,6 @@
 """What cannot be captured runs eagerly, once, with one warning; and torch is left as it was."""
 
+import bdb
 import collections
 import contextlib
 import operator
@@ -36,9 +37,9 @@ def torch_state():
         (lambda x: x * next(ITERATOR), "range_iterator"),
         (lambda x: list(map(operator.attrgetter("shape"), [x])), "attrgetter"),
         (lambda x: "{0.shape}".format(x), "format"),  # noqa: UP030, UP032
-        (lambda x: print(end=""), "print"),
+        (lambda x: open(__file__), "open"),  # noqa: SIM115
         (lambda x: x.numpy(), "numpy"),
-        (lambda x: x.grad, "grad"),
+        (lambda x: (x.requires_grad_() * 2).grad, "grad"),
         (lambda x: x.t_(), "shape of an input"),
         (lambda x: x.to("meta"), "meta"),
         (lambda x: x.to_sparse(), "not a plain dense"),
@@ -163,9 +164,60 @@ def test_the_functions_own_exception_is_raised_once(error):
 
 def test_the_number_of_traces_is_bounded():
     compiled = pliant.compile(lambda x, name: x + len(name))
-    with pytest.warns(pliant.FallbackWarning, match="64 traces already"):
+    with pytest.warns(pliant.FallbackWarning, match="recompile_limit of 64"):
         assert [compiled(torch.zeros(()), "a" * n) for n in range(70)] == list(range(70))
     assert pliant.stats(compiled).captures == 64
+
+
+def test_the_size_of_a_graph_is_bounded():
+    def fn(x):
+        return torch.stack(x.unbind()).sum()
+
+    with pytest.raises(pliant.CaptureError, match="more than 100000 nodes"):
+        pliant.compile(fn, fullgraph=True)(torch.ones(100_001))
+
+
+def test_the_nesting_of_arguments_is_bounded_and_cycles_work():
+    def innermost(nest):
+        while isinstance(nest, list):
+            nest = nest[0]
+        return nest + 1
+
+    nest = torch.ones(1)
+    for _ in range(100_000):
+        nest = [nest]
+    with pytest.raises(pliant.CaptureError, match="nested more than 1000 deep"):
+        pliant.compile(innermost, fullgraph=True)(nest)
+    compiled = pliant.compile(lambda ring: ring[1][1][0] + 1, fullgraph=True)
+    for size in (2, 3):
+        ring = [torch.zeros(size)]
+        ring.append(ring)
+        assert compiled(ring).tolist() == [1] * size
+    assert pliant.stats(compiled).captures == 1
+
+
+def test_a_debugger_steps_over_a_compiled_call_and_stops_in_a_fallback():
+    def opaque(x):
+        time.time()
+        return x
+
+    compiled, native = pliant.compile(torch.nn.Linear(2, 2), fullgraph=True), pliant.compile(opaque)
+
+    def program():
+        x = compiled(randn(3, 2))
+        x = compiled(x[:1])
+        return native(x)
+
+    class Stepper(bdb.Bdb):
+        def user_line(self, frame):
+            if frame.f_code in (program.__code__, opaque.__code__):
+                lines.append((frame.f_code.co_name, frame.f_lineno - frame.f_code.co_firstlineno))
+
+    lines, previous = [], sys.gettrace()
+    with pytest.warns(pliant.FallbackWarning):
+        Stepper().runcall(program)
+    sys.settrace(previous)
+    assert lines == [("program", 1), ("program", 2), ("program", 3), ("opaque", 1), ("opaque", 2)]
 
 
 def test_a_trace_function_is_put_back():

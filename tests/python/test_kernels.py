@@ -166,3 +166,9 @@ def test_code_for_an_older_processor(cpu):
     ]
     run = subprocess.run(command, env={**os.environ, "_PLIANT_TEST_CPU": cpu}, capture_output=True)
     assert run.returncode == 0, run.stdout.decode()[-3000:]
+
+
+def test_a_loss_whose_terms_cancel_is_rounded_as_in_eager():
+    calls = [((randn(n) * 5).bfloat16(), torch.rand(n).bfloat16()) for n in (3, 500)]
+    loss = torch.nn.functional.binary_cross_entropy_with_logits
+    check(lambda x, y: loss(x, y, reduction="none"), *calls, tolerance=0)

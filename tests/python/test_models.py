@@ -39,9 +39,43 @@ def test_bert_compiles_once(mode):
     assert (pliant.stats(compiled).compiles, pliant.stats(compiled).eager_calls) == (1, 0)
 
 
-def test_llama_generates_with_its_cache():
-    config = transformers.LlamaConfig(intermediate_size=48, num_key_value_heads=2, **SIZES)
-    model = transformers.LlamaForCausalLM(config).eval()
+def images(sides):
+    return [{"pixel_values": torch.randn(n, 3, *sides[n % len(sides)])} for n in (3, 1, 4)]
+
+
+def texts():
+    return [batch(*shape) for shape in [(3, 7), (1, 20), (5, 2), (1, 1)]]
+
+
+VISION = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+ARCHITECTURES = {
+    "roberta": ({"intermediate_size": 48, **SIZES}, texts),
+    "gpt2": (SIZES, texts),
+    "vit": ({"image_size": 32, "patch_size": 8, **VISION}, lambda: images([(32, 32)])),
+    "resnet": (
+        {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]},
+        lambda: images([(32, 32), (45, 20), (17, 64)]),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@torch.no_grad()
+def test_other_architectures_compile_once(name):
+    sizes, inputs = ARCHITECTURES[name]
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **sizes))
+    compiled = pliant.compile(model.eval(), fullgraph=True)
+    for arguments in inputs():
+        assert_same(compiled(**arguments)[0], model(**arguments)[0], 1e-5)
+    assert (pliant.stats(compiled).compiles, pliant.stats(compiled).eager_calls) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"), [("llama", {"intermediate_size": 48, "num_key_value_heads": 2}), ("gpt2", {})]
+)
+def test_generate_with_a_cache(name, sizes):
+    config = transformers.AutoConfig.for_model(name, pad_token_id=0, **SIZES, **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
     compiled = pliant.compile(model, fullgraph=True)
     for shape in [(2, 5), (3, 9)]:
         ids = torch.randint(3, 50, shape)
