@@ -136,10 +136,11 @@ at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Size
         const Val total = recorder.builder().sum_to(gradient.read(), from);
         const Tensors sum = {recorder.make_tensor(
             recorder.window_on(recorder.builder().copy(total, total.dtype(), {})), summed)};
-        differentiate(gradients, sum, {},
-                      [&recorder, to = gradient.window().sizes](const Tensors& second, auto&&, auto&&) {
-                        return Tensors{broadcast_to(recorder, second[0], to)};
-                      });
+        differentiate(
+            gradients, sum, {},
+            [&recorder, to = gradient.window().sizes](const Tensors& second, auto&&, auto&&) {
+              return Tensors{broadcast_to(recorder, second[0], to)};
+            });
         return sum;
       });
   return result;
@@ -162,7 +163,8 @@ void differentiate_by_rerun(const Call& call, const Tensors& outputs) {
       snapshot.push_back(Traced::of(tensor)->example().clone());
   });
   const auto formula = [&recorder = call.recorder, op, positions, snapshot, values = split.operands,
-                        originals = split.tensors, numbers = split.numbers](const Tensors& gradients, const Tensors& /*saved*/,
+                        originals = split.tensors,
+                        numbers = split.numbers](const Tensors& gradients, const Tensors& /*saved*/,
                                                  const std::vector<bool>& wanted) {
     Tensors examples = snapshot;
     std::vector<Val> operands = values;

@@ -48,7 +48,7 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
   place.depth = parent.depth + 1;
   const bool is_inside = source.route == Route::Item || source.route == Route::Element ||
                          source.route == Route::Entry ||
- (source.route == Route::Query && is_tensor(parent.value)) ||
+                         (source.route == Route::Query && is_tensor(parent.value)) ||
                          PySlice_Check(parent.value.ptr());
   if (is_inside) place.region = parent.region;
   if (is_key(source.key, "_ragged_idx")) place.region = Region::Fixed;
@@ -56,8 +56,10 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
       is_key(source.key, "param_groups"))
     place.region = Region::Parameters;
   if (source.route == Route::Entry) {  // as in an optimizer's state
-    const Py_ssize_t own_key = source.index - (PyDict_Check(parent.value.ptr()) ? source.index % 2 : 0);
-    if (is_a(entry_of(parent.value, own_key), as_type(ParameterClass))) place.region = Region::Parameters;
+    const Py_ssize_t own_key =
+        source.index - (PyDict_Check(parent.value.ptr()) ? source.index % 2 : 0);
+    if (is_a(entry_of(parent.value, own_key), as_type(ParameterClass)))
+      place.region = Region::Parameters;
     if (source.index == own_key && !is_tensor(value)) place.region = Region::Fixed;
   }
   if (source.route == Route::Field && PyFunction_Check(parent.value.ptr()) &&
@@ -71,7 +73,8 @@ int Outside::record(Source source, Expectation expectation, handle value, std::s
                     std::string expected) {
   Place place = place_of(source, value);
   if (place.depth > kMaxDepth)
-    throw Refusal("it reads a value that is nested more than " + std::to_string(kMaxDepth) + " deep");
+    throw Refusal("it reads a value that is nested more than " + std::to_string(kMaxDepth) +
+                  " deep");
   if (places_.size() >= kMaxGuards)
     throw Refusal("it needs more than " + std::to_string(kMaxGuards) + " guards");
   places_.push_back(std::move(place));

@@ -74,7 +74,8 @@ void read_tensor_property(Outside& outside, handle tensor, handle name) {
     before_gradient_use(outside, tensor);
     return;
   }
-  if (property == "is_leaf" && outside.real_tensor(tensor)) std::ignore = history_of(outside, tensor);
+  if (property == "is_leaf" && outside.real_tensor(tensor))
+    std::ignore = history_of(outside, tensor);
   if (!safe.contains(property) && !property.starts_with("is_")) refuse("reads", tensor, name);
 }
 

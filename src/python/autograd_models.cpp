@@ -42,7 +42,8 @@ runtime::Tensors traced_tensors(handle tuple) {
   return tensors;
 }
 
-/// `differentiate(outputs, tangents, retains, creates, targets)` gives each target with its gradient.
+/// `differentiate(outputs, tangents, retains, creates, targets)` gives each target with its
+/// gradient.
 object differentiate(NativeCall& call) {
   if (call.observer.callouts().has_hooks())
     throw Refusal("it adds a hook or retains a gradient, and then runs a backward");
@@ -53,9 +54,12 @@ object differentiate(NativeCall& call) {
   for (const at::Tensor& input : backward.inputs()) {
     const object traced = steal(THPVariable_Wrap(input));
     const auto [is_leaf, is_watched] = history_of(call.outside, traced);
-    const auto may_lie_behind = [&](const at::Tensor& x) { return !x.is_same(input) && is_input(x); };
+    const auto may_lie_behind = [&](const at::Tensor& x) {
+      return !x.is_same(input) && is_input(x);
+    };
     if (is_watched) throw Refusal("its backward comes to an input that has hooks");
-    if (!is_leaf && (py::len(call[4]) == 0 || std::ranges::any_of(backward.targets(), may_lie_behind)))
+    if (!is_leaf &&
+        (py::len(call[4]) == 0 || std::ranges::any_of(backward.targets(), may_lie_behind)))
       throw Refusal("its backward goes on into the history of an input");
     call.outside.guard_distinct(traced);
   }

@@ -239,8 +239,7 @@ void add_containers(Models& models) {
       top);
   add(models, "class", {"dict", "collections.OrderedDict"}, merge);
   add(models, "class",
-      {"set", "frozenset", "bytes", "range", "complex", "itertools.count",
-       "operator.itemgetter"},
+      {"set", "frozenset", "bytes", "range", "complex", "itertools.count", "operator.itemgetter"},
       all);
   add(models, "class",
       {"object", "slice", "super", "functools.partial", "types.SimpleNamespace", "itertools.repeat",
@@ -284,8 +283,8 @@ void add_builtin_models(Models& models) {
   add(models, "builtins", {"callable", "issubclass"}, just_run);
   models["function.__get__"] = just_run;
   add(models, "builtins",
-      {"abs", "round", "divmod", "pow", "sum", "any", "all", "hash", "ascii",
-       "chr", "ord", "bin", "hex", "oct"},
+      {"abs", "round", "divmod", "pow", "sum", "any", "all", "hash", "ascii", "chr", "ord", "bin",
+       "hex", "oct"},
       all);
   add(models, "builtins", {"min", "max"}, numeric);
   add(models, "class", {"int", "float"}, numeric);

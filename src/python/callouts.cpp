@@ -98,7 +98,8 @@ void Callouts::retain_gradient(handle tensor) {
 
 bool Callouts::has_hooks() const {
   return retains_gradients_ || !hooked_inputs_.empty() ||
-         std::ranges::any_of(entries_, [](const auto& entry) { return !entry.second.hooks.empty(); });
+         std::ranges::any_of(entries_,
+                             [](const auto& entry) { return !entry.second.hooks.empty(); });
 }
 
 std::vector<Callouts::State> Callouts::states() {

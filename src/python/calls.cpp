@@ -180,9 +180,7 @@ void NativeCall::expose(Depth depth, size_t first) const {
 }
 
 object NativeCall::run() const {
-  return call_plainly(callee,
-                      is_bound ? from(1) : operands,
-                      keywords);
+  return call_plainly(callee, is_bound ? from(1) : operands, keywords);
 }
 
 Model exposing(Depth depth) {
@@ -200,12 +198,15 @@ void refuse(const NativeCall& call) {
 
 handle Observer::shim_for(handle callee) {
   const bool is_function = PyFunction_Check(callee.ptr());
-  if (!is_function && !PyType_CheckExact(callee.ptr()) && !callee.is(nested_tensor_class())) return {};
+  if (!is_function && !PyType_CheckExact(callee.ptr()) && !callee.is(nested_tensor_class()))
+    return {};
   if (const handle shim = get_item(shims, callee)) return shim;
   const bool has_attributes =
       is_function && reinterpret_cast<PyFunctionObject*>(callee.ptr())->func_dict != nullptr;
   return has_attributes
-             ? get_item(wrapper_shims, reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(callee.ptr()))->co_qualname)
+             ? get_item(
+                   wrapper_shims,
+                   reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(callee.ptr()))->co_qualname)
              : handle();
 }
 

@@ -36,7 +36,8 @@ PyObject* bind(PyObject* self, PyObject* instance, PyObject* /*type*/) {
 }
 
 PyObject* reduce(PyObject* self, PyObject* /*unused*/) {
-  return raising_in_python([&] { return import_name("pliant._api", "reduce_function")(handle(self)); });
+  return raising_in_python(
+      [&] { return import_name("pliant._api", "reduce_function")(handle(self)); });
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {
@@ -62,8 +63,9 @@ void deallocate(PyObject* self) {
 object make_compiled(const object& wrapped, std::string name, std::string home,
                      std::vector<std::string> argument_names, bool fullgraph, bool dynamic,
                      size_t trace_limit) {
-  auto function = std::make_unique<Function>(Function::Options{
-      std::move(name), std::move(home), std::move(argument_names), fullgraph, dynamic, trace_limit});
+  auto function = std::make_unique<Function>(Function::Options{std::move(name), std::move(home),
+                                                               std::move(argument_names), fullgraph,
+                                                               dynamic, trace_limit});
   object self = steal(PyType_GenericAlloc(compiled_type, 0));
   Compiled& compiled = unpack(self);
   compiled.vectorcall = vectorcall;
@@ -90,7 +92,7 @@ void define_compiled_function(py::module_& module) {
       PyGetSetDef{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict}, PyGetSetDef{}};
   static std::array methods = {PyMethodDef{"__reduce__", reduce, METH_NOARGS}, PyMethodDef{}};
   static std::array slots = {PyType_Slot{Py_tp_methods, methods.data()},
-PyType_Slot{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                             PyType_Slot{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
                              PyType_Slot{Py_tp_descr_get, reinterpret_cast<void*>(bind)},
                              PyType_Slot{Py_tp_traverse, reinterpret_cast<void*>(traverse)},
                              PyType_Slot{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},

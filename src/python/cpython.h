@@ -119,8 +119,8 @@ class TraceFunction {
   int suspensions_;  // by an outer capture, whose operator has started this one
 };
 
-/// While one lives, a handler may take over each call of one Python function, on any thread. It does
-/// nothing if another tool has replaced the interpreter's evaluator.
+/// While one lives, a handler may take over each call of one Python function, on any thread. It
+/// does nothing if another tool has replaced the interpreter's evaluator.
 class Diversion {
  public:
   /// Gets the arguments of `def f(self, *args, **kwargs)`. Returns false to let the call go on;

@@ -51,11 +51,14 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
                                           std::string* why) const {
   if (current != mode) {
     if (why != nullptr)
-      *why = home + ": the mode should be (" + mode.to_string() + "), and is (" + current.to_string() + ")";
+      *why = home + ": the mode should be (" + mode.to_string() + "), and is (" +
+             current.to_string() + ")";
     return Mismatch{Stage::Mode};
   }
   if (call.positional != positional || !same_names(call.keywords, keywords.ptr())) {
-    if (why != nullptr) *why = home + ": the arguments should be " + signature(positional, keywords) + ", and are " + signature(call.positional, call.keywords);
+    if (why != nullptr)
+      *why = home + ": the arguments should be " + signature(positional, keywords) + ", and are " +
+             signature(call.positional, call.keywords);
     return Mismatch{Stage::Signature};
   }
   Values values;

@@ -36,10 +36,11 @@ runtime::Report::Trace describe_trace(const Entry& entry, std::string title) {
 }
 
 runtime::Report Function::report() const {
-  runtime::Report report{options_.name,
-                         c10::str(counters_.calls, " calls, ", counters_.captures, " captures, ",
-                                  graphs_.size(), " compiles, ", counters_.eager_calls, " eager calls"),
-                         announced_};
+  runtime::Report report{
+      options_.name,
+      c10::str(counters_.calls, " calls, ", counters_.captures, " captures, ", graphs_.size(),
+               " compiles, ", counters_.eager_calls, " eager calls"),
+      announced_};
   const auto add = [&](const Function& function, const std::string& of) {
     int number = 0;
     for (size_t i = function.entries_.size(); i-- > 0;) {
@@ -49,7 +50,8 @@ runtime::Report Function::report() const {
     }
   };
   add(*this, "");
-  for (const Part& part : parts_) add(*part.function, " of submodule " + part.function->options_.name);
+  for (const Part& part : parts_)
+    add(*part.function, " of submodule " + part.function->options_.name);
   return report;
 }
 

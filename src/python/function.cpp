@@ -13,7 +13,7 @@ using Outcome = Captured::Outcome;
 constexpr size_t kMaxWarnings = 64;
 // Layers of one class may each need a trace, if each reads its own entry of a cache.
 constexpr size_t kPartTraceLimit = 256;
-constexpr int kDebug = 10;  // logging's level
+constexpr int kDebug = 10;      // logging's level
 constexpr int kMaxWarmUps = 8;  // any more are reported as fallbacks
 
 std::unordered_set<Function*>& all_functions() {
@@ -39,7 +39,8 @@ class Stopwatch {
 };
 
 [[noreturn]] void throw_capture_error(const std::string& name, const std::string& reason) {
-  PyErr_SetString(Function::hooks.capture_error.ptr(), ("cannot capture " + name + ": " + reason).c_str());
+  PyErr_SetString(Function::hooks.capture_error.ptr(),
+                  ("cannot capture " + name + ": " + reason).c_str());
   throw py::error_already_set();
 }
 
@@ -61,7 +62,9 @@ std::shared_ptr<Function> Function::part_for(handle module) {
       hooks.identify(module).cast<std::tuple<std::string, std::string, std::vector<std::string>>>();
   options.argument_names.insert(options.argument_names.begin(), "self");
   std::erase_if(parts_, [](const Part& part) { return part.type().is_none(); });
-  return parts_.emplace_back(Part{py::weakref(type), std::make_shared<Function>(std::move(options), this)}).function;
+  return parts_
+      .emplace_back(Part{py::weakref(type), std::make_shared<Function>(std::move(options), this)})
+      .function;
 }
 
 void Function::reset() {

@@ -38,7 +38,8 @@ TensorHistory history_of(Outside& outside, handle traced) {
   static PyMethodDef definition = {"history", name_history, METH_O, nullptr};
   static const handle query = PyCFunction_New(&definition, nullptr);
   const object name = outside.ask(traced, query, "'s history");
-  const auto index = std::ranges::find(history_names(), name.ptr(), address) - history_names().begin();
+  const auto index =
+      std::ranges::find(history_names(), name.ptr(), address) - history_names().begin();
   return {index % 2 == 1, index >= 2};
 }
 

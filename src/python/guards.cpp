@@ -125,7 +125,8 @@ std::string Guards::describe_failure(int failed, const Values& values) const {
   if (kind == Kind::Occurrences || kind == Kind::Other) return "not";
   if (kind == Kind::Same) return "another";
   const std::string found = describe(value);
-  return found == labels_[failed].expected ? "one of another class, or of one that has changed" : found;
+  return found == labels_[failed].expected ? "one of another class, or of one that has changed"
+                                           : found;
 }
 
 bool Guards::is_spent(int failed, const Values& values) const {

@@ -25,8 +25,9 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   module.def("reset", Function::reset_all);
   module.def("set_hooks", [](handle from) {
     const auto get = [&](const char* name) { return object(from.attr(name)).release(); };
-    Function::hooks = {get("CaptureError"), get("MarkError"),     get("read_marks"), get("warn_of_fallback"),
-                       get("logger"),       get("compiling_ban"), get("identify")};
+    Function::hooks = {get("CaptureError"),     get("MarkError"), get("read_marks"),
+                       get("warn_of_fallback"), get("logger"),    get("compiling_ban"),
+                       get("identify")};
   });
   module.def("set_shims", [](py::dict shims, py::dict wrapper_shims) {
     Observer::shims = shims.release();
@@ -34,7 +35,8 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   });
   module.def("fallback_arguments", LayerInFallback::arguments);
   // For the shims. The observer answers these calls itself.
-  for (const char* name : {"defer", "defer_if_opaque", "differentiate", "hooks_on", "logging_place", "refuse", "run_checkpoint", "snapshot", "warm_up"}) {
+  for (const char* name : {"defer", "defer_if_opaque", "differentiate", "hooks_on", "logging_place",
+                           "refuse", "run_checkpoint", "snapshot", "warm_up"}) {
     module.def(name, [name](const py::args&) {
       throw std::logic_error(std::string(name) + " is called outside a capture");
     });

@@ -21,7 +21,8 @@ struct NativeCall {
     return i < size() ? PyTuple_GET_ITEM(operands.ptr(), i) : Py_None;
   }
   [[nodiscard]] py::tuple from(size_t first) const {
-    return steal(PyTuple_GetSlice(operands.ptr(), static_cast<Py_ssize_t>(first), std::ssize(*this)));
+    return steal(
+        PyTuple_GetSlice(operands.ptr(), static_cast<Py_ssize_t>(first), std::ssize(*this)));
   }
   /// Exposes the operands from `first` on, and the keywords.
   void expose(Depth depth, size_t first = 0) const;

@@ -143,8 +143,12 @@ const Observer::Code& Observer::code_of(PyCodeObject* code) {
                          (file == torch_folder + "_ops.py" &&
                           PyUnicode_CompareWithASCIIString(code->co_name, "__getattr__") == 0);
   const bool is_library = file.starts_with(torch_folder) || file.starts_with(own_folder);
-  return codes_[code] = {borrow(reinterpret_cast<PyObject*>(code)), steal(PyCode_GetCode(code)),
-                         file, is_library, is_import, file.starts_with(torch_folder + "optim/")};
+  return codes_[code] = {borrow(reinterpret_cast<PyObject*>(code)),
+                         steal(PyCode_GetCode(code)),
+                         file,
+                         is_library,
+                         is_import,
+                         file.starts_with(torch_folder + "optim/")};
 }
 
 void Observer::on_call(Frame frame) {
@@ -278,7 +282,9 @@ bool Observer::keep_text(Activation& active, const Instruction& instruction) {
   const Frame frame = active.frame;
   std::vector<object> operands;
   for (int i = instruction.count; i-- > 0;) operands.push_back(borrow(frame.peek(i)));
-  const auto is_string = [](const object& x) { return PyUnicode_CheckExact(x.ptr()) || is_text(x); };
+  const auto is_string = [](const object& x) {
+    return PyUnicode_CheckExact(x.ptr()) || is_text(x);
+  };
   handle function = join;
   if (instruction.action == Action::Format) {
     function = format;

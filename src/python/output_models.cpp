@@ -12,8 +12,8 @@ namespace {
 /// Keeps the result a text if it can, and else does what `otherwise` does.
 Model formatting(const Model& otherwise) {
   return [otherwise](NativeCall& call) {
-    const object function = call.is_bound ? as_object(&PyUnicode_Type).attr(call.name.c_str())
-                                          : borrow(call.callee);
+    const object function =
+        call.is_bound ? as_object(&PyUnicode_Type).attr(call.name.c_str()) : borrow(call.callee);
     const object text =
         call.keywords.empty() ? make_text(call.outside, function, call.operands) : object();
     return text ? text : otherwise(call);

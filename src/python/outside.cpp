@@ -172,7 +172,8 @@ object Outside::ask(handle traced, handle function, const std::string& suffix) {
 
 void Outside::follow_gradient(handle traced) {
   if (!has_gradient_.insert(traced.ptr()).second) return;
-  if (!history_of(*this, traced).is_leaf) throw Refusal("it uses `.grad` of an input that is no leaf");
+  if (!history_of(*this, traced).is_leaf)
+    throw Refusal("it uses `.grad` of an input that is no leaf");
   const object gradient = ask(traced, gradient_query(), ".grad");
   const at::Tensor& tensor = THPVariable_Unpack(traced.ptr());
   if (!gradient.is_none()) tensor.mutable_grad() = THPVariable_Unpack(gradient.ptr());
@@ -224,7 +225,8 @@ std::vector<object> Outside::open_by_position(Known& known, handle container) {
     const bool is_key = i % stride == 0;
     if (is_key && is_tensor(contents[i]) && !recorder_.caution().tie_inputs)
       throw capture::Retry(&capture::Caution::tie_inputs);
-    const std::string name = c10::str(name_of(known.source), is_key ? ".keys()[" : ".values()[", i / stride, "]");
+    const std::string name =
+        c10::str(name_of(known.source), is_key ? ".keys()[" : ".values()[", i / stride, "]");
     contents[i] = adopt({Route::Entry, known.source, i}, contents[i], name);
     if (is_key) expose(contents[i], Depth::All);
   }
@@ -393,7 +395,8 @@ std::vector<Outside::Effect> Outside::effects() {
     const at::Tensor& after = THPVariable_Unpack(traced.ptr()).grad();
     if (after.is_same(before)) continue;
     pin(gradient_setter());
-    list.push_back({Effect::Kind::Call, borrow(gradient_setter()), {traced, steal(THPVariable_Wrap(after))}});
+    list.push_back(
+        {Effect::Kind::Call, borrow(gradient_setter()), {traced, steal(THPVariable_Wrap(after))}});
   }
   std::ranges::copy(deferred_, std::back_inserter(list));
   return list;

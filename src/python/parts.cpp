@@ -12,7 +12,8 @@ thread_local PartsInFallback* innermost = nullptr;
 constexpr const char* kDisabled = "DisableContext.__call__.<locals>._fn";
 
 handle module_call() {
-  static const handle function = lookup(as_type(import_name("torch.nn", "Module")), "_wrapped_call_impl").inc_ref();
+  static const handle function =
+      lookup(as_type(import_name("torch.nn", "Module")), "_wrapped_call_impl").inc_ref();
   return function;
 }
 
@@ -22,7 +23,8 @@ object call_part(Function& owner, handle module, handle arguments, handle keywor
   const size_t positional = all.size();
   for (const auto& [name, argument] : py::reinterpret_borrow<py::dict>(keywords))
     all.push_back(argument.ptr());
-  const object names = all.size() > positional ? tuple_of(&PyTuple_Type, keys_of(keywords)) : object();
+  const object names =
+      all.size() > positional ? tuple_of(&PyTuple_Type, keys_of(keywords)) : object();
   const PartsInFallback none(nullptr, {});  // for whatever Python the plan runs
   return owner.part_for(module)->call({module_call().ptr(), all.data(), positional, names.ptr()});
 }

@@ -63,7 +63,8 @@ class Copier {
       result = {borrow(value), plain_number(e->type(), e->hint())};
     if (category == Category::Tensor) result = copy_tensor(value);
     // The call can do nothing to it, such as a NumPy array, without being refused.
-    if (category == Category::Opaque && outside_.knows(value)) result = {borrow(value), borrow(value)};
+    if (category == Category::Opaque && outside_.knows(value))
+      result = {borrow(value), borrow(value)};
     varies = varies || result;
     return result;
   }
@@ -79,7 +80,8 @@ class Copier {
     std::vector<object> examples;
     for (const object& item : contents_of(value)) {
       const bool is_key = PyDict_Check(value.ptr()) && frozen.size() % 2 == 0;
-      const std::optional<Copy> part = is_key && !is_constant(item) ? std::nullopt : copy(item, depth + 1);
+      const std::optional<Copy> part =
+          is_key && !is_constant(item) ? std::nullopt : copy(item, depth + 1);
       if (!part) return std::nullopt;
       frozen.push_back(part->frozen);
       examples.push_back(part->example);

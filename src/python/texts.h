@@ -1,6 +1,6 @@
-// Strings made from tensors and symbolic numbers. Such a string has the characters of the call being
-// captured, and remembers how it was made, so that each later call can make its own. Only looking
-// into it costs a guard.
+// Strings made from tensors and symbolic numbers. Such a string has the characters of the call
+// being captured, and remembers how it was made, so that each later call can make its own. Only
+// looking into it costs a guard.
 #pragma once
 
 #include "python/objects.h"

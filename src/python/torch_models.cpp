@@ -46,8 +46,7 @@ object read_layout(NativeCall& call) {
   if (call.name != "stride" || !recorder.facts().guard(eq(product(traced.window().sizes), 0)))
     return run_op(call);
   for (const Expr size : traced.window().sizes) recorder.facts().specialize(size);
-  return steal(THPVariable_Wrap(traced.example()))
-      .attr("stride")(*call.from(1), **call.keywords);
+  return steal(THPVariable_Wrap(traced.example())).attr("stride")(*call.from(1), **call.keywords);
 }
 
 object to_list(Observer& observer, handle tensor) {
@@ -82,9 +81,7 @@ object make_tensor(NativeCall& call) {
   if (call.size() == 1 && is_symbolic(call[0]))
     return call.observer.call(full, py::make_tuple(py::tuple(), call[0]), call.keywords);
   call.expose(Depth::Data);
-  if (call.size() > 0)
-    call.operands = py::make_tuple(with_plain_numbers(call[0])) +
-                    call.from(1);
+  if (call.size() > 0) call.operands = py::make_tuple(with_plain_numbers(call[0])) + call.from(1);
   if (call.keywords.contains("data"))
     call.keywords["data"] = with_plain_numbers(call.keywords["data"]);
   return run_op(call);

@@ -58,7 +58,8 @@ std::pair<std::string, std::string> Executable::describe(const Miss& miss, Input
     case Miss::Cause::Raised: return {"", "a library call raised"};
     case Miss::Cause::Input: break;
   }
-  return {"", name + unfit_input(miss, plan.graph(), trace_.inputs[miss.input], *inputs[miss.input])};
+  return {"",
+          name + unfit_input(miss, plan.graph(), trace_.inputs[miss.input], *inputs[miss.input])};
 }
 
 }  // namespace pliant::runtime

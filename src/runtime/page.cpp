@@ -51,7 +51,8 @@ const char* class_of(const Note& note) {
 std::string duration(double seconds) {
   const bool is_long = seconds >= 1e-3;
   std::ostringstream text;
-  text << std::fixed << std::setprecision(1) << seconds * (is_long ? 1e3 : 1e6) << (is_long ? " ms" : " &micro;s");
+  text << std::fixed << std::setprecision(1) << seconds * (is_long ? 1e3 : 1e6)
+       << (is_long ? " ms" : " &micro;s");
   return text.str();
 }
 
@@ -81,8 +82,9 @@ std::string draw_flow(const std::vector<Report::Step>& steps) {
       svg << "<path class=\"" << class_of(steps[from].note) << "\" d=\"M" << x << ' ' << y(from);
       if (from + 1 < i) {
         const int lane = x - lanes[from] * kLaneWidth;
-        svg << 'Q' << lane << ' ' << y(from) << ' ' << lane << ' ' << y(from) + kRowHeight / 2 << 'V'
-            << y(i) - kRowHeight / 2 << 'Q' << lane << ' ' << y(i) << ' ' << x << ' ' << y(i);
+        svg << 'Q' << lane << ' ' << y(from) << ' ' << lane << ' ' << y(from) + kRowHeight / 2
+            << 'V' << y(i) - kRowHeight / 2 << 'Q' << lane << ' ' << y(i) << ' ' << x << ' '
+            << y(i);
       } else {
         svg << 'V' << y(i);
       }
@@ -90,7 +92,8 @@ std::string draw_flow(const std::vector<Report::Step>& steps) {
     }
   }
   for (size_t i = 0; i < steps.size(); ++i)
-    svg << "<circle class=\"" << class_of(steps[i].note) << "\" cx=\"" << x << "\" cy=\"" << y(i) << "\" r=\"5\"/>";
+    svg << "<circle class=\"" << class_of(steps[i].note) << "\" cx=\"" << x << "\" cy=\"" << y(i)
+        << "\" r=\"5\"/>";
   return svg.str() + "</svg>";
 }
 
@@ -110,9 +113,12 @@ std::string draw_plan(const std::vector<Report::Step>& steps) {
          << "</div><div class=\"bar\"><div style=\"width:"
          << (longest > 0 ? std::lround(100 * seconds / longest) : 0) << "%\"></div></div></div>\n";
   }
-  return "<p><span class=\"kernel\">Fused kernels</span> and <span class=\"library\">library calls</span>, " +
-         (total > 0 ? "which took " + duration(total) + " in a recent run." : "which have not run.") +
-         "</p><div class=\"plan\">" + draw_flow(steps) + "<div class=\"steps\">" + rows.str() + "</div></div>";
+  return "<p><span class=\"kernel\">Fused kernels</span> and <span class=\"library\">library "
+         "calls</span>, " +
+         (total > 0 ? "which took " + duration(total) + " in a recent run."
+                    : "which have not run.") +
+         "</p><div class=\"plan\">" + draw_flow(steps) + "<div class=\"steps\">" + rows.str() +
+         "</div></div>";
 }
 
 }  // namespace
@@ -128,8 +134,10 @@ std::string to_html(const Report& report) {
     for (const auto& [title, text, steps] : trace.sections) {
       if (text.empty() && steps.empty()) continue;
       const bool is_short = std::ranges::count(text, '\n') <= 4;
-      page << (is_short ? "<details open>" : "<details>") << "<summary>" << escaped(title) << "</summary>"
-           << (steps.empty() ? "<pre>" + escaped(text) + "</pre>" : draw_plan(steps)) << "</details>\n";
+      page << (is_short ? "<details open>" : "<details>") << "<summary>" << escaped(title)
+           << "</summary>"
+           << (steps.empty() ? "<pre>" + escaped(text) + "</pre>" : draw_plan(steps))
+           << "</details>\n";
     }
   }
   return page.str() + "</html>\n";

@@ -44,8 +44,8 @@ struct Note {
   Kind kind;
   std::string name;  // in a profile
   std::string text;
-  std::string why;             // it is a library call
-  std::string where;           // the user's file and line
+  std::string why;           // it is a library call
+  std::string where;         // the user's file and line
   std::set<size_t> follows;  // the steps whose results it reads
 };
 

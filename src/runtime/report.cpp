@@ -80,7 +80,8 @@ std::string list_origins(const ir::Graph& graph) {
       }
     }
     if (node.is<ir::Bind>()) seen.insert(node.as<ir::Bind>()->symbol);
-    if (!bound.empty()) text += ir::join(bound) + " from " + to_string(node, names) + at(node.where);
+    if (!bound.empty())
+      text += ir::join(bound) + " from " + to_string(node, names) + at(node.where);
   }
   return text;
 }

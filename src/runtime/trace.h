@@ -27,7 +27,7 @@ struct Stage {
   std::vector<Link> exits;  // to earlier stages
   bool is_callout = false;
   bool is_spent = false;  // a callout that is never bound, for a backward that the call has run
-  size_t index = 0;  // among the callouts, or among the joint graph's segments
+  size_t index = 0;       // among the callouts, or among the joint graph's segments
 };
 
 /// How to make a tensor that the caller gets to see.

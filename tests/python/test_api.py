@@ -70,7 +70,9 @@ def test_a_compiled_module_follows_to():
 
 def test_the_signature_is_that_of_torch_compile():
     def defaults(function):
-        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
 
     assert defaults(pliant.compile) == defaults(torch.compile)
     assert pliant.compile(torch.sin, disable=True) is torch.sin

@@ -103,7 +103,7 @@ def test_past_the_bound_on_traces_a_branch_falls_back():
         return x
 
     compiled = pliant.compile(fn)
-    with pytest.warns(pliant.FallbackWarning, match=r"64 traces already.*item\d+"):
+    with pytest.warns(pliant.FallbackWarning, match=r"item\d+.*recompile_limit of 64"):
         results = [compiled(torch.tensor([n + 0.5])).item() for n in range(66)]
     assert (results, pliant.stats(compiled).eager_calls) == ([-0.5] * 66, 2)
 

@@ -71,7 +71,8 @@ def test_other_architectures_compile_once(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("llama", {"intermediate_size": 48, "num_key_value_heads": 2}), ("gpt2", {})]
+    ("name", "sizes"),
+    [("llama", {"intermediate_size": 48, "num_key_value_heads": 2}), ("gpt2", {})],
 )
 def test_generate_with_a_cache(name, sizes):
     config = transformers.AutoConfig.for_model(name, pad_token_id=0, **SIZES, **sizes)

@@ -131,7 +131,10 @@ def test_a_gradient_penalty():
         (slope,) = torch.autograd.grad((x @ w + b).tanh().sum(), x, create_graph=True)
         return slope.square().sum()
 
-    check(penalty, *[(randn(n, 3, grad=True), randn(3, 2, grad=True), randn(2, grad=True)) for n in (4, 1, 7)])
+    check(
+        penalty,
+        *[(randn(n, 3, grad=True), randn(3, 2, grad=True), randn(2, grad=True)) for n in (4, 1, 7)],
+    )
 
 
 def test_the_gradient_of_a_leaf_that_is_made_inside():
