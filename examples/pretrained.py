@@ -22,10 +22,10 @@ def images(*sizes: tuple[int, int, int]) -> list[Mapping[str, Tensor]]:
     return [{"pixel_values": torch.rand(n, 3, height, width)} for n, height, width in sizes]
 
 
-def report(name: str, compiled: Any, outcome: str) -> None:
+def report(name: str, compiled: Any, outcome: str, most_compiles: int = 2) -> None:
     stats = pliant.stats(compiled)
     print(f"{name}: {outcome}; {stats.compiles} compiles in {stats.compile_seconds:.1f} s")
-    assert stats.compiles <= 2 and stats.eager_calls == 0
+    assert stats.compiles <= most_compiles and stats.eager_calls == 0
 
 
 def check(name: str, batches: Sequence[Mapping[str, Tensor]]) -> None:
@@ -48,7 +48,8 @@ def check_generation(name: str) -> None:
     model.forward = pliant.compile(model.forward, fullgraph=True)
     for prompt, want in zip(prompts, wanted, strict=True):
         assert torch.equal(model.generate(**prompt, **options), want)
-    report(name, model.forward, "generates eager's tokens")
+    # The prompt and the later steps, each with a mask and without: `generate` drops one of all ones.
+    report(name, model.forward, "generates eager's tokens", most_compiles=4)
 
 
 if __name__ == "__main__":

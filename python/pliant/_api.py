@@ -60,7 +60,7 @@ class Stats:
 def compile(model: F, **options: Unpack[Options]) -> F: ...
 @overload
 def compile(model: None = None, **options: Unpack[Options]) -> Callable[[F], F]: ...
-def compile(  # type: ignore[misc]  # spelt out, for `help`
+def compile(  # spelt out, for `help`
     model: Callable[..., Any] | None = None,
     *,
     fullgraph: bool = False,

@@ -10,4 +10,5 @@ from pliant._api import compile
 
 def backend(graph: fx.GraphModule, example_inputs: object, **options: object) -> Callable[..., Any]:
     """Dynamo's graph is a module like any other. The options are for Inductor."""
+    _ = graph.code  # Dynamo leaves `forward` to be generated on first use
     return compile(graph)

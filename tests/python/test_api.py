@@ -110,7 +110,7 @@ def test_compiling_can_be_forbidden():
     pliant.allow_compiling(False)
     try:
         strict(randn(9))
-        with pytest.raises(pliant.CaptureError, match="should be float32.*is forbidden"):
+        with pytest.raises(pliant.CaptureError, match=r"should be float32.*is forbidden"):
             strict(x)
         with pytest.warns(pliant.FallbackWarning, match="is forbidden") as seen:
             assert_same([lenient(x), lenient(x[None])], [x.sin(), x[None].sin()])
