@@ -48,7 +48,7 @@ def check_generation(name: str) -> None:
     model.forward = pliant.compile(model.forward, fullgraph=True)
     for prompt, want in zip(prompts, wanted, strict=True):
         assert torch.equal(model.generate(**prompt, **options), want)
-    # The prompt and the later steps, each with a mask and without: `generate` drops one of all ones.
+    # The prompt and later steps, each with a mask and without: `generate` drops one of all ones.
     report(name, model.forward, "generates eager's tokens", most_compiles=4)
 
 

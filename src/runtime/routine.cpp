@@ -102,8 +102,12 @@ Tensors OperatorCall::run(Tensors operands, at::IntArrayRef numbers) const {
 }
 
 bool OperatorCall::draws_random_numbers() const {
-  // Nothing says whether the user's own operator draws any.
   const std::string& name = op_.schema().name();
+  if (name == "aten::scaled_dot_product_attention") {
+    const c10::IValue& dropout = arguments_[4].constant;
+    if (dropout.isDouble() && dropout.toDouble() == 0) return false;
+  }
+  // Nothing says whether the user's own operator draws any.
   return op_.hasTag(at::Tag::nondeterministic_seeded) ||
          !(name.starts_with("aten::") || name.starts_with("pliant::"));
 }
