@@ -1,6 +1,7 @@
 """What a capture runs in place of those of torch's Python functions that it cannot follow."""
 
 import contextlib
+import copyreg
 import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -74,6 +75,33 @@ class IndexedWrite:
         self.x.index_put_(indices if isinstance(indices, tuple) else (indices,), value)
 
 
+class InferenceMode:
+    """Torch's own would change the thread's state whenever a capture that gives up drops it."""
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled = enabled
+
+    def __enter__(self) -> None:
+        _C.enter_inference_mode(self.enabled)
+
+    def __exit__(self, *_: object) -> None:
+        _C.leave_inference_mode()
+
+
+def reduce_object(self: Any, protocol: int) -> Any:
+    """``object.__reduce_ex__``, as the `copy` module calls it."""
+    cls: Any = type(self)
+    if cls.__reduce__ is not object.__reduce__:
+        return self.__reduce__()
+    if protocol < 2 or hasattr(cls, "__getnewargs__") or hasattr(cls, "__getnewargs_ex__"):
+        _C.refuse("it copies or pickles an object whose __new__ takes arguments")
+    return vars(copyreg)["__newobj__"], (cls,), self.__getstate__(), None, None
+
+
+def state_of_object(self: Any) -> dict[str, Any] | None:
+    return dict(getattr(self, "__dict__", {})) or None
+
+
 def run_backward(
     outputs: Sequence[Tensor],
     tangents: Sequence[Tensor],
@@ -122,6 +150,7 @@ def call_disabled(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.register_hook: register_hook,
+    torch._C._InferenceMode: InferenceMode,
     checkpoint._checkpoint_impl: run_checkpoint,
     masked._combine_input_and_mask: combine_input_and_mask,
     torch.autograd.graph._engine_run_backward: run_backward,

@@ -134,7 +134,7 @@ at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Size
           summed = at::sum_to(gradient.example(), shape).clone(at::MemoryFormat::Contiguous);
         });
         const Val total = recorder.builder().sum_to(gradient.read(), from);
-        const Tensors sum = {recorder.make_tensor(
+        Tensors sum = {recorder.make_tensor(
             recorder.window_on(recorder.builder().copy(total, total.dtype(), {})), summed)};
         differentiate(
             gradients, sum, {},

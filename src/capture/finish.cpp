@@ -130,6 +130,7 @@ class Finisher {
   size_t append(const at::Tensor& tensor, Handout handout) {
     if (handout.kind != Kind::Input && tensor.grad_fn())
       add_root(tensor, false, trace_.handouts.size());
+    handout.is_inference = tensor.is_inference();
     trace_.handouts.push_back(std::move(handout));
     return positions_[Traced::of(tensor)] = trace_.handouts.size() - 1;
   }

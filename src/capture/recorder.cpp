@@ -63,8 +63,9 @@ Recorder::Recorder(const Host& host, Caution caution)
   c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
 }
 
-Recorder::~Recorder() {  // NOLINT(bugprone-exception-escape): it copies between tensors of one
-                         // shape
+// NOLINTNEXTLINE(bugprone-exception-escape): it copies between tensors of one shape
+Recorder::~Recorder() {
+  while (!inference_modes_.empty()) leave_inference_mode();
   {
     const Pause pause;
     const runtime::BelowAutograd below;
@@ -222,6 +223,17 @@ void Recorder::end_checkpoint(bool repeats_draws) {
   open_checkpoints_.pop_back();
   if (!repeats_draws && builder_.draws_since(first))
     throw Refusal("a checkpoint draws random numbers, and does not preserve the generator");
+}
+
+void Recorder::enter_inference_mode(bool enabled) {
+  if (!enabled && autograd_.get_inference_mode())
+    throw Refusal("it leaves the inference_mode that it was called in");
+  inference_modes_.push_back(std::make_unique<c10::InferenceMode>(enabled));
+  c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
+}
+
+void Recorder::leave_inference_mode() {
+  if (!inference_modes_.empty()) inference_modes_.pop_back();
 }
 
 void Recorder::settle(const Memory& memory) {

@@ -88,6 +88,10 @@ class Recorder {
   void begin_checkpoint();
   void end_checkpoint(bool repeats_draws);
 
+  /// These nest. Those that are left open end with the capture.
+  void enter_inference_mode(bool enabled);
+  void leave_inference_mode();
+
   Stages& stages() { return *stages_; }
   Taping& taping() { return *taping_; }
   Builder& builder() { return builder_; }
@@ -160,6 +164,7 @@ class Recorder {
   at::ScalarType autocast_dtype_;
   bool autocast_caches_;
   int autocast_depth_;
+  std::vector<std::unique_ptr<c10::InferenceMode>> inference_modes_;
   Recorder* outer_;
 };
 

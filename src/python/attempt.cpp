@@ -120,6 +120,7 @@ class Attempt {
                       .reason = where + ": " + cause.substr(0, cause.find('\n')),
                       .has_started = observer_.has_started()};
     if (is_repeatable) {
+      outside_.seal();  // it may have failed because one tensor was taken for two
       captured.entry = make_entry();
       captured.trace = recorder_.entry_conditions();
     }

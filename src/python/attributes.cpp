@@ -2,6 +2,7 @@
 
 #include "python/callouts.h"
 #include "python/gradients.h"
+#include "python/jagged.h"
 #include "python/numbers.h"
 
 namespace pliant::python {
@@ -256,6 +257,28 @@ void before_attribute_write(Outside& outside, handle owner, handle name, bool de
   if (has_setter || PyWeakref_CheckProxy(owner.ptr())) refuse("sets", owner, name);
   if (const object dict = attributes_of(outside, owner))
     deletes ? outside.open(dict) : outside.write_item(dict, name);
+}
+
+std::vector<Swap> before_class_pattern(Outside& outside, handle subject, handle type,
+                                       size_t positional, handle keywords) {
+  if (!PyType_Check(type.ptr())) return {};  // Python raises
+  // A stand-in is not of the class that the real value has.
+  const bool is_kind_of_tensor = PyType_IsSubtype(as_type(type), as_type(THPVariableClass)) != 0 &&
+                                 !type.is(handle(THPVariableClass));
+  if (is_layer_object(subject) || (is_tensor(subject) && is_kind_of_tensor))
+    throw Refusal("it matches " + describe(subject) + " against " + describe(type));
+  outside.pin(type);
+  if (PyType_CheckExact(type.ptr()) && !is_a(subject, as_type(type))) return {};
+  const auto read = [&](handle name) {
+    return PyUnicode_Check(name.ptr()) ? before_attribute_read(outside, subject, name) : Swap();
+  };
+  std::vector<Swap> swaps(positional);
+  const object names = outside.class_attribute(as_type(type), py::str("__match_args__"));
+  for (size_t i = 0;
+       names && PyTuple_Check(names.ptr()) && i < std::min(positional, py::len(names)); ++i)
+    swaps[i] = read(PyTuple_GET_ITEM(names.ptr(), i));
+  for (const handle name : keywords) swaps.push_back(read(name));
+  return swaps;
 }
 
 Swap before_item_read(Outside& outside, handle container, handle key) {

@@ -24,6 +24,11 @@ Swap before_attribute_read(Outside& outside, handle owner, handle name, bool dir
 void before_attribute_write(Outside& outside, handle owner, handle name, bool deletes,
                             bool directly = false);
 
+/// To be called before `case type(...)` is tried. Gives a swap for each value that it would take
+/// out.
+std::vector<Swap> before_class_pattern(Outside& outside, handle subject, handle type,
+                                       size_t positional, handle keywords);
+
 /// To be called before `container[key]` is read.
 Swap before_item_read(Outside& outside, handle container, handle key);
 void before_item_write(Outside& outside, handle container, handle key, bool deletes);

@@ -111,6 +111,14 @@ void add_autograd_models(Models& models) {
   models["pliant._C.hooks_on"] = [](NativeCall& call) {
     return call.observer.callouts().hooks_on(call[0]);
   };
+  models["pliant._C.enter_inference_mode"] = [](NativeCall& call) {
+    call.observer.recorder().enter_inference_mode(call[0].cast<bool>());
+    return py::none();
+  };
+  models["pliant._C.leave_inference_mode"] = [](NativeCall& call) {
+    call.observer.recorder().leave_inference_mode();
+    return py::none();
+  };
   models["pliant._C.differentiate"] = differentiate;
   models["pliant._C.warm_up"] = [](NativeCall& call) -> object {
     throw WarmUp(call[0].cast<std::string>());

@@ -193,6 +193,17 @@ object follow_weak_reference(NativeCall& call) {
                                      : call.run();
 }
 
+/// For a method of `object` that reads all of an instance's state, which must be its `__dict__`.
+Model in_python(const char* shim) {
+  return [shim](NativeCall& call) {
+    for (const object& base : keys_of(type_of(call[0])->tp_mro)) {
+      const bool has_slots = Py_SIZE(base.ptr()) > 0;
+      if (has_slots || native_base(as_type(base)) != &PyBaseObject_Type) refuse(call);
+    }
+    return call.observer.call(import_name("pliant._shims", shim), call.operands, call.keywords);
+  };
+}
+
 void add_containers(Models& models) {
   const Model all = exposing(Depth::All);
   const Model top = exposing(Depth::Top);
@@ -243,7 +254,7 @@ void add_containers(Models& models) {
       all);
   add(models, "class",
       {"object", "slice", "super", "functools.partial", "types.SimpleNamespace", "itertools.repeat",
-       "method"},
+       "method", "property", "staticmethod", "classmethod"},
       just_run);
   add(models, "class", {"map", "itertools.takewhile"}, calling(0, Depth::Top));
   models["class.itertools.starmap"] = calling(0, Depth::All);
@@ -281,7 +292,13 @@ void add_builtin_models(Models& models) {
   add(models, "object", {"__eq__", "__ne__", "__hash__", "__repr__", "__str__", "__format__"}, all);
   add(models, "type", {"__instancecheck__", "__subclasscheck__"}, just_run);
   add(models, "builtins", {"callable", "issubclass"}, just_run);
+  models["object.__reduce_ex__"] = in_python("reduce_object");
+  models["object.__getstate__"] = in_python("state_of_object");
   models["function.__get__"] = just_run;
+  models["property.__init__"] = [](NativeCall& call) {
+    if (call.outside.knows(call[0])) refuse(call);
+    return call.run();
+  };
   add(models, "builtins",
       {"abs", "round", "divmod", "pow", "sum", "any", "all", "hash", "ascii", "chr", "ord", "bin",
        "hex", "oct"},

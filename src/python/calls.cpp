@@ -198,8 +198,9 @@ void refuse(const NativeCall& call) {
 
 handle Observer::shim_for(handle callee) {
   const bool is_function = PyFunction_Check(callee.ptr());
-  if (!is_function && !PyType_CheckExact(callee.ptr()) && !callee.is(nested_tensor_class()))
-    return {};
+  const bool is_class =
+      PyType_Check(callee.ptr()) && type_of(callee)->tp_hash == PyType_Type.tp_hash;
+  if (!is_function && !is_class) return {};
   if (const handle shim = get_item(shims, callee)) return shim;
   const bool has_attributes =
       is_function && reinterpret_cast<PyFunctionObject*>(callee.ptr())->func_dict != nullptr;

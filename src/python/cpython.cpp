@@ -201,8 +201,10 @@ Instruction Frame::decode(const char* bytecode) const {
     case UNPACK_EX:
     case LIST_EXTEND:
     case DICT_UPDATE:
-    case DICT_MERGE:
-    case BEFORE_WITH: return on_top(Iterate);
+    case DICT_MERGE: return on_top(Iterate);
+    case BEFORE_WITH: return on_top(Enter);
+    case MATCH_CLASS: return on_top(MatchClass, argument);
+    case MATCH_KEYS: return on_top(Operate, 2);
     case FOR_ITER: return on_top(Advance, 0);
     case SEND: return on_top(Advance, 1);
     case SET_ADD:

@@ -60,6 +60,8 @@ struct Instruction {
     Inspect,        // hashes `count` values: from `first` below the top, every `stride`
     Call,           // `count` below the top
     CallUnpacking,  // likewise, with the arguments in the containers above it
+    MatchClass,     // the subject, the class, and the keywords on top; `count` are positional
+    Enter,          // the context manager on top
     MakeFunction,
     Raise,
     Return,

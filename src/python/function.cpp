@@ -185,7 +185,7 @@ object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) 
   return run_eagerly(call);
 }
 
-Captured Function::capture(const Invocation& call, std::string cause) {
+Captured Function::capture(const Invocation& call, const std::string& cause) {
   const double before = *owner_.clock_;
   Captured captured;
   {

@@ -68,7 +68,7 @@ class Function {
   Verdict try_entries(const Invocation& call, const runtime::Mode& mode, object& result,
                       std::string* why);
   object call_slowly(const Invocation& call, const runtime::Mode& mode);
-  Captured capture(const Invocation& call, std::string cause);
+  Captured capture(const Invocation& call, const std::string& cause);
   void install(Captured& captured);
   object run_eagerly(const Invocation& call, bool in_parts = false);
   object fall_back(const Invocation& call, Captured& captured);

@@ -305,6 +305,8 @@ object symbolic_call(std::string_view name, const py::tuple& arguments) {
     if (name == "index" && is_int(a)) return a;
     if (name == "sqrt" && holds(ge(a, 0))) return float_op(Kind::FloatSqrt, {a});
     if (name == "log" && holds(gt(a, 0))) return float_op(Kind::FloatLog, {a});
+    if ((name == "sin" || name == "cos") && is_finite(a))
+      return float_op(name == "sin" ? Kind::FloatSin : Kind::FloatCos, {a});
     if (name == "exp" && is_finite(float_op(Kind::FloatExp, {a})))
       return float_op(Kind::FloatExp, {a});
     return std::nullopt;

@@ -35,6 +35,24 @@ bool is_plain_index_put(handle x, handle key, handle value) {
   return block > 0 && left >= 0 && THPVariable_Unpack(value.ptr()).dim() <= left + block;
 }
 
+/// Whether `owner.name = value` changes nothing, as at the end of `x.data -= step`.
+bool is_own_data(handle owner, handle name, handle value) {
+  if (!is_tensor(owner) || !is_tensor(value) ||
+      PyUnicode_CompareWithASCIIString(name.ptr(), "data") != 0)
+    return false;
+  const capture::Traced* a = capture::Traced::of(THPVariable_Unpack(owner.ptr()));
+  const capture::Traced* b = capture::Traced::of(THPVariable_Unpack(value.ptr()));
+  return a != nullptr && b != nullptr && a->window().memory == b->window().memory &&
+         a->window().steps.empty() && b->window().steps.empty();
+}
+
+/// Its lock only saves a second thread from computing the value again.
+bool is_cached_property(Frame frame) {
+  static const handle getter =
+      lookup(as_type(import_name("functools", "cached_property")), "__get__");
+  return frame.function().is(getter);
+}
+
 }  // namespace
 
 Observer* Observer::current() { return current_observer; }
@@ -226,6 +244,7 @@ void Observer::on_exception(handle error) {
   Activation& active = stack_.back();
   const Action last = std::exchange(active.last, Action::Harmless);
   active.swap = {};
+  active.matched.clear();
   active.text = {};
   raised_on_purpose |= last == Action::Raise;
   // Whether a tensor op raises depends on more than the guards say, so nothing may catch it.
@@ -249,6 +268,12 @@ void Observer::finish_instruction(Activation& active) {
   const Frame frame = active.frame;
   if (active.swap.real)
     frame.replace(0, std::exchange(active.swap, {}).apply(borrow(frame.peek(0))));
+  if (const auto swaps = std::exchange(active.matched, {});
+      !swaps.empty() && !frame.peek(0).is_none()) {
+    std::vector<object> items = keys_of(frame.peek(0));
+    for (size_t i = 0; i < items.size(); ++i) items[i] = swaps.at(i).apply(items[i]);
+    frame.replace(0, tuple_of(&PyTuple_Type, items));
+  }
   if (active.text) frame.replace(0, std::exchange(active.text, {}));
   if (active.last == Action::MakeFunction)
     born_functions_[frame.peek(0).ptr()] = borrow(frame.peek(0));
@@ -378,11 +403,10 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
     case Action::MakeFunction:
     case Action::Raise: break;
     case Action::Unsupported:
-      throw Refusal(
-          "it runs the instruction " +
-          std::string(
-              py::str(py::module_::import("opcode").attr("opname")[py::int_(instruction.count)])) +
-          ": class definitions, `async`, `exec`, and class and mapping patterns are not followed");
+      throw Refusal("it runs the instruction " +
+                    std::string(py::str(py::module_::import("opcode").attr(
+                        "opname")[py::int_(instruction.count)])) +
+                    ": class definitions, `async` and `exec` are not followed");
     case Action::Return:
       // These must return the very type.
       if (is_symbolic(frame.peek(0)) &&
@@ -411,6 +435,8 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       active.on_tensors = top_has_tensor(1);
       break;
     case Action::StoreAttribute:
+      if (!instruction.deletes && is_own_data(frame.peek(0), instruction.name, frame.peek(1)))
+        frame.replace(0, import_name("types", "SimpleNamespace")());
       before_attribute_write(outside, frame.peek(0), instruction.name, instruction.deletes);
       break;
     case Action::LoadItem:
@@ -460,6 +486,14 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
         outside.expose(frame.peek(0), Depth::Top);
       }
       break;
+    case Action::MatchClass:
+      frame.replace(2, specialize(frame.peek(2)));
+      active.matched = before_class_pattern(outside, frame.peek(2), frame.peek(1),
+                                            instruction.count, frame.peek(0));
+      break;
+    case Action::Enter:
+      if (is_cached_property(frame)) frame.replace(0, import_name("contextlib", "nullcontext")());
+      [[fallthrough]];
     case Action::Iterate: outside.expose(frame.peek(0), Depth::Top); break;
     case Action::Advance:
       active.advancing = frame.peek(instruction.count);

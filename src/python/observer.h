@@ -83,10 +83,11 @@ class Observer final : public capture::Host {
     const Code* code;
     bool is_direct;  // no C code will see what it returns
     Instruction::Action last = Instruction::Action::Harmless;
-    Swap swap;                // for the result of the last instruction
-    object text;              // to take that result's place
-    handle advancing;         // the iterator of the last instruction
-    bool on_tensors = false;  // the last instruction may have run a tensor op
+    Swap swap;                  // for the result of the last instruction
+    std::vector<Swap> matched;  // for the items of that result
+    object text;                // to take that result's place
+    handle advancing;           // the iterator of the last instruction
+    bool on_tensors = false;    // the last instruction may have run a tensor op
   };
 
   static int trace(PyObject* unused, PyFrameObject* frame, int event, PyObject* argument);

@@ -15,6 +15,16 @@ void set_history(const at::Tensor& tensor, const Link& link, const std::vector<N
     torch::autograd::impl::set_gradient_edge(tensor, Edge(nodes[link.index], link.entrance));
 }
 
+/// The same elements, as if they had been made in inference mode.
+at::Tensor as_inference(const at::Tensor& tensor) {
+  at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(
+      c10::TensorImpl::VIEW, c10::Storage(tensor.storage()),
+      tensor.key_set() - c10::autograd_dispatch_keyset_with_ADInplaceOrView, tensor.dtype());
+  result.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                      tensor.storage_offset());
+  return result;
+}
+
 /// An input that shares memory with another, where one of the two is written.
 std::optional<size_t> find_overlap(Inputs inputs, const std::vector<Trace::Store>& stores) {
   c10::SmallVector<bool, 16> is_written(inputs.size(), false);
@@ -175,6 +185,7 @@ void Executable::hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes,
       tensor = behind(handout);
       if (handout.kind != Kind::Output)
         tensor = alias_of(tensor, sizes, strides, tensor.storage_offset() + offset);
+      if (handout.is_inference && !tensor.is_inference()) tensor = as_inference(tensor);
     }
     set_history(tensor, handout.history, nodes);
     results.tensors.push_back(std::move(tensor));

@@ -45,6 +45,7 @@ struct Handout {
   ir::Sizes sizes;
   ir::Affine layout;
   Link history;
+  bool is_inference = false;
 };
 
 /// What a tensor input must be, besides what its value in the graph says.

@@ -57,6 +57,8 @@ inline bool compute(Kind kind, int64_t a, int64_t b, int64_t c, int64_t& out) {
     case Kind::FloatSqrt: return real(std::sqrt(x));
     case Kind::FloatLog: return real(std::log(x));
     case Kind::FloatExp: return real(std::exp(x));
+    case Kind::FloatSin: return real(std::sin(x));
+    case Kind::FloatCos: return real(std::cos(x));
     case Kind::Floor: return whole(std::floor(x));
     case Kind::Ceil: return whole(std::ceil(x));
     case Kind::Trunc: return whole(std::trunc(x));

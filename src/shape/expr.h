@@ -53,6 +53,8 @@ enum class Kind : uint8_t {
   FloatSqrt,
   FloatLog,
   FloatExp,
+  FloatSin,
+  FloatCos,
   // From floats to integers.
   Floor,
   Ceil,

@@ -111,6 +111,8 @@ std::string print(Expr e, int depth) {
     case Kind::FloatSqrt: return call("sqrt");
     case Kind::FloatLog: return call("log");
     case Kind::FloatExp: return call("exp");
+    case Kind::FloatSin: return call("sin");
+    case Kind::FloatCos: return call("cos");
     case Kind::Floor: return call("floor");
     case Kind::Ceil: return call("ceil");
     case Kind::Trunc: return call("int");

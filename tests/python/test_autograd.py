@@ -303,3 +303,39 @@ def test_whether_a_library_call_gives_a_gradient_may_depend_on_an_empty_operand(
     for order in ((0, 3), (3, 0)):
         calls = [(randn(4, 4, grad=True), randn(n, grad=True)) for n in order]
         check(torch.linalg.householder_product, *calls, captures=2, tolerance=1e-4)
+
+
+def test_inference_mode_entered_inside():
+    layer = nn.Linear(4, 2)
+
+    @torch.inference_mode()
+    def predict(x):
+        y = layer(x)
+        return y, y[:, 0], x[1:], x
+
+    def fn(x):
+        inside = predict(x)
+        return *inside, inside[0] + 1, layer(x)
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for x in (randn(3, 4), randn(6, 4)):
+        got, want = compiled(x), fn(x)
+        assert_same(got, want)
+        assert_same(*([(y.is_inference(), y.requires_grad) for y in ys] for ys in (got, want)))
+    assert pliant.stats(compiled).captures == 1
+
+
+def test_a_capture_that_gives_up_leaves_inference_mode():
+    compiled = pliant.compile(torch.inference_mode()(lambda x: x.numpy()), fullgraph=True)
+    with pytest.raises(pliant.CaptureError, match="numpy"):
+        compiled(randn(2))
+    assert randn(2, grad=True).sin().grad_fn is not None
+
+
+def test_distributions():
+    def fn(mean, logits):
+        normal = torch.distributions.Normal(mean, logits.exp())
+        sample = normal.rsample()
+        return normal.log_prob(sample), torch.distributions.Categorical(logits=logits).entropy()
+
+    check(fn, *[(randn(n, 3, grad=True), randn(n, 3, grad=True)) for n in (4, 7, 2)])

@@ -4,6 +4,7 @@ import abc
 import collections
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import enum
 import functools
@@ -388,3 +389,61 @@ def test_legacy_tensor_classes_and_new_tensor():
     fn = lambda x: (isinstance(x, torch.DoubleTensor), x.new_tensor([1, len(x)]))  # noqa: E731
     x = randn(3).double()
     assert_same(pliant.compile(fn, fullgraph=True)(x), fn(x))
+
+
+def test_class_and_mapping_patterns():
+    @dataclasses.dataclass
+    class Step:
+        kind: str
+        amount: object
+
+    def fn(x, step):
+        match step:
+            case Step("add", amount=int(n)):
+                return x + n
+            case Step(_, torch.Tensor() as y):
+                return x * y
+            case {"shift": y}:
+                return x - y
+        return x
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for size in (2, 3):
+        x, y = randn(size), randn(size)
+        for step in (Step("add", size), Step("add", y), Step("mul", 1), {"shift": y}, {}, None):
+            assert_same(compiled(x, step), fn(x, step))
+    assert pliant.stats(compiled).captures == 7
+
+
+def test_a_cached_property_is_filled_once():
+    class Table:
+        size = 2
+
+        @functools.cached_property
+        def rows(self):
+            return torch.arange(self.size)
+
+    compiled, table = pliant.compile(lambda t: t.rows + 1, fullgraph=True), Table()
+    assert compiled(table).tolist() == [1, 2]
+    table.size = 3
+    assert compiled(table).tolist() == [1, 2]
+    del table.rows
+    assert (compiled(table).tolist(), table.rows.tolist()) == ([1, 2, 3], [0, 1, 2])
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_an_object_follows_the_original(duplicate):
+    class Config:
+        def __init__(self):
+            self.widths = [1]
+
+    def fn(config):
+        twin = duplicate(config)
+        twin.widths.append(2)
+        twin.is_copy = True
+        return twin
+
+    compiled, ours, theirs = pliant.compile(fn, fullgraph=True), Config(), Config()
+    for name in ("a", "a", "b"):
+        ours.name = theirs.name = name
+        assert (vars(compiled(ours)), vars(ours)) == (vars(fn(theirs)), vars(theirs))

@@ -194,3 +194,34 @@ def test_a_second_derivative_of_a_library_call_falls_back():
     x = randn(4, grad=True)
     with pytest.warns(pliant.FallbackWarning, match="second derivative of aten::cumprod"):
         assert_same(pliant.compile(fn)(x), fn(x))
+
+
+def test_a_cosine_schedule_and_a_gradient_scaler_inside():
+    def make_step(model):
+        optimizer, scaler = optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+        schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+
+        def step(x, y):
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            schedule.step()
+
+        return step, lambda: None
+
+    compiled = follows_eager(make_step, 2)
+    assert pliant.explain(compiled).count("captured because") == 1
+
+
+def test_an_update_through_data():
+    def make_step(model):
+        def step(x, y):
+            F.cross_entropy(model(x), y).backward()
+            for p in model.parameters():
+                p.data -= 0.1 * p.grad
+                p.grad = None
+
+        return step, lambda: None
+
+    follows_eager(make_step, 1)
