@@ -161,6 +161,7 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 # Dynamo's wrappers, by name so that it need not be imported.
 WRAPPER_SHIMS: dict[str, Callable[..., Any]] = {
+    "GenerationTracker.tag": lambda *_: None,  # it notes each new module, once Dynamo has run
     "_disable_dynamo.<locals>.inner": call_wrapped,
     "_TorchDynamoContext.__call__.<locals>.compile_wrapper": call_wrapped,
     "DisableContext.__call__.<locals>._fn": call_disabled,

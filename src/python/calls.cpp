@@ -202,13 +202,12 @@ handle Observer::shim_for(handle callee) {
       PyType_Check(callee.ptr()) && type_of(callee)->tp_hash == PyType_Type.tp_hash;
   if (!is_function && !is_class) return {};
   if (const handle shim = get_item(shims, callee)) return shim;
-  const bool has_attributes =
-      is_function && reinterpret_cast<PyFunctionObject*>(callee.ptr())->func_dict != nullptr;
-  return has_attributes
-             ? get_item(
-                   wrapper_shims,
-                   reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(callee.ptr()))->co_qualname)
-             : handle();
+  if (!is_function) return {};
+  const auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(callee.ptr()));
+  const handle shim = get_item(wrapper_shims, code->co_qualname);
+  const handle module =
+      shim ? get_item(PyFunction_GET_GLOBALS(callee.ptr()), py::str("__name__")) : handle();
+  return module && std::string(py::str(module)).starts_with("torch.") ? shim : handle();
 }
 
 object Observer::intercept(handle callee, bool exposes_result) {

@@ -224,3 +224,25 @@ def test_a_compiled_module_can_be_sliced_and_parametrized():
     layer = nn.Linear(2, 2)
     compiled = nn.utils.parametrizations.weight_norm(pliant.compile(layer, fullgraph=True))
     assert_same(compiled(x), nn.functional.linear(x, compiled.weight, layer.bias))
+
+
+def test_a_process_that_has_used_torch_compile_still_captures():
+    program = """
+import torch, pliant
+model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.GELU())
+torch.compile(model, backend="eager")(torch.ones(3))
+optimizer = torch.optim.Adam(model.parameters())
+
+@pliant.compile(fullgraph=True)
+def step(x):
+    loss = model[:1](x).sum()
+    loss.backward()
+    optimizer.step()
+    return loss
+
+for rows in (2, 5, 3):
+    x = torch.randn(rows, 3)
+    torch.testing.assert_close(model[0](x).sum(), step(x))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
