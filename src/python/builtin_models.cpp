@@ -194,13 +194,13 @@ object follow_weak_reference(NativeCall& call) {
 }
 
 /// For a method of `object` that reads all of an instance's state, which must be its `__dict__`.
-Model in_python(const char* shim) {
-  return [shim](NativeCall& call) {
+Model in_python(const char* name) {
+  return [shim = import_name("pliant._shims", name)](NativeCall& call) {
     for (const object& base : keys_of(type_of(call[0])->tp_mro)) {
       const bool has_slots = Py_SIZE(base.ptr()) > 0;
       if (has_slots || native_base(as_type(base)) != &PyBaseObject_Type) refuse(call);
     }
-    return call.observer.call(import_name("pliant._shims", shim), call.operands, call.keywords);
+    return call.observer.call(shim, call.operands, call.keywords);
   };
 }
 

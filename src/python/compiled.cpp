@@ -36,8 +36,10 @@ PyObject* bind(PyObject* self, PyObject* instance, PyObject* /*type*/) {
 }
 
 PyObject* reduce(PyObject* self, PyObject* /*unused*/) {
-  return raising_in_python(
-      [&] { return import_name("pliant._api", "reduce_function")(handle(self)); });
+  return raising_in_python([&] {
+    static const handle reduce_function = import_name("pliant._api", "reduce_function");
+    return reduce_function(handle(self));
+  });
 }
 
 int traverse(PyObject* self, visitproc visit, void* arg) {

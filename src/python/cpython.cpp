@@ -33,6 +33,11 @@ struct LruCache {  // the start of lru_cache_object, in Modules/_functoolsmodule
   PyObject* function;
 };
 
+const uint8_t* current_instruction(PyFrameObject* frame, const char* bytecode) {
+  return reinterpret_cast<const uint8_t*>(bytecode) +
+         ptrdiff_t{2} * _PyInterpreterFrame_LASTI(frame->f_frame);
+}
+
 }  // namespace
 
 Py_ssize_t lru_cache_offset() { return offsetof(LruCache, cache); }
@@ -136,8 +141,7 @@ int Frame::line() const {
 
 bool Frame::drops_result() const {
   const object bytecode = steal(PyCode_GetCode(code()));
-  const auto* at = reinterpret_cast<const uint8_t*>(PyBytes_AS_STRING(bytecode.ptr())) +
-                   ptrdiff_t{2} * _PyInterpreterFrame_LASTI(frame_->f_frame);
+  const uint8_t* at = current_instruction(frame_, PyBytes_AS_STRING(bytecode.ptr()));
   const bool is_call = at[0] == CALL;
   for (at += 2; is_call && at[0] == CACHE;) at += 2;
   return is_call && at[0] == POP_TOP;
@@ -146,8 +150,7 @@ bool Frame::drops_result() const {
 Instruction Frame::decode(const char* bytecode) const {
   using enum Instruction::Action;
   // The instruction after an EXTENDED_ARG has no event of its own.
-  const auto* at = reinterpret_cast<const uint8_t*>(bytecode) +
-                   ptrdiff_t{2} * _PyInterpreterFrame_LASTI(frame_->f_frame);
+  const uint8_t* at = current_instruction(frame_, bytecode);
   int argument = at[1];
   for (; at[0] == EXTENDED_ARG; at += 2) argument = argument << 8 | at[3];
   const auto named = [&](Instruction::Action action, int index, bool deletes = false) {

@@ -146,10 +146,10 @@ object Function::call(const Invocation& call) {
 object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) {
   // Python that a capture runs for real, such as an import, or a debugger's prompt.
   if (!CaptureLock::can_take()) return run_eagerly(call);
-  const object ban = hooks.compiling_ban();
   const auto is_full = [&] { return entries_.size() >= options_.trace_limit; };
   if (is_full() && owner_.has_announced_limit_ && !CaptureLock::is_observing())
     return run_eagerly(call, true);
+  const object ban = hooks.compiling_ban();
   object result;
   Captured captured;
   std::string why;

@@ -30,8 +30,6 @@ PyObject* name_history(PyObject* /*self*/, PyObject* argument) {
   return history_names()[(tensor.is_leaf() ? 1 : 0) + (is_watched(tensor) ? 2 : 0)].inc_ref().ptr();
 }
 
-handle gradient_descriptor() { return lookup(as_type(THPVariableClass), "grad"); }
-
 }  // namespace
 
 TensorHistory history_of(Outside& outside, handle traced) {
@@ -53,7 +51,8 @@ void before_gradient_use(Outside& outside, handle traced) {
 }
 
 handle gradient_query() {
-  static const handle query = object(gradient_descriptor().attr("__get__")).release();
+  static const handle query =
+      object(lookup(as_type(THPVariableClass), "grad").attr("__get__")).release();
   return query;
 }
 

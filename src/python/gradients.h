@@ -16,7 +16,7 @@ TensorHistory history_of(Outside& outside, handle traced);
 /// To be called before `.grad` of any traced tensor is read or written.
 void before_gradient_use(Outside& outside, handle traced);
 
-// The getter and the setter of `.grad`, as C functions.
+// The getter of `.grad`, which a guard calls, and the setter, which an effect calls.
 handle gradient_query();
 handle gradient_setter();
 

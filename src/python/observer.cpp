@@ -435,8 +435,10 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       active.on_tensors = top_has_tensor(1);
       break;
     case Action::StoreAttribute:
-      if (!instruction.deletes && is_own_data(frame.peek(0), instruction.name, frame.peek(1)))
-        frame.replace(0, import_name("types", "SimpleNamespace")());
+      if (!instruction.deletes && is_own_data(frame.peek(0), instruction.name, frame.peek(1))) {
+        static const handle scratch = import_name("types", "SimpleNamespace");
+        frame.replace(0, scratch());
+      }
       before_attribute_write(outside, frame.peek(0), instruction.name, instruction.deletes);
       break;
     case Action::LoadItem:
@@ -492,7 +494,10 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
                                             instruction.count, frame.peek(0));
       break;
     case Action::Enter:
-      if (is_cached_property(frame)) frame.replace(0, import_name("contextlib", "nullcontext")());
+      if (is_cached_property(frame)) {
+        static const handle no_lock = import_name("contextlib", "nullcontext");
+        frame.replace(0, no_lock());
+      }
       [[fallthrough]];
     case Action::Iterate: outside.expose(frame.peek(0), Depth::Top); break;
     case Action::Advance:

@@ -103,13 +103,11 @@ Tensors OperatorCall::run(Tensors operands, at::IntArrayRef numbers) const {
 
 bool OperatorCall::draws_random_numbers() const {
   const std::string& name = op_.schema().name();
-  if (name == "aten::scaled_dot_product_attention") {
-    const c10::IValue& dropout = arguments_[4].constant;
-    if (dropout.isDouble() && dropout.toDouble() == 0) return false;
-  }
   // Nothing says whether the user's own operator draws any.
-  return op_.hasTag(at::Tag::nondeterministic_seeded) ||
-         !(name.starts_with("aten::") || name.starts_with("pliant::"));
+  if (!name.starts_with("aten::") && !name.starts_with("pliant::")) return true;
+  if (!op_.hasTag(at::Tag::nondeterministic_seeded)) return false;
+  const std::optional<int> dropout = op_.schema().argumentIndexWithName("dropout_p");
+  return !dropout || arguments_[*dropout].constant != c10::IValue(0.0);
 }
 
 std::string OperatorCall::print(std::span<const std::string> tensors,

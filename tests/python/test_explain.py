@@ -35,6 +35,14 @@ def test_sizes_have_their_origins():
     assert re.search(r"library aten::sort.*\n +because there is no rule for it", text)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_attention_draws_only_for_dropout(dropout):
+    attend = nn.functional.scaled_dot_product_attention
+    compiled = pliant.compile(lambda x: attend(x, x, x, dropout_p=dropout), fullgraph=True)
+    compiled(randn(1, 2, 3, 4).double())
+    assert ("draws from torch's generator" in pliant.explain(compiled)) == (dropout > 0)
+
+
 def branching(x, options):
     return x.sum() if len(x) > 3 else x * len(options)
 
