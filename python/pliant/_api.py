@@ -18,6 +18,7 @@ from pliant._module import CompiledModule, wrap_module
 F = TypeVar("F", bound=Callable[..., Any])
 
 RECOMPILE_LIMIT = 64
+BUCKET_BYTES = 4 << 20
 
 _C.set_hooks(_hooks)
 _C.set_shims(_shims.SHIMS, _shims.WRAPPER_SHIMS)
@@ -34,6 +35,7 @@ class Options(TypedDict, total=False):
     recompile_limit: int | None
     isolate_recompiles: bool
     dynamic_shapes: object
+    bucket_bytes: int
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,8 @@ class Stats:
     """Generated kernels in the forward plan that ran last."""
     library_calls: int
     """Calls of torch's own kernels in that plan."""
+    collectives: int
+    """Collectives that the last call gave to torch.distributed, after merging."""
     compile_seconds: float
     """Time spent capturing and compiling."""
 
@@ -73,6 +77,7 @@ def compile(  # spelt out, for `help`
     recompile_limit: int | None = None,
     isolate_recompiles: bool = False,
     dynamic_shapes: object = None,
+    bucket_bytes: int = BUCKET_BYTES,
 ) -> Callable[..., Any]:
     """Compile a function or a module, once for every size. It also works as a decorator.
 
@@ -86,10 +91,14 @@ def compile(  # spelt out, for `help`
         name: What messages call it.
         disable: Return the model as it is.
         recompile_limit: The most traces to keep, 64 by default. Calls that fit none fall back.
+        bucket_bytes: The most that collectives are merged into, 4 MiB by default. With 0 none is
+            merged, and other ranks need not call the compiled function. torch.compile lacks it.
     """
     limit = RECOMPILE_LIMIT if recompile_limit is None else operator.index(recompile_limit)
     if limit < 1:
         raise ValueError(f"recompile_limit must be at least 1, but is {recompile_limit}")
+    if not 0 <= operator.index(bucket_bytes) < 1 << 63:
+        raise ValueError(f"bucket_bytes must be a size, or 0, but is {bucket_bytes}")
     again: Any = functools.partial(
         compile,
         fullgraph=fullgraph,
@@ -97,6 +106,7 @@ def compile(  # spelt out, for `help`
         name=name,
         disable=disable,
         recompile_limit=limit,
+        bucket_bytes=bucket_bytes,
     )
     if model is None:
         return again  # type: ignore[no-any-return]
@@ -110,7 +120,7 @@ def compile(  # spelt out, for `help`
         model = model._pliant_original
     own_name, home, names = _hooks.identify(model)
     function = _C.compile(
-        model, name or own_name, home, names, bool(fullgraph), dynamic is not False, limit
+        model, name or own_name, home, names, bool(fullgraph), dynamic is not False, limit, bucket_bytes
     )
     if isinstance(model, nn.Module):
         return wrap_module(model, function, again)

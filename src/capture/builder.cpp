@@ -156,7 +156,7 @@ void Builder::fail_if_any(Val condition) {
 }
 
 void Builder::test_failures() {
-  for (const auto& [failed, where] : failures_) {
+  for (const auto& [failed, where] : std::exchange(failures_, {})) {
     graph_.checks.push_back(
         {le(read_number(failed, 0, "invalid"), 0), ir::Check::Kind::Error, where});
   }

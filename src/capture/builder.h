@@ -73,7 +73,7 @@ class Builder {
 
   /// Eager raises if any element is true. Until that is tested, later nodes must be safe anyway.
   void fail_if_any(Val condition);
-  /// Adds those tests. They come last, where they keep no kernels apart.
+  /// Adds the tests so far. They come as late as they can, where they keep no kernels apart.
   void test_failures();
 
  private:

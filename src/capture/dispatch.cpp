@@ -1,4 +1,6 @@
 // The two places where capture enters torch's dispatcher.
+#include "capture/collectives.h"
+#include "capture/global.h"
 #include "capture/library.h"
 #include "capture/taping.h"
 #include "capture/whole.h"
@@ -70,6 +72,13 @@ void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
   Recorder& recorder = *Recorder::current();
   noting_failure(recorder, [&] {
     const std::string& name = op.schema().name();
+    const Traced* global = find_global(torch::jit::last(*stack, op.schema().arguments().size()));
+    if (global != nullptr && name == "aten::_local_scalar_dense") {
+      stack->back() = at::Tensor(global->part().local);
+    } else if (global != nullptr) {
+      push(*stack, global->part().sharding->dispatch(op, admit_arguments(recorder, op, *stack)));
+      return;
+    }
     // Autograd takes such an op apart, but it is passed over in inference mode.
     if (decomposes(op)) {
       op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
@@ -91,6 +100,15 @@ void run_leaked(const c10::OperatorHandle& op, Stack& stack) {
   op.callBoxed(stack);
 }
 
+Stack call_above_autograd(Call& call, c10::DispatchKeySet keys) {
+  if (is_collective(call.op)) return call_collective(call);
+  if (find_global(call.arguments()) == nullptr) return call_whole(call, keys);
+  // How its result is spread depends on the very ops that torch takes it apart into.
+  Stack stack = call.arguments();
+  call.op.redispatchBoxed(keys, &stack);
+  return stack;
+}
+
 void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   Recorder* recorder = Recorder::current();
   if (recorder == nullptr) {
@@ -102,7 +120,7 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
     if (op.schema().name() != "aten::lift_fresh") {
       Call call(*recorder, op, admit_arguments(*recorder, op, *stack));
-      push(*stack, recorder->taping().record(call, [&] { return call_whole(call, keys); }));
+      push(*stack, recorder->taping().record(call, [&] { return call_above_autograd(call, keys); }));
     } else if (Traced::of(stack->back().toTensor()) == nullptr) {
       stack->back() = record_constant(*recorder, stack->back().toTensor());
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <unordered_set>
+#include <utility>
 
 #include "ir/graph.h"
 
@@ -58,6 +59,14 @@ class Facts {
   /// Whether torch's derivative formulas are running, in that backward or in one inside the call.
   [[nodiscard]] bool in_backward() const { return forward_symbols_ || in_inner_backward; }
   bool in_inner_backward = false;
+  [[nodiscard]] bool traces_backward() const { return forward_symbols_.has_value(); }
+  [[nodiscard]] bool can_guard(Expr condition) const {
+    return !forward_symbols_ || std::cmp_less(condition.term()->newest_symbol, *forward_symbols_);
+  }
+
+  /// Whether the program communicates, or has global tensors. Its backward must then take eager's
+  /// steps in eager's order, since they decide what is sent.
+  bool is_distributed = false;
 
  private:
   ir::Graph& graph_;

@@ -1,4 +1,5 @@
 // The end of a capture: which tensors leave it and how, which inputs changed, and the backward.
+#include "capture/global.h"
 #include "capture/stages.h"
 #include "passes/simplify.h"
 
@@ -15,12 +16,15 @@ class Finisher {
   std::vector<size_t> hand_out(const runtime::Tensors& escaping) {
     for (const Recorder::Input& input : recorder_.inputs_)
       viewers_[memory_of(input.traced)].insert(Traced::of(input.traced));
-    for (const at::Tensor& tensor : escaping)
+    for (const at::Tensor& tensor : escaping) {
       viewers_[memory_of(tensor)].insert(Traced::of(tensor));
+      if (const at::Tensor& local = Traced::of(tensor)->part().local; local.defined())
+        viewers_[memory_of(local)].insert(Traced::of(local));
+    }
     settle_visible_aliases();
     // A view whose base can be seen too must be a view of it again. Those come after all the rest.
     const auto is_view = [&](const at::Tensor& tensor) {
-      return tensor.is_view() && !recorder_.is_input(tensor) &&
+      return tensor.is_view() && !Traced::of(tensor)->is_global() && !recorder_.is_input(tensor) &&
              viewers_[memory_of(tensor)].size() > 1 &&
              memory_of(at::Tensor(tensor._base())) == memory_of(tensor);
     };
@@ -106,10 +110,11 @@ class Finisher {
     if (recorder_.is_input(tensor)) {
       return append(tensor, {Kind::Input, static_cast<size_t>(memory.input)});
     }
-    Handout handout{Kind::AliasOfInput, static_cast<size_t>(memory.input), window.sizes,
-                    window.layout};
     if (tensor.requires_grad() && !tensor.grad_fn())
       throw Refusal("it makes a leaf that requires a gradient, and keeps it");
+    if (traced->is_global()) return add_global(tensor);
+    Handout handout{Kind::AliasOfInput, static_cast<size_t>(memory.input), window.sizes,
+                    window.layout};
     if (memory.input >= 0) return append(tensor, std::move(handout));
 
     const auto [output, is_new] = outputs_.try_emplace(&memory, graph_.outputs.size());
@@ -118,6 +123,20 @@ class Finisher {
     handout.index = output->second;
     if (is_new && window.steps.empty()) handout = {Kind::Output, handout.index};
     return append(tensor, std::move(handout));
+  }
+
+  size_t add_global(const at::Tensor& tensor) {
+    const Traced& traced = *Traced::of(tensor);
+    if (tensor.requires_grad() && tensor.is_view()) {
+      const at::Tensor base(tensor._base());
+      if (!base.is_leaf() && viewers_.contains(memory_of(base)))
+        throw Refusal("it returns a view of a DTensor that has a history and can be seen too");
+    }
+    return append(tensor, {.kind = Kind::Global,
+                           .index = add(traced.part().local),
+                           .sizes = traced.window().sizes,
+                           .layout = traced.window().layout,
+                           .sharding = traced.part().sharding});
   }
 
   size_t add_view(const at::Tensor& tensor) {

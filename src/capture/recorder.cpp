@@ -1,6 +1,7 @@
 #include "capture/recorder.h"
 
 #include "capture/stages.h"
+#include "runtime/exchange.h"
 
 namespace pliant::capture {
 namespace {
@@ -59,6 +60,7 @@ Recorder::Recorder(const Host& host, Caution caution)
       autocast_caches_(at::autocast::is_autocast_cache_enabled()),
       autocast_depth_(autocast_depth()),
       outer_(std::exchange(current_recorder, this)) {
+  runtime::exchange::rewind();
   // Otherwise the backward of a write to a view is written with as_strided.
   c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
 }
@@ -156,20 +158,31 @@ ir::Value Recorder::describe(const at::Tensor& example, const std::string& name,
 
 at::Tensor Recorder::add_input(const at::Tensor& real, const std::string& name,
                                std::span<const DimensionSpec> dims) {
-  if (runtime::has_tangent(real)) throw Refusal(name + " has a forward-mode gradient", true);
   dtype_of(real);
+  return add_input(real, runtime::alias_of(real), name, dims);
+}
+
+at::Tensor Recorder::add_wrapper(const at::Tensor& real, const at::Tensor& local,
+                                 const std::string& name, std::span<const DimensionSpec> dims) {
+  facts().is_distributed = true;
+  return add_input(real, runtime::alias_of(local, real.sizes(), real.strides(), 0), name, dims);
+}
+
+at::Tensor Recorder::add_input(const at::Tensor& real, const at::Tensor& example,
+                               const std::string& name, std::span<const DimensionSpec> dims) {
+  if (runtime::has_tangent(real)) throw Refusal(name + " has a forward-mode gradient", true);
   const int index = static_cast<int>(inputs_.size());
   std::vector<std::optional<Expr>> fixed(real.dim());
   for (size_t d = 0; d < fixed.size(); ++d) {
     if (dims[d].is_static) fixed[d] = real.sizes()[d];
   }
-  ir::Value value = describe(real, name, fixed, [&](shape::Field field, int dim) {
+  ir::Value value = describe(example, name, fixed, [&](shape::Field field, int dim) {
     return shape::InputField{index, field, dim};
   });
   const Val root = builder_.add_external(ir::Input{index}, {}, {value})[0];
   Window window = window_on(root);
   window.memory->input = index;
-  const at::Tensor traced = make_tensor(std::move(window), runtime::alias_of(real));
+  const at::Tensor traced = make_tensor(std::move(window), example);
   if (real.requires_grad()) {
     const c10::InferenceMode mode(real.is_inference());
     traced.set_requires_grad(true);

@@ -68,6 +68,10 @@ class Recorder {
 
   at::Tensor add_input(const at::Tensor& real, const std::string& name,
                        std::span<const DimensionSpec> dims);
+  /// The wrapper of a global tensor, which is an input for its sizes and its history. It is to be
+  /// spread once `local` is an input too.
+  at::Tensor add_wrapper(const at::Tensor& real, const at::Tensor& local, const std::string& name,
+                         std::span<const DimensionSpec> dims);
   [[nodiscard]] bool is_input(const at::Tensor& traced) const;
   [[nodiscard]] const at::Tensor& input(size_t index) const { return inputs_[index].traced; }
   c10::SymNode add_number(Expr value, const std::string& name);
@@ -87,6 +91,8 @@ class Recorder {
   /// program again. So they may write nothing older, and draw only if eager would draw the same.
   void begin_checkpoint();
   void end_checkpoint(bool repeats_draws);
+
+  [[nodiscard]] bool in_checkpoint() const { return !open_checkpoints_.empty(); }
 
   /// These nest. Those that are left open end with the capture.
   void enter_inference_mode(bool enabled);
@@ -141,6 +147,8 @@ class Recorder {
     at::Tensor backup;  // of its contents, once they are written
   };
 
+  at::Tensor add_input(const at::Tensor& real, const at::Tensor& example, const std::string& name,
+                       std::span<const DimensionSpec> dims);
   runtime::Trace start_trace();
   [[noreturn]] void refuse_overlap(const at::Tensor& a, const at::Tensor& b) const;
 

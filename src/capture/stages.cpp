@@ -1,5 +1,8 @@
 #include "capture/stages.h"
 
+#include "capture/global.h"
+#include "runtime/exchange.h"
+
 namespace pliant::capture {
 
 using runtime::Link;
@@ -72,7 +75,7 @@ class Stages::Cutter {
     std::set<int> reach;
     size_t stage = 0;
   };
-  struct Part {
+  struct Piece {
     std::vector<Node*> nodes;
     std::vector<Edge> entrances;
   };
@@ -141,18 +144,33 @@ class Stages::Cutter {
     return order;
   }
 
-  /// Numbers the stages in the order of the forward.
+  /// Where eager's engine has a vertex in its order. A hook comes just after its tensor's node.
+  [[nodiscard]] std::pair<uint64_t, bool> turn_of(size_t v) const {
+    Node& node = *vertices_[v].nodes[0];
+    const Edge own(node.getptr(), 0);
+    const Edge behind = behind_hook(own);
+    return {behind.function->sequence_nr(), behind != own};
+  }
+
+  /// Numbers the stages in the order of the forward. A distributed program's are also cut wherever
+  /// eager would pass from one to another, so that collectives keep their order.
   void group(std::vector<size_t> order) {
     const auto is_callout = [&](size_t v) { return callout_of_.contains(vertices_[v].nodes[0]); };
+    const bool keeps_order = recorder_.facts().is_distributed;
     std::ranges::reverse(order);
-    std::ranges::stable_sort(order, {}, [&](size_t v) {
-      return std::pair(-std::ssize(vertices_[v].reach), is_callout(v));
-    });
+    if (keeps_order) {
+      std::ranges::stable_sort(order, {}, [&](size_t v) { return turn_of(v); });
+    } else {
+      std::ranges::stable_sort(order, {}, [&](size_t v) {
+        return std::pair(-std::ssize(vertices_[v].reach), is_callout(v));
+      });
+    }
     std::map<std::pair<bool, std::set<int>>, size_t> found;
     for (const size_t v : order) {
       Vertex& vertex = vertices_[v];
-      vertex.stage =
-          found.try_emplace({is_callout(v), std::move(vertex.reach)}, parts_.size()).first->second;
+      std::pair key(is_callout(v), std::move(vertex.reach));
+      if (keeps_order && !found.contains(key)) found.clear();
+      vertex.stage = found.try_emplace(std::move(key), parts_.size()).first->second;
       if (vertex.stage == parts_.size()) {
         parts_.emplace_back();
         trace_.stages.push_back({.is_callout = is_callout(v)});
@@ -189,6 +207,12 @@ class Stages::Cutter {
 
   at::Tensor placeholder(const Stage::Entrance& entrance, const ir::Order& order,
                          std::vector<ir::ValueId>& tangents) {
+    if (const auto sharding = std::static_pointer_cast<const Sharding>(entrance.sharding)) {
+      const at::Tensor local =
+          placeholder({entrance.dtype, sharding->local_sizes(entrance.sizes)}, order, tangents);
+      return make_global(recorder_, {local, sharding}, entrance.sizes,
+                         ir::layout_of({order}, entrance.sizes).strides);
+    }
     const ir::Value value{entrance.dtype, entrance.sizes, {order}, entrance.sizes};
     const Val tangent = recorder_.builder().add_external(
         ir::Input{static_cast<int>(tangents.size())}, {}, {value})[0];
@@ -199,6 +223,13 @@ class Stages::Cutter {
                  .fill_(1);
     });
     return recorder_.make_tensor(recorder_.window_on(tangent), ones);
+  }
+
+  [[nodiscard]] runtime::ShardingPtr expected_sharding(const Edge& edge) const {
+    const auto it = shardings_.find(edge);
+    const bool is_seen = it != shardings_.end();
+    const auto known = is_seen ? it->second : recorder_.taping().sharding_at(edge);
+    return known ? known->expect_gradient(is_seen) : nullptr;
   }
 
   /// Ends each edge that leaves the stage in a passage to nowhere. Returns the edges and the
@@ -229,7 +260,8 @@ class Stages::Cutter {
     Tensors tangents;
     for (const Edge& edge : parts_[s].entrances) {
       marks.insert({edge, {.stage = s, .is_exit = false, .position = tangents.size()}});
-      const Stage::Entrance& entrance = *stage.entrances.emplace_back(entrance_of(recorder_, edge));
+      Stage::Entrance& entrance = *stage.entrances.emplace_back(entrance_of(recorder_, edge));
+      entrance.sharding = expected_sharding(edge);
       const ir::Order order =
           orders_.try_emplace(edge, ir::contiguous_order(entrance.sizes.size())).first->second;
       tangents.push_back(placeholder(entrance, order, segment.tangents));
@@ -241,9 +273,14 @@ class Stages::Cutter {
       stage.exits.push_back(link_to(exits[i]));
       segment.gradients.push_back(ir::kNoValue);
       if (!gradients[i].defined()) continue;
-      const Val gradient = Traced::of(gradients[i])->read();
-      segment.gradients.back() = gradient.id;
-      orders_.emplace(exits[i], recorder_.builder().order(gradient));
+      Traced& gradient = *Traced::of(gradients[i]);
+      const Val local = (gradient.is_global() ? *Traced::of(gradient.part().local) : gradient).read();
+      segment.gradients.back() = local.id;
+      Link& exit = stage.exits.back();
+      exit.order = recorder_.builder().order(local);
+      exit.sharding = gradient.part().sharding;
+      orders_.emplace(exits[i], exit.order);
+      shardings_.emplace(exits[i], gradient.part().sharding);
     }
     segment.nodes.end = graph.nodes.size();
     segment.symbols.end = graph.scope->symbols().size();
@@ -258,8 +295,9 @@ class Stages::Cutter {
   std::vector<Vertex> vertices_;
   std::unordered_map<const Node*, size_t> vertex_of_;
   std::unordered_map<size_t, size_t> vertex_of_op_;
-  std::vector<Part> parts_;                     // by stage
+  std::vector<Piece> parts_;                    // by stage
   std::unordered_map<Edge, ir::Order> orders_;  // that the gradient on an edge is likely to have
+  std::unordered_map<Edge, std::shared_ptr<const Sharding>> shardings_;  // likewise
 };
 
 void Stages::add_input(const at::Tensor& traced, size_t index) {
@@ -321,6 +359,7 @@ std::vector<Link> Stages::trace(const Tensors& roots, runtime::Trace& trace) {
   for (const at::Tensor& root : roots) recorder_.taping().probe(root);
   recorder_.facts().begin_backward();
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const runtime::exchange::Replay silence({});  // for a custom operator, which runs for real
   if (!spent_.empty()) cut_at_spent_nodes(roots);
   Cutter cutter(*this, trace);
   std::vector<Link> links = cutter.run(roots);

@@ -43,7 +43,9 @@ bool SizeNode::guard_or(bool otherwise) {
   if (e.is_constant()) return e.is_true();
   // Torch offers a default that is right for any size, apart from the rank and the aliasing of the
   // result, and from broadcasting. None of those can change or be seen inside a backward.
-  return hopeful_ || recorder()->facts().in_backward() ? otherwise : bool_();
+  const Facts& facts = recorder()->facts();
+  const bool is_free = facts.in_backward() && !(facts.is_distributed && facts.can_guard(e));
+  return hopeful_ || is_free ? otherwise : bool_();
 }
 
 bool SizeNode::expect_true(const char* /*file*/, int64_t /*line*/) {

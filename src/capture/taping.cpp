@@ -39,6 +39,28 @@ void Taping::probe(const at::Tensor& traced) {
                        torch::autograd::impl::gradient_edge(at::Tensor(traced._base()))});
   probes_.push_back(
       {tape_.steps.size(), number, false, torch::autograd::impl::gradient_edge(traced)});
+  if (const Traced& impl = *Traced::of(traced); impl.is_global())
+    shardings_.emplace(probes_.back().edge, impl.part().sharding);
+}
+
+std::shared_ptr<const Sharding> Taping::sharding_at(const Edge& edge) const {
+  const auto it = shardings_.find(edge);
+  return it != shardings_.end() ? it->second : nullptr;
+}
+
+at::Tensor Taping::record(const at::Tensor& operand, Tape::Conversion step, bool in_backward,
+                          const std::function<at::Tensor()>& run) {
+  if (is_inside_op_ || in_backward) return run();
+  is_inside_op_ = true;
+  const auto leave = c10::make_scope_exit([&] { is_inside_op_ = false; });
+  step.operand = number_of(operand);
+  step.grad_mode = at::GradMode::is_enabled();
+  if (step.grad_mode) probe(operand);
+  at::Tensor result = run();
+  step.result = name(result);
+  tape_.steps.emplace_back(std::move(step));
+  probe(result);
+  return result;
 }
 
 Stack Taping::record(const Call& call, const std::function<Stack()>& run) {
@@ -83,7 +105,7 @@ std::optional<size_t> Taping::maker_of(const torch::autograd::Node& node) const 
 }
 
 Tape Taping::finish(const Marks& marks, const std::function<bool(size_t)>& is_written) {
-  Tape tape{.tensors = tape_.tensors};
+  Tape tape{.tensors = tape_.tensors, .is_playable = tape_.is_playable};
   auto probe = probes_.begin();
   for (size_t i = 0; i <= tape_.steps.size(); ++i) {
     for (; probe != probes_.end() && probe->before_step == i; ++probe) {

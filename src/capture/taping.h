@@ -13,6 +13,15 @@ class Taping {
   void add_constant(const at::Tensor& traced, at::Tensor value);
   /// Runs an op, and puts it on the tape unless it is part of another.
   Stack record(const Call& call, const std::function<Stack()>& run);
+  at::Tensor record(const at::Tensor& operand, runtime::Tape::Conversion step, bool in_backward,
+                    const std::function<at::Tensor()>& run);
+
+  /// Notes that something has been left off the tape which its later ops cannot do without.
+  void spoil() { tape_.is_playable = false; }
+
+  /// That of the global tensor whose history an edge is, or null.
+  [[nodiscard]] std::shared_ptr<const Sharding> sharding_at(const Edge& edge) const;
+
   /// Notes the history that a tensor has now.
   void probe(const at::Tensor& traced);
 
@@ -37,6 +46,7 @@ class Taping {
 
   runtime::Tape tape_;
   std::vector<Probe> probes_;
+  std::unordered_map<Edge, std::shared_ptr<const Sharding>> shardings_;
   std::vector<std::pair<uint64_t, uint64_t>> made_;  // by op: the sequence numbers of its nodes
   bool is_inside_op_ = false;
 };

@@ -1,6 +1,6 @@
 #include "capture/traced.h"
 
-#include "capture/recorder.h"
+#include "capture/global.h"
 
 namespace pliant::capture {
 
@@ -53,7 +53,20 @@ void Traced::set_window(Window window) {
   set_sizes_and_strides(sym_sizes_, sym_strides_, wrap(window_.layout.offset));
 }
 
+void Traced::spread(const at::Tensor& traced, Part part) {
+  Traced& self = *of(traced);
+  if (!self.is_inference() && !part.local.is_inference())
+    self.set_version_counter(of(part.local)->version_counter());
+  self.part_ = std::move(part);
+  self.part_.sharding->dress(traced);
+}
+
+void Traced::require_local() const {
+  if (is_global()) throw Refusal("it uses a DTensor where only a plain tensor can be followed");
+}
+
 Val Traced::read() {
+  require_local();
   const Val contents = window_.memory->contents;
   if (value_is_of_ == contents.id) return value_;
   Builder& builder = *contents.builder;
@@ -97,7 +110,7 @@ int64_t Traced::storage_offset_custom() const {
 c10::SymBool Traced::is_packed_in(const ir::Order& order) const {
   const Expr packed = is_packed(window_.layout, window_.sizes, order);
   if (packed.is_constant()) return packed.is_true();
-  return c10::SymBool(c10::SymNode(c10::make_intrusive<SizeNode>(owner_, packed, true)));
+  return c10::SymBool(c10::SymNode(c10::make_intrusive<SizeNode>(owner_, packed, !is_global())));
 }
 
 c10::SymBool Traced::sym_is_contiguous_custom(at::MemoryFormat format) const {
@@ -127,8 +140,9 @@ bool Traced::is_strides_like_custom(at::MemoryFormat format) const {
 c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(
     const c10::VariableVersion& version, bool allow_change) const {
   if (recorder() == nullptr)
-    return example_.unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_change);
+    return example().unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_change);
   auto copy = c10::make_intrusive<Traced>(owner_, window_, runtime::alias_of(example_));
+  if (is_global()) spread(at::Tensor(copy), part_);
   if (!copy->is_inference()) copy->set_version_counter(version);
   copy->copy_of = taped_as >= 0 ? taped_as : copy_of;
   copy->set_allow_tensor_metadata_change(allow_change);

@@ -49,6 +49,14 @@ struct Window {
   [[nodiscard]] Window broadcast(const Sizes& from, const Sizes& to) const;
 };
 
+class Sharding;
+
+/// What this rank has of a global tensor.
+struct Part {
+  at::Tensor local;
+  std::shared_ptr<const Sharding> sharding;
+};
+
 class Traced final : public c10::TensorImpl {
  public:
   /// `example` is the real tensor that eager has here, in the call being captured.
@@ -60,7 +68,17 @@ class Traced final : public c10::TensorImpl {
 
   [[nodiscard]] Recorder* recorder() const { return owner_->recorder(); }
   [[nodiscard]] const Window& window() const { return window_; }
-  [[nodiscard]] const at::Tensor& example() const { return example_; }
+  [[nodiscard]] const at::Tensor& example() const {
+    require_local();
+    return example_;
+  }
+
+  /// A global tensor has sizes and a history, but no value and no example.
+  [[nodiscard]] bool is_global() const { return part_.local.defined(); }
+  [[nodiscard]] const Part& part() const { return part_; }
+  /// Makes a new tensor a global one. It shares the version counter of its local part.
+  static void spread(const at::Tensor& traced, Part part);
+
   void set_window(Window window);
 
   /// Its number on the tape, and that of the tensor that it is a detached copy of. Either may be
@@ -94,6 +112,7 @@ class Traced final : public c10::TensorImpl {
   bool is_strides_like_custom(at::MemoryFormat format) const override;
   const char* tensorimpl_type_name() const override { return "pliant::Traced"; }
 
+  void require_local() const;
   [[nodiscard]] c10::SymInt wrap(Expr e) const;
   [[nodiscard]] c10::SymBool is_packed_in(const ir::Order& order) const;
   void specialize(std::span<const Expr> list) const;
@@ -101,6 +120,7 @@ class Traced final : public c10::TensorImpl {
   std::shared_ptr<const Owner> owner_;
   Window window_;
   at::Tensor example_;
+  Part part_;
   std::vector<c10::SymInt> sym_sizes_;
   std::vector<c10::SymInt> sym_strides_;
   Val value_;

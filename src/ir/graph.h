@@ -36,6 +36,8 @@ class Callee {
   [[nodiscard]] virtual std::string print(std::span<const std::string> tensors,
                                           std::span<const std::string> numbers) const = 0;
   [[nodiscard]] virtual bool draws_random_numbers() const { return false; }
+  /// Whether it is a collective. Its result is there only after a wait.
+  [[nodiscard]] virtual bool communicates() const { return false; }
 };
 
 /// The tensor at this position among the arguments of a plan.
@@ -160,6 +162,10 @@ std::vector<Placement> place_all(const Graph& graph);
 
 /// Whether a node must run even if nothing reads its results: it may raise, draw or bind.
 inline bool has_effect(const Node& node) { return node.is<Input, Library, Bind>(); }
+
+inline bool communicates(const Node& node) {
+  return node.is<Library>() && node.as<Library>()->callee->communicates();
+}
 
 template <class... Functions>
 struct Overloaded : Functions... {

@@ -176,7 +176,7 @@ class Partitioner {
     std::vector<ValueId> targets;
     for (size_t n = segment.nodes.begin; n < segment.nodes.end; ++n) {
       const Node& node = graph_.nodes[n];
-      if (binds_symbols(graph_, node))
+      if (binds_symbols(graph_, node) || communicates(node))
         std::ranges::copy(node.is<Bind>() ? node.operands : node.results,
                           std::back_inserter(targets));
     }
@@ -265,6 +265,11 @@ Graph specialize_backward(const BackwardGraph& backward, const std::vector<bool>
                           std::vector<bool>& wanted) {
   enum Flow : uint8_t { kFromNoTangent, kFromAbsent, kFromPresent };
   Graph graph = backward.graph.without_nodes();
+  // A whole backward sends all that eager's does, since another rank may be running that.
+  const bool is_whole = std::ranges::count(wanted, false) == 0;
+  const auto must_run = [&](const Node& node) {
+    return binds_symbols(graph, node) || (is_whole && communicates(node));
+  };
   std::vector<Flow> flows(graph.values.size(), kFromNoTangent);
   for (size_t i = 0; i < present.size(); ++i)
     flows[backward.tangents[i]] = present[i] ? kFromPresent : kFromAbsent;
@@ -273,7 +278,7 @@ Graph specialize_backward(const BackwardGraph& backward, const std::vector<bool>
     for (const ValueId id : node.operands) flow = std::max(flow, flows[id]);
     for (const ValueId id : node.results) flows[id] = flow;
     // A backward is linear in its tangents, so whatever flows only from absent ones is zero.
-    if (flow != kFromAbsent || (!node.is<Input>() && binds_symbols(graph, node)) ||
+    if (flow != kFromAbsent || (!node.is<Input>() && must_run(node)) ||
         node.is<View, Reshape>()) {
       graph.nodes.push_back(node);
       continue;
@@ -289,7 +294,7 @@ Graph specialize_backward(const BackwardGraph& backward, const std::vector<bool>
     wanted[i] = wanted[i] && id != kNoValue && flows[id] != kFromAbsent;
     if (wanted[i]) graph.outputs.push_back(id);
   }
-  return prune(graph, [&](const Node& node) { return binds_symbols(graph, node); });
+  return prune(graph, must_run);
 }
 
 }  // namespace pliant::passes

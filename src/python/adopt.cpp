@@ -24,7 +24,6 @@ bool is_key(handle key, const char* text) {
          PyUnicode_CompareWithASCIIString(key.ptr(), text) == 0;
 }
 
-Expectation instance_of(handle value) { return {Kind::Instance, assign_tag(type_of(value))}; }
 
 }  // namespace
 
@@ -48,7 +47,7 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
   place.depth = parent.depth + 1;
   const bool is_inside = source.route == Route::Item || source.route == Route::Element ||
                          source.route == Route::Entry ||
-                         (source.route == Route::Query && is_tensor(parent.value)) ||
+                         is_tensor(parent.value) ||
                          PySlice_Check(parent.value.ptr());
   if (is_inside) place.region = parent.region;
   if (is_key(source.key, "_ragged_idx")) place.region = Region::Fixed;
@@ -100,6 +99,7 @@ int Outside::follow(Source source, handle value, std::string name) {
   const Place place = place_of(source, value);
   if (type_of(value) == as_type(nested_tensor_class()))
     return follow_nested(std::move(source), value, name);
+  if (type_of(value) == distributed.dtensor) return follow_dtensor(std::move(source), value, name, place);
   if (category == Category::Tensor)
     return follow_tensor(std::move(source), value, std::move(name), place);
   if (const Known* known = find(value)) {
@@ -132,91 +132,6 @@ int Outside::follow_number(Source source, handle value, std::string name, const 
   number_sources.push_back(index);
   places_[index].stand_in = to_python(recorder_.expr_of(recorder_.add_number(*number, name)));
   stand_in_sources_[places_[index].stand_in.ptr()] = index;
-  return index;
-}
-
-int Outside::follow_tensor(Source source, handle value, std::string name, const Place& place) {
-  if (!THPVariable_CheckExact(value.ptr()) ||
-      capture::Traced::of(THPVariable_Unpack(value.ptr())) != nullptr) {
-    record(std::move(source), instance_of(value), value, name, describe(value));
-    throw Refusal(name + " is " + describe(value) + ", a kind of tensor that is not compiled",
-                  THPVariable_CheckExact(value.ptr()));
-  }
-  for (const int earlier : recorder_.caution().tie_inputs ? tensor_sources : std::vector<int>()) {
-    if (!places_[earlier].value.is(value)) continue;
-    const int index = record(std::move(source), {Kind::Same, earlier}, value, std::move(name),
-                             "the same tensor as " + name_of(earlier));
-    places_[index].stand_in = places_[earlier].stand_in;
-    return index;
-  }
-  const int index = record(std::move(source), {Kind::Tensor}, value, name, "a tensor");
-  const at::Tensor& real = THPVariable_Unpack(value.ptr());
-  std::vector<capture::DimensionSpec> dims(real.dim());
-  try {
-    capture::dtype_of(real);
-  } catch (const Refusal& refusal) {
-    throw Refusal(name + ": " + refusal.what(),
-                  true);  // no guard tells this tensor from a good one
-  }
-  for (int64_t d = 0; d < real.dim(); ++d) {
-    dims[d].is_static =
-        !settings_.dynamic || (place.region == Region::Parameters &&
-                               !settings_.history.has_varied(mix(place.path, d), real.size(d)));
-  }
-  if (has_marks(value.ptr())) {
-    const Untraced untraced;
-    const capture::Recorder::Pause pause;
-    for (const handle mark : settings_.read_marks(value, name)) {
-      const auto [dim, is_static, low, high] =
-          mark.cast<std::tuple<size_t, bool, int64_t, std::optional<int64_t>>>();
-      dims.at(dim) = {is_static, is_static ? std::nullopt
-                                           : std::optional(shape::Range{
-                                                 low, high.value_or(shape::Range::kHighest)})};
-    }
-  }
-  const at::Tensor traced = recorder_.add_input(real, name, dims);
-  tensor_sources.push_back(index);
-  places_[index].stand_in = steal(THPVariable_Wrap(traced));
-  traced_sources_[places_[index].stand_in.ptr()] = index;
-  return index;
-}
-
-int Outside::follow_nested(Source source, handle value, const std::string& name) {
-  static const handle stand_in_for = import_name("pliant._jagged.tensor", "stand_in_for");
-  for (const auto& [earlier, values] : nested_sources) {
-    if (!places_[earlier].value.is(value)) continue;
-    const int index = record(std::move(source), {Kind::Same, earlier}, value, name,
-                             "the same tensor as " + name_of(earlier));
-    places_[index].stand_in = places_[earlier].stand_in;
-    return index;
-  }
-  const int index = record(std::move(source), {Kind::Exactly, 0, borrow(nested_tensor_class())},
-                           value, name, "a jagged tensor");
-  const object dict = steal(PyObject_GenericGetDict(value.ptr(), nullptr));
-  const int attributes =
-      record({Route::Attributes, index}, instance_of(dict), dict, name + ".__dict__", "a dict");
-  const auto part = [&](const char* key) {
-    return Source{Route::Item, attributes, 0, py::str(key)};
-  };
-  const auto read = [&](const char* key, const char* shown) {
-    return adopt(part(key), dict[key], name + shown);
-  };
-
-  const Untraced untraced;
-  object values;
-  {
-    const capture::Recorder::Pause pause;
-    values = values_with_history(value);
-  }
-  const int of_values = follow(part("_values"), values, name + ".values()");
-  nested_sources.emplace_back(index, of_values);
-  const object dense = places_[of_values].stand_in;
-  const object stand_in =
-      stand_in_for(dense, read("_offsets", ".offsets()"), read("_lengths", ".lengths()"),
-                   read("_ragged_idx", "._ragged_idx"), read("_metadata_cache", "._metadata_cache"),
-                   "`" + name + "`");
-  places_[index].stand_in = stand_in;
-  stand_in_sources_[stand_in.ptr()] = index;
   return index;
 }
 

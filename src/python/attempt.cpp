@@ -105,13 +105,15 @@ class Attempt {
     captured.has_started = true;
     captured.entry = make_entry();
     captured.entry->recipe = std::move(recipe);
+    if (dtensors_.guesses > 0) captured.entry->shardings = dtensors_.learnt;
+    captured.entry->shardings_learnt = dtensors_.learnt->count;
     return captured;
   }
 
   std::shared_ptr<Entry> make_entry() {
     return std::make_shared<Entry>(settings_.home, mode_, call_.positional, borrow(call_.keywords),
                                    outside_.guards, outside_.tensor_sources,
-                                   outside_.number_sources, outside_.nested_sources);
+                                   outside_.number_sources, outside_.nested_sources, outside_.dtensor_inputs);
   }
 
   Captured stop(Outcome outcome, const std::string& cause, bool is_repeatable) {
@@ -145,6 +147,7 @@ class Attempt {
   const CaptureSettings& settings_;
   runtime::Mode mode_ = runtime::Mode::current();
   Isolation isolation_;
+  DTensors dtensors_{settings_.outside.history.shardings};
   Observer observer_;
   capture::Recorder recorder_;
   Outside outside_;
@@ -158,6 +161,7 @@ Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
     return {Outcome::Refused, settings.home + ": " + obstacle,
             std::make_shared<Entry>(settings.home, mode, call.positional, borrow(call.keywords))};
   }
+  load_distributed_layer();
   Caution caution;
   for (int attempts = 1;; ++attempts) {
     try {

@@ -1,6 +1,7 @@
 #include "python/attributes.h"
 
 #include "python/callouts.h"
+#include "python/distributed.h"
 #include "python/gradients.h"
 #include "python/jagged.h"
 #include "python/numbers.h"
@@ -212,6 +213,7 @@ Swap before_attribute_read(Outside& outside, handle owner, handle name, bool dir
   PyTypeObject* type = type_of(owner);
   if (is_tensor(owner) && !capture::Traced::of(THPVariable_Unpack(owner.ptr())))
     throw Refusal("it uses a tensor that came by a route that cannot be followed");
+  if (is_distributed_value(type)) return {};
   if (!directly) std::ignore = is_usual(outside, owner, "__getattr__");
   if (!directly && !is_usual(outside, owner, "__getattribute__")) return {};
   if (type == &PySuper_Type) return read_through_super(outside, owner, name);

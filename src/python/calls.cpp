@@ -1,4 +1,5 @@
 // Works out what a callable really is, down to Python code or a C function with a model.
+#include "python/distributed.h"
 #include "python/jagged.h"
 #include "python/native.h"
 #include "python/numbers.h"
@@ -23,6 +24,7 @@ object run_model(NativeCall call) {
     add_output_models(all);
     add_torch_models(all);
     add_autograd_models(all);
+    add_distributed_models(all);
     return all;
   }();
   auto it = models.find(call.owner + "." + call.name);
@@ -80,6 +82,10 @@ object instantiate(Observer& observer, handle callee, const py::tuple& arguments
   PyTypeObject* base = native_base(type);
   NativeCall call{observer,      observer.outside(), callee,  "class",
                   base->tp_name, arguments,          keywords};
+  if (is_distributed_value(type) && type != distributed.mesh) {
+    static const handle ask = import_name("pliant._C", "ask");
+    return observer.call(ask, py::make_tuple(callee, arguments, keywords), {});
+  }
   if (base != type) {
     observer.outside().pin(callee);
     if (PyFunction_Check(lookup(type, "__del__") ? lookup(type, "__del__").ptr() : Py_None)) {
@@ -228,6 +234,7 @@ object Observer::call(handle callee, const py::tuple& arguments, const py::dict&
     if (!is_wrapper && PyFunction_Check(raw)) outside().identify(callee);
     return call(shim, is_wrapper ? prepend(callee, arguments) : arguments, keywords);
   }
+  if (type == &PyInstanceMethod_Type) return call(PyInstanceMethod_GET_FUNCTION(raw), arguments, keywords);
   if (PyFunction_Check(raw)) called_directly_ = callee;
   if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0)
     return call_plainly(callee, arguments, keywords);

@@ -64,10 +64,10 @@ void deallocate(PyObject* self) {
 
 object make_compiled(const object& wrapped, std::string name, std::string home,
                      std::vector<std::string> argument_names, bool fullgraph, bool dynamic,
-                     size_t trace_limit) {
+                     size_t trace_limit, int64_t bucket_bytes) {
   auto function = std::make_unique<Function>(Function::Options{std::move(name), std::move(home),
                                                                std::move(argument_names), fullgraph,
-                                                               dynamic, trace_limit});
+                                                               dynamic, trace_limit, bucket_bytes});
   object self = steal(PyType_GenericAlloc(compiled_type, 0));
   Compiled& compiled = unpack(self);
   compiled.vectorcall = vectorcall;

@@ -1,5 +1,7 @@
 #include "python/entry.h"
 
+#include <forward_list>
+
 #include "python/jagged.h"
 #include "python/lock.h"
 
@@ -61,6 +63,10 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
              signature(call.positional, call.keywords);
     return Mismatch{Stage::Signature};
   }
+  if (shardings && shardings->count != shardings_learnt) {
+    if (why != nullptr) *why = home + ": a gradient had other placements than were expected";
+    return Mismatch{.stage = Stage::Signature, .is_spent = true};
+  }
   Values values;
   if (const int failed = guards.check(call, values); failed >= 0) {
     const Label& label = guards.label(failed);
@@ -88,9 +94,19 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
     running.keep(values[dense] = with_history.ptr());
   }
   c10::SmallVector<const at::Tensor*, 8> inputs;
+  std::forward_list<at::Tensor> unwrapped;
   bool marked = false;
+  auto dtensor = dtensor_inputs.begin();
   for (const int source : tensor_sources) {
-    inputs.push_back(&THPVariable_Unpack(values[source]));
+    if (dtensor != dtensor_inputs.end() && *dtensor + 1 == inputs.size()) {
+      inputs.push_back(&unwrapped.emplace_front(local_input(*inputs[*dtensor++], values[source])));
+    } else if (Py_TYPE(values[source]) == distributed.awaited) {
+      if (executable->gives_history_to(inputs.size()))  // which only eager can do to a wrapper
+        return Mismatch{.stage = Stage::Plan, .miss = Miss{Miss::Cause::Raised}};
+      inputs.push_back(&unwrapped.emplace_front(arrived(values[source])));
+    } else {
+      inputs.push_back(&THPVariable_Unpack(values[source]));
+    }
     marked = marked || has_marks(values[source]);
   }
   for (size_t i = 0; marked && i < inputs.size(); ++i)

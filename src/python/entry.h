@@ -15,11 +15,15 @@ struct Entry {
   std::vector<int> tensor_sources;
   std::vector<int> number_sources;
   std::vector<std::pair<int, int>> nested_sources;  // of each nested tensor, and of its values
+  std::vector<size_t> dtensor_inputs;
   std::optional<runtime::Executable> executable;
   Recipe recipe;
   /// If not empty, why calls that match must run eagerly. The executable then only checks sizes.
   std::string refusal;
   bool has_started = false;  // as in Captured
+  /// If its backward guesses how gradients are spread: what is known of that, and how much was then.
+  std::shared_ptr<const LearntShardings> shardings;
+  size_t shardings_learnt = 0;
   /// Why the entries before it did not serve.
   std::string cause;
 

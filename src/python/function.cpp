@@ -3,6 +3,7 @@
 #include "python/jagged.h"
 #include "python/lock.h"
 #include "python/parts.h"
+#include "runtime/exchange.h"
 #include "runtime/pool.h"
 
 namespace pliant::python {
@@ -71,7 +72,7 @@ void Function::reset() {
   const std::vector<EntryPtr> dropped = std::exchange(entries_, {});
   const std::vector<Part> dropped_parts = std::exchange(parts_, {});
   ran_last_.reset();
-  history_.clear();
+  history_ = {};
   graphs_.clear();
   announced_.clear();
   has_announced_limit_ = has_announced_ban_ = false;
@@ -95,7 +96,7 @@ py::dict Function::stats() const {
                   "compiles"_a = graphs_.size(), "eager_calls"_a = counters_.eager_calls,
                   "kernels"_a = plan != nullptr ? plan->kernels() : 0,
                   "library_calls"_a = plan != nullptr ? plan->library_calls() : 0,
-                  "compile_seconds"_a = clock_->load());
+                  "collectives"_a = counters_.collectives, "compile_seconds"_a = clock_->load());
 }
 
 Function::Verdict Function::try_entries(const Invocation& call, const runtime::Mode& mode,
@@ -135,6 +136,8 @@ Function::Verdict Function::try_entries(const Invocation& call, const runtime::M
 
 object Function::call(const Invocation& call) {
   ++counters_.calls;
+  const runtime::exchange::Call exchange(options_.bucket_bytes);
+  const auto count = c10::make_scope_exit([&] { counters_.collectives = exchange.transfers(); });
   const runtime::Mode mode = runtime::Mode::current();
   object result;
   const Verdict verdict = try_entries(call, mode, result, nullptr);
@@ -236,6 +239,7 @@ void Function::install(Captured& captured) {
 
 object Function::run_eagerly(const Invocation& call, bool in_parts) {
   ++counters_.eager_calls;
+  runtime::exchange::commit();
   const LayerInFallback layer(call, options_.argument_names);
   const PartsInFallback parts(in_parts ? &owner_ : nullptr,
                               &owner_ == this ? call.function : call.arguments[0]);

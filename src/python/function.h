@@ -27,6 +27,7 @@ struct Counters {
   int64_t calls = 0;
   int64_t captures = 0;
   int64_t eager_calls = 0;
+  int64_t collectives = 0;
 };
 
 class Function {
@@ -38,6 +39,7 @@ class Function {
     bool fullgraph;
     bool dynamic;
     size_t trace_limit;
+    int64_t bucket_bytes;
   };
   /// With an owner, it is a part: it serves the modules of one class while the owner's Python runs
   /// natively, and counts and warns in the owner's name.

@@ -53,7 +53,7 @@ struct Expectation {
     Instance,   // of the class with version tag `number`
     Exactly,    // of the class `value`, whatever is done to that
     Class,      // with that tag
-    Tensor,     // a Tensor or a Parameter: an input
+    Tensor,     // a Tensor, a Parameter or an AsyncCollectiveTensor: an input
     Int,        // an input too
     Float,
     Length,       // `number`
@@ -65,6 +65,8 @@ struct Expectation {
   int64_t number = 0;
   object value;
 };
+
+inline Expectation instance_of(handle value) { return {Expectation::Kind::Instance, assign_tag(type_of(value))}; }
 
 /// What a guard means to a person.
 struct Label {

@@ -21,6 +21,7 @@ py::list size_rules() {
 
 PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   define_numbers(module);
+  define_distributed(module);
   define_compiled_function(module);
   module.def("reset", Function::reset_all);
   module.def("set_hooks", [](handle from) {
@@ -35,7 +36,7 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   });
   module.def("fallback_arguments", LayerInFallback::arguments);
   // For the shims. The observer answers these calls itself.
-  for (const char* name : {"defer", "defer_if_opaque", "differentiate", "enter_inference_mode",
+  for (const char* name : {"ask", "convert", "defer", "defer_if_opaque", "differentiate", "enter_inference_mode",
                            "hooks_on", "leave_inference_mode", "logging_place", "refuse",
                            "run_checkpoint", "snapshot", "warm_up"}) {
     module.def(name, [name](const py::args&) {

@@ -37,6 +37,7 @@ void add_builtin_models(Models& models);
 void add_output_models(Models& models);
 void add_torch_models(Models& models);
 void add_autograd_models(Models& models);
+void add_distributed_models(Models& models);
 
 /// Runs the function after exposing its operands to this depth.
 Model exposing(Depth depth);

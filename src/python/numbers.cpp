@@ -18,6 +18,7 @@ struct NodeAdapter {
 
 handle int_class;
 handle float_class;
+thread_local int numbers_in_torch = 0;
 
 c10::SymNode node_of(handle number) {
   const object node = steal(PyObject_GenericGetAttr(number.ptr(), py::str("node").ptr()));
@@ -172,8 +173,14 @@ py::dict number_methods() {
   m.unary("trunc", import_name("math", "trunc"), [](Expr a) { return whole(Kind::Trunc, a); });
   m.unary("round", builtin("round"), [](Expr a) { return whole(Kind::Round, a); });
   m.unary("invert", op("invert"));
-  for (const char* name : {"int", "float", "hash", "repr", "str", "format"})
-    m.unary(name, builtin(name));
+  for (const char* name : {"int", "float", "repr", "str", "format"}) m.unary(name, builtin(name));
+  m.unary("hash", builtin("hash"), [](Expr a) -> Result {
+    if (numbers_in_torch > 0 && !a.is_constant()) throw py::type_error("unhashable type: SymInt");
+    return std::nullopt;
+  });
+  m.binary("sym_min", builtin("min"), [](Expr a, Expr b) -> Result { return min(a, b); }, false);
+  m.binary("sym_max", builtin("max"), [](Expr a, Expr b) -> Result { return max(a, b); }, false);
+  m.unary("sym_float", builtin("float"), [](Expr a) { return to_float(a); });
   m.table["__slots__"] = py::tuple();
   m.table["__module__"] = "pliant";
   return m.table;
@@ -278,6 +285,20 @@ bool claim_number(PyCodeObject* code, handle self) {
   if (it != codes.end()) self.attr("__class__") = it == codes.begin() ? int_class : float_class;
   return it != codes.end();
 }
+
+NumbersInTorch::NumbersInTorch()
+    : claiming_([](PyObject*, PyFrameObject* raw, int event, PyObject*) {
+        if (event != PyTrace_CALL) return 0;
+        const Frame frame(raw);
+        frame.trace_instructions(false);
+        if (frame.code()->co_argcount > 0 && !frame.generator())
+          claim_number(frame.code(), frame.local(0));
+        return 0;
+      }) {
+  ++numbers_in_torch;
+}
+
+NumbersInTorch::~NumbersInTorch() { --numbers_in_torch; }
 
 object symbolic_call(std::string_view name, const py::tuple& arguments) {
   if (std::ranges::none_of(std::span(PySequence_Fast_ITEMS(arguments.ptr()), arguments.size()),

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "capture/recorder.h"
-#include "python/python.h"
+#include "python/cpython.h"
 
 namespace pliant::python {
 
@@ -23,6 +23,20 @@ object specialize(handle value);
 
 /// If this is the frame in which torch initialises a SymInt or SymFloat, makes that one of ours.
 bool claim_number(PyCodeObject* code, handle self);
+
+/// For torch's Python that expects its own symbolic numbers, and runs unobserved. While this lives,
+/// the numbers that torch makes on this thread become ours, and ours have no hash, as torch's have
+/// none.
+class NumbersInTorch {
+ public:
+  NumbersInTorch();
+  NumbersInTorch(const NumbersInTorch&) = delete;
+  NumbersInTorch& operator=(const NumbersInTorch&) = delete;
+  ~NumbersInTorch();
+
+ private:
+  TraceFunction claiming_;
+};
 
 /// `f(arguments)` for a function of the `math` module or a builtin, if it can stay symbolic.
 object symbolic_call(std::string_view name, const py::tuple& arguments);

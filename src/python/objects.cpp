@@ -1,5 +1,6 @@
 #include "python/objects.h"
 
+#include "python/distributed.h"
 #include "python/numbers.h"
 
 namespace pliant::python {
@@ -26,7 +27,7 @@ bool is_constant(handle value, int depth) {
   PyTypeObject* type = type_of(value);
   static const std::unordered_set<std::string_view> numpy_scalars = {"numpy.float64", "numpy.int64",
                                                                      "numpy.int32"};
-  if (is_one_of(type, singletons) || is_one_of(type, values)) return true;
+  if (is_one_of(type, singletons) || is_one_of(type, values) || is_distributed_value(type)) return true;
   if (type->tp_name[0] == 'n' && numpy_scalars.contains(type->tp_name)) return true;
   if (type != &PyTuple_Type && type != as_type(size) && type != &PySlice_Type) return false;
   return depth < kMaxConstantDepth &&
@@ -46,6 +47,7 @@ bool same_constant(PyObject* a, PyObject* b) {
            std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(b));
   if (PyTuple_Check(a) || PySlice_Check(a))
     return std::ranges::equal(keys_of(a), keys_of(b), same_constant, address, address);
+  if (Py_TYPE(a) == distributed.mesh) return same_mesh(a, b);
   return is_constant(b) && PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 
@@ -186,6 +188,8 @@ std::string describe(handle value) {
   if (PyType_Check(value.ptr())) return std::string("the class ") + as_type(value)->tp_name;
   if (!is_constant(value) && !PyCFunction_Check(value.ptr()))
     return std::string("a ") + type_of(value)->tp_name;
+  const Untraced untraced;  // meshes and placements show themselves in Python
+  const capture::Recorder::Pause pause;
   const std::string text = PyCode_Check(value.ptr())
                                ? "the code of " + std::string(py::str(value.attr("co_qualname")))
                                : std::string(py::repr(value));

@@ -46,6 +46,15 @@ bool is_own_data(handle owner, handle name, handle value) {
          a->window().steps.empty() && b->window().steps.empty();
 }
 
+/// Whether `owner.name` is the `wait` of what in eager may be an AsyncCollectiveTensor.
+bool awaits(Outside& outside, Recorder& recorder, handle owner, handle name) {
+  const auto is = [&](const char* text) { return PyUnicode_CompareWithASCIIString(name.ptr(), text) == 0; };
+  if (!is_tensor(owner) || (!is("wait") && !is("trigger_wait"))) return false;
+  outside.guard_class(owner);
+  const handle real = outside.real_tensor(owner);
+  return real ? type_of(real) == distributed.awaited : recorder.facts().is_distributed;
+}
+
 /// Its lock only saves a second thread from computing the value again.
 bool is_cached_property(Frame frame) {
   static const handle getter =
@@ -210,6 +219,7 @@ void Observer::on_return(handle value) {
   if (ignored_frames_ > 0) {
     if (--ignored_frames_ > 0 || !pause_) return;
     const bool was_suspended = std::exchange(is_suspended_, false);
+    if (was_suspended && value) load_distributed_layer();
     if (was_suspended) recorder_->keep_random_state();
     pause_.reset();
     if (was_suspended && !outside_->resume())
@@ -431,6 +441,10 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       break;
     case Action::LoadAttribute:
       if (is_symbolic(frame.peek(0))) frame.replace(0, specialize(frame.peek(0)));
+      if (awaits(outside, *recorder_, frame.peek(0), instruction.name)) {
+        static const handle arrived = import_name("pliant._distributed", "Arrived");
+        frame.replace(0, arrived(frame.peek(0)));
+      }
       active.swap = before_attribute_read(outside, frame.peek(0), instruction.name);
       active.on_tensors = top_has_tensor(1);
       break;

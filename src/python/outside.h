@@ -3,7 +3,7 @@
 // route by which one could arrive is either followed or refused.
 #pragma once
 
-#include "capture/recorder.h"
+#include "python/distributed.h"
 #include "python/guards.h"
 
 namespace pliant::python {
@@ -13,7 +13,8 @@ class History {
  public:
   /// Notes a value, and returns whether the place has ever had another.
   bool has_varied(uint64_t place, int64_t value);
-  void clear() { seen_.clear(); }
+
+  std::shared_ptr<LearntShardings> shardings = std::make_shared<LearntShardings>();
 
  private:
   std::unordered_map<uint64_t, std::pair<int64_t, bool>> seen_;
@@ -89,6 +90,9 @@ class Outside {
   void guard_distinct(handle value);
   /// Guards whether an input is a Tensor or a Parameter.
   void guard_class(handle traced);
+  /// Guards what else decides how torch runs an op on DTensors.
+  void guard_dtensor_settings();
+
   /// Guards the code, globals, closure and defaults of a function.
   void enter(handle function);
 
@@ -119,6 +123,7 @@ class Outside {
   std::vector<int> tensor_sources;  // by input
   std::vector<int> number_sources;
   std::vector<std::pair<int, int>> nested_sources;  // of each nested tensor, and of its values
+  std::vector<size_t> dtensor_inputs;  // the next input after each is its local part
 
  private:
   /// How numbers and sizes are treated, by the path that leads to them.
@@ -158,6 +163,11 @@ class Outside {
   int follow(Source source, handle value, std::string name);
   int follow_number(Source source, handle value, std::string name, const Place& place);
   int follow_tensor(Source source, handle value, std::string name, const Place& place);
+  std::vector<capture::DimensionSpec> dimensions_of(handle tensor, const std::string& name,
+                                                    const Place& place);
+  std::optional<int> follow_again(const Source& source, handle tensor, const std::string& name);
+  void add_input(int source, const at::Tensor& traced);
+  int follow_dtensor(Source source, handle value, const std::string& name, const Place& place);
   int follow_nested(Source source, handle value, const std::string& name);
   int follow_object(Source source, handle value, std::string name, Category category);
   void follow_tuple(int source);

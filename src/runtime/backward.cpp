@@ -1,5 +1,7 @@
 #include "runtime/backward.h"
 
+#include "runtime/exchange.h"
+
 namespace pliant::runtime {
 namespace {
 
@@ -21,6 +23,29 @@ void make_plain(at::Tensor& tangent) {
                               "pliant: the backward of a compiled function takes plain CPU "
                               "gradients, but got one with ",
                               tangent.key_set());
+}
+
+/// The local parts of the tangents, if each is spread as its entrance expects.
+std::optional<Tensors> local_tangents(const Stage& stage, Tensors tangents) {
+  bool fit = true;
+  for (size_t i = 0; i < tangents.size(); ++i) {
+    at::Tensor& tangent = tangents[i];
+    if (!tangent.defined()) continue;
+    const auto& entrance = stage.entrances[i];
+    if (entrance && entrance->sharding) {
+      tangent = entrance->sharding->local_of(tangent);
+    } else if (is_wrapper(tangent)) {
+      tangent = tangent.clone();  // which is a plain tensor if it only awaits a collective
+    }
+    fit &= tangent.defined() && !is_wrapper(tangent);
+  }
+  return fit ? std::optional(std::move(tangents)) : std::nullopt;
+}
+
+at::Tensor global_gradient(const Link& exit, const Edge& edge, const at::Tensor& local) {
+  const auto shape = edge.function->input_metadata(edge.input_nr).shape_as_dim_vector();
+  const at::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape);
+  return exit.sharding->wrap(local, sizes, dense_strides(sizes, exit.order));
 }
 
 }  // namespace
@@ -49,21 +74,35 @@ class Backward::Node final : public torch::autograd::Node {
  private:
   Tensors apply(Tensors&& tensors) override {
     if (std::ranges::none_of(tensors, &at::Tensor::defined)) return Tensors(num_outputs());
+    // A rank that fell back runs eager's backward, outside any call. So nothing may be merged here.
+    const exchange::Call call(0);
+    exchange::commit();
+    const Stage& stage = backward_->stages_[stage_];
+    std::optional<Tensors> locals =
+        at::GradMode::is_enabled() ? std::nullopt : local_tangents(stage, tensors);
+
     std::unique_lock lock(mutex_);
     TORCH_CHECK(kept_.size() == versions_.size(), torch::autograd::ERR_BACKWARD_TWICE);
     check_versions(kept_, versions_);
     const std::shared_ptr<const Context> context = context_;
-    if (at::GradMode::is_enabled()) {
+    if (!locals) {
       lock.unlock();
-      return backward_->run_with_history(stage_, tensors, *context, next_edges());
+      return backward_->run_from_tape(stage_, tensors, *context, next_edges());
     }
+    tensors = std::move(*locals);
     std::ranges::for_each(tensors, make_plain);
     tensors.insert(tensors.end(), kept_.begin(), kept_.end());
     if (is_last_run_) kept_.clear();
     lock.unlock();
+
     std::vector<bool> wanted(num_outputs());
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
-    return backward_->run(backward_->stages_[stage_].index, std::move(tensors), *context, wanted);
+    Tensors gradients = backward_->run(stage.index, std::move(tensors), *context, wanted);
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (stage.exits[i].sharding && gradients[i].defined())
+        gradients[i] = global_gradient(stage.exits[i], next_edge(i), gradients[i]);
+    }
+    return gradients;
   }
 
   std::shared_ptr<const Backward> backward_;
@@ -119,12 +158,14 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
       size += sizes.size();
       const at::ScalarType type = to_torch(entrance->dtype);
       node->add_input_metadata(at::device(at::kCPU).dtype(type),
-                               c10::fromIntArrayRefKnownNonNegative(sizes), false, false, type);
+                               c10::fromIntArrayRefKnownNonNegative(sizes),
+ entrance->sharding != nullptr, false, type);
     }
-    for (const auto& [kind, index, entrance] : stage.exits) {
+    for (const Link& exit : stage.exits) {
       Edge edge;
-      if (kind == Link::Kind::Input) edge = torch::autograd::impl::gradient_edge(*inputs[index]);
-      if (kind == Link::Kind::Stage) edge = Edge(nodes[index], entrance);
+      if (exit.kind == Link::Kind::Input)
+        edge = torch::autograd::impl::gradient_edge(*inputs[exit.index]);
+      if (exit.kind == Link::Kind::Stage) edge = Edge(nodes[exit.index], exit.entrance);
       node->add_next_edge(std::move(edge));
     }
     nodes.push_back(std::move(node));
@@ -171,10 +212,11 @@ Tensors Backward::run(size_t segment, Tensors tensors, const Context& context,
   return gradients;
 }
 
-Tensors Backward::run_with_history(size_t stage, const Tensors& tangents, const Context& context,
+Tensors Backward::run_from_tape(size_t stage, const Tensors& tangents, const Context& context,
                                    const std::vector<Edge>& exits) const {
   TORCH_CHECK(!context.inputs.empty(), torch::autograd::ERR_BACKWARD_TWICE);
   check_versions(context.inputs, context.versions);
+  check_versions(context.received, context.received_versions);
   const auto evaluate = [&](ir::Expr e) {
     shape::Program program;
     std::vector<std::pair<shape::Register, int>> symbols;
@@ -188,7 +230,7 @@ Tensors Backward::run_with_history(size_t stage, const Tensors& tangents, const 
                 "pliant: a size does not fit 64 bits");
     return registers[result];
   };
-  return tape_.differentiate({context.inputs, context.generator_state, evaluate}, stage, tangents,
+  return tape_.differentiate({context.inputs, context.generator_state, context.received, evaluate}, stage, tangents,
                              exits);
 }
 

@@ -25,6 +25,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
     // For the tape alone.
     Tensors inputs;
     std::vector<int64_t> versions;
+    Tensors received;
+    std::vector<int64_t> received_versions;
     at::Tensor generator_state;
   };
 
@@ -53,7 +55,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
   /// tangent reaches, is undefined.
   [[nodiscard]] Tensors run(size_t segment, Tensors tensors, const Context& context,
                             const std::vector<bool>& wanted) const;
-  [[nodiscard]] Tensors run_with_history(size_t stage, const Tensors& tangents,
+  [[nodiscard]] Tensors run_from_tape(size_t stage, const Tensors& tangents,
                                          const Context& context,
                                          const std::vector<Edge>& exits) const;
 

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
+#include "runtime/exchange.h"
 #include "runtime/generator.h"
 
 namespace pliant::runtime {
@@ -31,7 +32,7 @@ std::optional<size_t> find_overlap(Inputs inputs, const std::vector<Trace::Store
   for (const Trace::Store& store : stores) is_written[store.input] = true;
   c10::SmallVector<std::pair<std::pair<intptr_t, intptr_t>, size_t>, 16> spans;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i]->numel() > 0) spans.emplace_back(span_of(*inputs[i]), i);
+    if (has_elements(*inputs[i])) spans.emplace_back(span_of(*inputs[i]), i);
   }
   std::ranges::sort(spans);
   intptr_t any_end = 0;
@@ -91,6 +92,7 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
   if (auto miss = admit(inputs)) return miss;
   const Plan& plan = forward();
   if (auto miss = plan.enter(frame, inputs, numbers)) return miss;
+  exchange::rewind();
   std::optional<GeneratorRollback> generator;
   if (plan.draws_random_numbers()) generator.emplace();
   if (auto miss = plan.run(frame)) return miss;
@@ -121,7 +123,10 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, at::Ten
   for (size_t i = backward_reports_.begin; i < backward_reports_.end; ++i)
     context.numbers.push_back(plan.report(frame, i));
   if (!std::ranges::all_of(backward_->stages(), &Stage::is_callout)) {
-    for (const at::Tensor* input : inputs) context.inputs.push_back(alias_of(*input));
+    for (const at::Tensor* input : inputs)
+      context.inputs.push_back(is_wrapper(*input) ? *input : alias_of(*input));
+    context.received = exchange::results();
+    std::ranges::transform(context.received, std::back_inserter(context.received_versions), version_of);
     for (const Trace::Store& store : trace_.stores)
       context.inputs[store.input] = context.inputs[store.input].clone();
     std::ranges::transform(context.inputs, std::back_inserter(context.versions), version_of);
@@ -181,6 +186,10 @@ void Executable::hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes,
           of.kind == Kind::Input ? *inputs[of.index] : results.tensors[handout.index];
       const at::AutoGradMode mode(handout.history.kind != Link::Kind::None);
       tensor = base.as_strided(sizes, strides, behind(of).storage_offset() + offset);
+    } else if (handout.kind == Kind::Global) {
+      const Handout& of = trace_.handouts[handout.index];
+      tensor = handout.sharding->wrap(
+          of.kind == Kind::Input ? *inputs[of.index] : results.tensors[handout.index], sizes, strides);
     } else if (handout.kind != Kind::Input) {
       tensor = behind(handout);
       if (handout.kind != Kind::Output)

@@ -26,6 +26,12 @@ class Executable {
                                                              const Frame& frame,
                                                              const std::string& name) const;
 
+  [[nodiscard]] bool gives_history_to(size_t input) const {
+    return std::ranges::any_of(trace_.stores, [&](const Trace::Store& store) {
+      return store.input == input && store.history.kind != Link::Kind::None;
+    });
+  }
+
   [[nodiscard]] const Plan& forward() const { return *forward_; }
   [[nodiscard]] const Backward* backward() const { return backward_.get(); }
 

@@ -23,7 +23,7 @@ std::string unfit_input(const Miss& miss, const ir::Graph& graph, const InputKin
     return c10::str(field, " should be ", expected, ", and is ", found);
   };
   const auto truth = [](bool flag) { return flag ? "True" : "False"; };
-  if (!is_plain(tensor) || has_tangent(tensor))
+  if ((!is_plain(tensor) && tensor.key_set() != kind.keys) || has_tangent(tensor))
     return should("", "a plain dense CPU tensor", c10::str("one with ", tensor.key_set()));
   if (tensor.scalar_type() != to_torch(value.dtype))
     return should(".dtype", c10::getDtypeNames(to_torch(value.dtype)).first,

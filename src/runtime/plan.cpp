@@ -1,5 +1,7 @@
 #include "runtime/plan.h"
 
+#include "runtime/exchange.h"
+
 namespace pliant::runtime {
 namespace {
 
@@ -83,6 +85,8 @@ std::optional<Miss> Plan::run_step(size_t index, Frame& frame) const {
     launch->run(frame);
   } else if (const auto* read = std::get_if<Read>(&step.work)) {
     r[read->into] = read_number(materialize(read->operand, frame));
+  } else if (std::holds_alternative<Wait>(step.work)) {
+    exchange::wait();
   } else if (auto miss = call(step, frame)) {
     miss->step = index;
     return miss;
@@ -105,6 +109,7 @@ std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
     const BelowAutograd below;
     results =
         call.routine->run(std::move(operands), values_of(call.numbers, frame.registers.data()));
+    if (call.sends) exchange::send();
   } catch (const std::exception&) {
     return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception()};
   }

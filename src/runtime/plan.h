@@ -106,6 +106,7 @@ class Plan {
     std::vector<Operand> operands;
     Registers numbers;
     std::vector<Received> results;
+    bool sends = false;  // it is the last collective before a wait
   };
   struct Read {
     Operand operand;
@@ -115,9 +116,10 @@ class Plan {
     shape::Register condition;
     const ir::Check* check;
   };
+  struct Wait {};  // for every collective so far
   struct Step {
     size_t evaluated;  // how much of the size program runs before it
-    std::variant<Test, Launch, Call, Read> work;
+    std::variant<Test, Launch, Call, Read, Wait> work;
     std::vector<int> dead;  // slots that no later step reads
   };
 

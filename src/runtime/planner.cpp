@@ -3,6 +3,7 @@
 #include "ir/verifier.h"
 #include "passes/fuse.h"
 #include "passes/legalize.h"
+#include "passes/overlap.h"
 #include "passes/simplify.h"
 #include "runtime/plan.h"
 #include "runtime/reference.h"
@@ -23,6 +24,7 @@ ir::Graph optimize(ir::Graph graph, const CompileOptions& options) {
   run("simplify", passes::simplify);
   // After simplify, which may merge two outputs, or find that a reshape needs no copy.
   run("insert-copies", passes::insert_copies);
+  run("delay-readers", passes::delay_readers);
   if (options.reference) run("lower-to-aten", lower_to_aten);
   return graph;
 }
@@ -54,6 +56,7 @@ class Planner {
 
     const passes::Schedule schedule = passes::fuse(graph_);
     for (const auto& step : schedule) std::visit([&](const auto& work) { add(work); }, step);
+    if (!arriving_.empty()) wait();
     if (!untested_.empty()) throw std::logic_error("a check mentions a size that is never known");
 
     for (const auto* list : {&graph_.outputs, &graph_.saved}) {
@@ -110,8 +113,23 @@ class Planner {
     });
   }
 
+  void wait_for(ir::ValueId buffer) {
+    if (arriving_.contains(buffer)) wait();
+  }
+
+  void wait() {
+    std::get<Plan::Call>(plan_.steps_[last_collective_].work).sends = true;
+    for (const ir::ValueId id : arriving_) follows_.insert(makers_.at(id));
+    for (const ir::ValueId id : std::exchange(arriving_, {})) makers_[id] = plan_.steps_.size();
+    append(Plan::Wait{}, {Note::Kind::Library, "pliant::wait", "wait()",
+                          "it waits for the collectives that are under way"});
+  }
+
   void add(const passes::Kernel& kernel) {
     if (kernel.stages.empty()) return;
+    for (const passes::Stage& stage : kernel.stages) {
+      for (const passes::Stream& stream : stage.streams) wait_for(stream.buffer);
+    }
     ++plan_.kernels_;
     const ir::ValueId last = kernel.stages.back().streams.back().buffer;
     append(Launch(
@@ -124,6 +142,7 @@ class Planner {
 
   void add(const passes::Unfused& unfused) {
     const ir::Node& node = graph_.nodes[unfused.node];
+    for (const ir::ValueId id : node.operands) wait_for(places_[id].root);
     if (const auto* bind = node.as<ir::Bind>()) {
       append(Plan::Read{operand(node.operands[0]), sizes_.bind(bind->symbol)},
              {.kind = Note::Kind::Read, .text = to_string(node, names_), .where = node.where});
@@ -143,7 +162,12 @@ class Planner {
     }
     for (const ir::ValueId id : node.operands) call.operands.push_back(operand(id));
     for (const ir::ValueId id : node.results) call.results.push_back(receive(id));
-    ++plan_.library_calls_;
+    if (communicates(node)) {
+      arriving_.insert(node.results[0]);
+      last_collective_ = plan_.steps_.size();
+    } else {
+      ++plan_.library_calls_;
+    }
     plan_.draws_random_numbers_ |= call.routine->draws_random_numbers();
     const std::string text = to_string(node, names_);
     const std::string name = text.substr(0, text.find('('));
@@ -161,6 +185,8 @@ class Planner {
   std::unordered_map<ir::ValueId, size_t> makers_;  // the step that first touches each buffer
   std::set<size_t> follows_;                        // of the step being built
   std::vector<const ir::Check*> untested_;
+  std::set<ir::ValueId> arriving_;  // the results of collectives since the last wait
+  size_t last_collective_ = 0;
   std::unordered_map<ir::ValueId, int> slots_;
   std::vector<size_t> last_use_;  // by slot
 };

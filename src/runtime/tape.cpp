@@ -1,6 +1,8 @@
 #include "runtime/tape.h"
 
+#include "runtime/exchange.h"
 #include "runtime/generator.h"
+#include "runtime/sharding.h"
 #include "runtime/tensors.h"
 
 namespace pliant::runtime {
@@ -46,6 +48,10 @@ struct Player {
 
   void operator()(const Tape::Input& step) {
     const at::Tensor& input = call.inputs[step.index];
+    if (is_wrapper(input)) {
+      tensors[step.result] = input.detach();
+      return;
+    }
     const bool copies = step.is_written || input.is_inference();
     tensors[step.result] = copies ? input.clone() : alias_of(input);
   }
@@ -69,6 +75,13 @@ struct Player {
       for_each_tensor(value, [&](const at::Tensor& x) { results.push_back(x); });
     require_support(results.size() == step.results.size());
     for (size_t i = 0; i < results.size(); ++i) tensors[step.results[i]] = results[i];
+  }
+
+  void operator()(const Tape::Conversion& step) {
+    Dims numbers;
+    for (const ir::Expr e : step.numbers) numbers.push_back(call.evaluate(e));
+    const at::AutoGradMode mode(step.grad_mode);
+    tensors[step.result] = step.function(get(step.operand), numbers);
   }
 
   void operator()(const Tape::Mark& step) {
@@ -96,7 +109,9 @@ Tensors Tape::differentiate(const Call& call, size_t stage, const Tensors& tange
                 std::vector<Edge>(tangents.size()),
                 std::vector<Edge>(exits.size())};
   {
+    require_support(is_playable);
     const GeneratorRollback generator;
+    const exchange::Replay replay(call.received);
     if (call.generator_state.defined()) set_generator_state(call.generator_state);
     const auto last = std::find_if(steps.rbegin(), steps.rend(), [&](const Step& step) {
       return std::holds_alternative<Mark>(step) && std::get<Mark>(step).stage == stage;
@@ -112,7 +127,7 @@ Tensors Tape::differentiate(const Call& call, size_t stage, const Tensors& tange
     present.push_back(tangents[i]);
   }
   require_support(std::ranges::all_of(player.exits, &Edge::is_valid));
-  return run_between(roots, present, player.exits, true);
+  return run_between(roots, present, player.exits, at::GradMode::is_enabled());
 }
 
 }  // namespace pliant::runtime

@@ -1,6 +1,6 @@
 // The program's own ops, as it called them above autograd. A plan has no derivative of its
 // backward, so `create_graph=True` plays these through ATen instead, and differentiates what that
-// builds.
+// builds. So does a backward whose global gradients are not spread as was expected.
 #pragma once
 
 #include "runtime/nodes.h"
@@ -29,6 +29,14 @@ struct Tape {
     bool grad_mode;
     at::ScalarType autocast_dtype;  // undefined if autocast is off
   };
+  /// A function of the host that makes a global tensor, or takes one apart.
+  struct Conversion {
+    std::function<at::Tensor(const at::Tensor&, at::IntArrayRef)> function;
+    int operand;
+    std::vector<ir::Expr> numbers;
+    int result;
+    bool grad_mode;
+  };
   /// Here the history of a tensor, or of its base, is an entrance of a stage, or one of its exits.
   struct Mark {
     int tensor;
@@ -37,18 +45,20 @@ struct Tape {
     bool is_exit;
     size_t position;
   };
-  using Step = std::variant<Input, Constant, Detach, Op, Mark>;
+  using Step = std::variant<Input, Constant, Detach, Op, Conversion, Mark>;
 
   std::vector<Step> steps;
   int tensors = 0;
+  bool is_playable = true;
 
   struct Call {
     const Tensors& inputs;
     const at::Tensor& generator_state;  // undefined if nothing is drawn
+    const Tensors& received;            // the results of the forward's collectives
     std::function<int64_t(ir::Expr)> evaluate;
   };
 
-  /// What a stage yields for these tangents, with a history that leads to its exits.
+  /// What a stage yields for these tangents. In grad mode its history leads to the exits.
   [[nodiscard]] Tensors differentiate(const Call& call, size_t stage, const Tensors& tangents,
                                       const std::vector<Edge>& exits) const;
 };

@@ -1,6 +1,7 @@
 #include "runtime/tensors.h"
 
 #include "runtime/pool.h"
+#include "runtime/sharding.h"
 
 namespace pliant::runtime {
 namespace {
@@ -58,17 +59,23 @@ bool is_plain(const at::Tensor& tensor) {
   return (tensor.key_set() | usual) == usual && tensor.has_storage();
 }
 
-at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type) {
+Dims dense_strides(at::IntArrayRef sizes, const ir::Order& order) {
   Dims strides(sizes.size());
   int64_t stride = 1;
-  auto bytes = static_cast<int64_t>(c10::elementSize(type));
   for (size_t i = sizes.size(); i-- > 0;) {
     const int64_t size = sizes[order[i]];
     strides[order[i]] = stride;
-    TORCH_CHECK(size >= 0 && !__builtin_mul_overflow(bytes, size, &bytes) &&
-                    !__builtin_mul_overflow(stride, std::max<int64_t>(size, 1), &stride),
+    TORCH_CHECK(size >= 0 && !__builtin_mul_overflow(stride, std::max<int64_t>(size, 1), &stride),
                 "Storage size calculation overflowed with sizes=", sizes);
   }
+  return strides;
+}
+
+at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type) {
+  const Dims strides = dense_strides(sizes, order);
+  auto bytes = static_cast<int64_t>(c10::elementSize(type));
+  TORCH_CHECK(!__builtin_mul_overflow(bytes, c10::multiply_integers(sizes), &bytes),
+              "Storage size calculation overflowed with sizes=", sizes);
   auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes,
                                                        &pool(), true);
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
@@ -99,8 +106,10 @@ std::pair<intptr_t, intptr_t> span_of(const at::Tensor& tensor) {
   return {begin, begin + (last + 1) * tensor.element_size()};
 }
 
+bool has_elements(const at::Tensor& tensor) { return tensor.numel() > 0 && !is_wrapper(tensor); }
+
 bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
-  if (a.numel() == 0 || b.numel() == 0) return false;
+  if (!has_elements(a) || !has_elements(b)) return false;
   const auto [a_begin, a_end] = span_of(a);
   const auto [b_begin, b_end] = span_of(b);
   return a_begin < b_end && b_begin < a_end;

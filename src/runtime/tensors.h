@@ -31,6 +31,8 @@ inline bool has_tangent(const at::Tensor& tensor) {
   return meta != nullptr && meta->fw_grad_ != nullptr && !meta->fw_grad_->empty();
 }
 
+Dims dense_strides(at::IntArrayRef sizes, const ir::Order& order);
+
 /// A dense tensor from the pool.
 at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type);
 
@@ -38,6 +40,9 @@ at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarTyp
 at::Tensor alias_of(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides,
                     int64_t storage_offset);
 at::Tensor alias_of(const at::Tensor& base);
+
+/// Whether a tensor has elements in memory, which a wrapper has not.
+bool has_elements(const at::Tensor& tensor);
 
 /// The range of addresses from the first element of a tensor that has some to the end of its last.
 std::pair<intptr_t, intptr_t> span_of(const at::Tensor& tensor);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "passes/partition.h"
+#include "runtime/sharding.h"
 #include "runtime/tape.h"
 
 namespace pliant::runtime {
@@ -12,6 +13,9 @@ struct Link {
   Kind kind = Kind::None;
   size_t index = 0;
   size_t entrance = 0;
+  // If the gradient is a global tensor.
+  ShardingPtr sharding;
+  ir::Order order;
 };
 
 /// One autograd node. The backward is cut wherever eager's could be seen to be: at the user's own
@@ -21,6 +25,7 @@ struct Stage {
   struct Entrance {
     ir::DType dtype;
     ir::Sizes sizes;
+    ShardingPtr sharding;  // that a global gradient is expected to have
   };
   std::vector<std::optional<Entrance>>
       entrances;            // a callout has one for a result that is no tensor
@@ -38,6 +43,7 @@ struct Handout {
     AliasOfInput,  // these two share memory with it, and are strangers to it in autograd
     AliasOfOutput,
     View,  // an autograd view of an earlier handout
+    Global,  // a wrapper of an earlier handout
   };
   Kind kind;
   size_t index;
@@ -46,6 +52,7 @@ struct Handout {
   ir::Affine layout;
   Link history;
   bool is_inference = false;
+  ShardingPtr sharding;
 };
 
 /// What a tensor input must be, besides what its value in the graph says.

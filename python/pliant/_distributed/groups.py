@@ -1,0 +1,147 @@
+"""Questions about groups and meshes, and the collectives that write to their arguments."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+from pliant import _C
+
+Group = dist.ProcessGroup | None
+SUM = dist.ReduceOp.SUM
+ops = torch.ops._c10d_functional
+
+_C.add_distributed_class("mesh", DeviceMesh)
+for value_class in (dist.ProcessGroup, dist.ReduceOp, dist.ReduceOp.RedOpType):
+    _C.add_distributed_class("value", value_class)
+
+
+def asked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function whose answer holds for as long as the default group lives."""
+
+    def shim(*args: Any, **kwargs: Any) -> Any:
+        c10d.is_initialized()  # which guards that group
+        return _C.ask(function, args, kwargs)
+
+    return shim
+
+
+class Finished:
+    """Stands for the ``Work`` of an asynchronous collective."""
+
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+def resolve(group: Group) -> dist.ProcessGroup:
+    group = c10d._get_default_group() if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        _C.refuse("it calls a collective of a group that this rank is not in")
+    return group
+
+
+def name_of(op: Any) -> str:
+    name: str = (op.op if isinstance(op, dist.ReduceOp) else op).name
+    return name.lower()
+
+
+def deliver(outputs: Sequence[Tensor], result: Tensor, async_op: bool) -> Finished | None:
+    """Torch's collectives write behind autograd's back, and so does this."""
+    for output in outputs:
+        if output.dtype != result.dtype or output.numel() * len(outputs) != result.numel():
+            raise ValueError("the output of a collective does not fit its result")
+    rows = result.view(len(outputs), outputs[0].numel())
+    for i, output in enumerate(outputs):
+        output.data.copy_(rows[i].view(output.shape))
+    return Finished() if async_op else None
+
+
+def all_reduce(
+    tensor: Tensor, op: Any = SUM, group: Group = None, async_op: bool = False
+) -> Finished | None:
+    result = ops.all_reduce(tensor.detach(), name_of(op), resolve(group).group_name)
+    return deliver([tensor], result, async_op)
+
+
+def broadcast(
+    tensor: Tensor,
+    src: int | None = None,
+    group: Group = None,
+    async_op: bool = False,
+    group_src: int | None = None,
+) -> Finished | None:
+    group = resolve(group)
+    root = c10d._canonicalize_group_rank(group, src, group_src, return_global=False)
+    return deliver([tensor], ops.broadcast(tensor.detach(), root, group.group_name), async_op)
+
+
+def all_gather(
+    tensor_list: list[Tensor], tensor: Tensor, group: Group = None, async_op: bool = False
+) -> Finished | None:
+    group = resolve(group)
+    result = ops.all_gather_into_tensor(tensor.detach(), group.size(), group.group_name)
+    return deliver(tensor_list, result, async_op)
+
+
+def all_gather_single(
+    output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False
+) -> Finished | None:
+    return all_gather([output_tensor], input_tensor, group, async_op)
+
+
+def reduce_scatter_single(
+    output: Tensor, input: Tensor, op: Any = SUM, group: Group = None, async_op: bool = False
+) -> Finished | None:
+    group = resolve(group)
+    flat = input.detach().flatten()
+    result = ops.reduce_scatter_tensor(flat, name_of(op), group.size(), group.group_name)
+    return deliver([output], result, async_op)
+
+
+def all_to_all_single(
+    output: Tensor,
+    input: Tensor,
+    output_split_sizes: list[int] | None = None,
+    input_split_sizes: list[int] | None = None,
+    group: Group = None,
+    async_op: bool = False,
+) -> Finished | None:
+    group = resolve(group)
+    received = output_split_sizes or [output.size(0) // group.size()] * group.size()
+    sent = input_split_sizes or [input.size(0) // group.size()] * group.size()
+    result = ops.all_to_all_single(input.detach(), received, sent, group.group_name)
+    return deliver([output], result, async_op)
+
+
+QUESTIONS: tuple[Callable[..., Any], ...] = (
+    c10d.get_backend,
+    c10d.get_global_rank,
+    c10d.get_group_rank,
+    c10d.get_process_group_ranks,
+    c10d.get_rank,
+    c10d.get_world_size,
+    c10d._get_group_size_by_name,
+    DeviceMesh.__getitem__,
+    DeviceMesh.get_all_groups,
+    DeviceMesh.get_group,
+    DeviceMesh.get_local_rank,
+    DeviceMesh.size,
+)
+SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
+    **{question: asked(question) for question in QUESTIONS},
+    c10d.all_gather: all_gather,
+    c10d.all_gather_into_tensor: all_gather_single,
+    c10d.all_gather_single: all_gather_single,
+    c10d.all_reduce: all_reduce,
+    c10d.all_to_all_single: all_to_all_single,
+    c10d.broadcast: broadcast,
+    c10d.reduce_scatter_single: reduce_scatter_single,
+    c10d.reduce_scatter_tensor: reduce_scatter_single,
+}

@@ -1,0 +1,32 @@
+#include "passes/overlap.h"
+
+#include <algorithm>
+#include <unordered_set>
+#include <utility>
+
+namespace pliant::passes {
+
+using namespace ir;  // NOLINT(google-build-using-namespace)
+
+Graph delay_readers(const Graph& graph) {
+  Graph out = graph.without_nodes();
+  std::vector<Node> delayed;
+  std::unordered_set<ValueId> pending;  // results on their way, and what is computed from them
+  const auto release = [&] {
+    std::ranges::move(std::exchange(delayed, {}), std::back_inserter(out.nodes));
+    pending.clear();
+  };
+
+  for (const Node& node : graph.nodes) {
+    const bool waits =
+        std::ranges::any_of(node.operands, [&](ValueId id) { return pending.contains(id); });
+    if (waits && has_effect(node)) release();
+    const bool is_delayed = waits && !has_effect(node);
+    (is_delayed ? delayed : out.nodes).push_back(node);
+    if (is_delayed || communicates(node)) pending.insert(node.results.begin(), node.results.end());
+  }
+  release();
+  return out;
+}
+
+}  // namespace pliant::passes

@@ -1,0 +1,135 @@
+// Sends torch.distributed's own collectives through the exchange while a compiled function runs
+// Python or a custom operator. At any other time these kernels only pass the call on.
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "runtime/exchange.h"
+
+namespace pliant::runtime {
+namespace {
+
+using Kind = Collective::Kind;
+using torch::jit::Stack;
+
+class Finished final : public c10d::Work {
+ public:
+  explicit Finished(Tensors results) : results_(std::move(results)) { finish(); }
+
+  Tensors result() override { return results_; }
+
+  c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    future->markCompleted(results_);
+    return future;
+  }
+
+ private:
+  Tensors results_;
+};
+
+struct Form {
+  Kind kind;
+  size_t input;  // its position. The outputs come first in every form.
+};
+
+const std::unordered_map<std::string, Form>& forms() {
+  static const std::unordered_map<std::string, Form> table = {
+      {"c10d::allreduce_", {Kind::AllReduce, 0}},
+      {"c10d::broadcast_", {Kind::Broadcast, 0}},
+      {"c10d::allgather_", {Kind::AllGather, 1}},
+      {"c10d::_allgather_base_", {Kind::AllGather, 1}},
+      {"c10d::allgather_into_tensor_coalesced_", {Kind::AllGather, 1}},
+      {"c10d::_reduce_scatter_base_", {Kind::ReduceScatter, 1}},
+      {"c10d::reduce_scatter_tensor_coalesced_", {Kind::ReduceScatter, 1}},
+      {"c10d::alltoall_base_", {Kind::AllToAll, 1}}};
+  return table;
+}
+
+Tensors tensors_in(const c10::IValue& value) {
+  Tensors tensors;
+  for_each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  return tensors;
+}
+
+/// Appends the rows of a tensor that go with each rank. None given means equal parts.
+bool add_splits(const at::Tensor& tensor, std::vector<int64_t> given, int64_t ranks, Dims& splits) {
+  if (tensor.dim() == 0) return false;
+  if (given.empty()) given.assign(ranks, tensor.size(0) / ranks);
+  splits.append(given.begin(), given.end());
+  return std::ssize(given) == ranks && c10::sum_integers(given) == tensor.size(0) &&
+         std::ranges::min(given) >= 0;
+}
+
+/// Does the collective, unless it is one that torch must do, or must refuse.
+bool exchange_tensors(const Form& form, at::ArrayRef<c10::IValue> arguments) {
+  const Tensors outputs = tensors_in(arguments[0]);
+  const Tensors inputs = tensors_in(arguments[form.input]);
+  const auto is_usual = [&](const at::Tensor& x) {
+    return is_plain(x) && x.scalar_type() == inputs[0].scalar_type() &&
+           x.sizes() == outputs[0].sizes();
+  };
+  if (inputs.size() != 1 || !is_plain(inputs[0]) || outputs.empty() ||
+      !std::ranges::all_of(outputs, is_usual))
+    return false;
+
+  const Group group(arguments[form.input + 1].toCustomClass<c10d::ProcessGroup>());
+  const c10::IValue& option = arguments[form.input + 2];
+  at::Tensor input = inputs[0];
+  const int64_t expected = outputs[0].numel() * std::ssize(outputs);
+  Collective what{form.kind};
+  Dims splits;
+  bool is_valid = true;
+  if (form.kind == Kind::AllGather) {
+    is_valid = expected == input.numel() * group.size;
+  } else if (form.kind == Kind::Broadcast) {
+    what.argument = option.toInt();
+    is_valid = what.argument >= 0 && what.argument < group.size;
+  } else if (form.kind == Kind::AllToAll) {
+    is_valid = add_splits(outputs[0], option.toIntVector(), group.size, splits) &&
+               add_splits(input, arguments[4].toIntVector(), group.size, splits) &&
+               input.sizes().slice(1) == outputs[0].sizes().slice(1);
+  } else {
+    what.argument = option.toCustomClass<c10d::ReduceOp>()->op_;
+    is_valid = what.argument < c10d::ReduceOp::PREMUL_SUM &&
+               (form.kind == Kind::AllReduce || expected * group.size == input.numel());
+  }
+  if (!is_valid) return false;
+
+  const BelowAutograd below;
+  if (form.kind == Kind::ReduceScatter) input = input.reshape(-1);
+  const at::Tensor result = exchange::post(what, group, input, splits).view(-1);
+  exchange::wait();
+  for (int64_t i = 0, each = outputs[0].numel(); i < std::ssize(outputs); ++i)
+    outputs[i].copy_(result.narrow(0, i * each, each).view(outputs[i].sizes()));
+  return true;
+}
+
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (exchange::is_open()) {
+    const size_t count = op.schema().arguments().size();
+    const auto form = forms().find(op.schema().name());
+    if (form != forms().end() && exchange_tensors(form->second, torch::jit::last(*stack, count))) {
+      const c10::IValue outputs = torch::jit::pop(*stack, count)[0];
+      if (op.schema().returns().size() == 2) stack->push_back(outputs);
+      stack->emplace_back(
+          c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<Finished>(tensors_in(outputs))));
+      return;
+    }
+    exchange::make_way(op.schema().name());
+  }
+  op.redispatchBoxed(
+      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),
+      stack);
+}
+
+}  // namespace
+
+// Every call passes this key, and torch gives these operators no kernel for it.
+TORCH_LIBRARY_IMPL(c10d, BackendSelect, m) {  // NOLINT: torch's registration macro
+  for (const c10::OperatorName& op : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (op.name.starts_with("c10d::") && op.name != "c10d::check_for_nan")
+      m.impl(op.name.c_str(), torch::CppFunction::makeFromBoxedFunction<&intercept>());
+  }
+}
+
+}  // namespace pliant::runtime
