@@ -20,6 +20,7 @@ test-all: test
 bench: build
 	$(PYTHON) benchmarks/run.py
 	$(PYTHON) benchmarks/scaling.py
+	$(PYTHON) -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/collectives.py
 
 # From version 22 on, clang-tidy passes over torch's headers. It needs them precompiled by its own clang.
 lint: .venv/ready

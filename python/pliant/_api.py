@@ -120,7 +120,14 @@ def compile(  # spelt out, for `help`
         model = model._pliant_original
     own_name, home, names = _hooks.identify(model)
     function = _C.compile(
-        model, name or own_name, home, names, bool(fullgraph), dynamic is not False, limit, bucket_bytes
+        model,
+        name or own_name,
+        home,
+        names,
+        bool(fullgraph),
+        dynamic is not False,
+        limit,
+        bucket_bytes,
     )
     if isinstance(model, nn.Module):
         return wrap_module(model, function, again)

@@ -159,9 +159,10 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     **construct.SHIMS,
     **_output.SHIMS,
 }
-# Dynamo's wrappers, by name so that it need not be imported.
+# By name, so that their modules need not be imported.
 WRAPPER_SHIMS: dict[str, Callable[..., Any]] = {
     "GenerationTracker.tag": lambda *_: None,  # it notes each new module, once Dynamo has run
+    "FSDPState._pre_forward": lambda *_: _C.refuse("fully_shard's hooks free and refill memory"),
     "_disable_dynamo.<locals>.inner": call_wrapped,
     "_TorchDynamoContext.__call__.<locals>.compile_wrapper": call_wrapped,
     "DisableContext.__call__.<locals>._fn": call_disabled,

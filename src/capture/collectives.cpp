@@ -20,7 +20,8 @@ struct Communication {
 Sizes result_sizes(Facts& facts, const Communication& op, Sizes sizes) {
   const int64_t ranks = runtime::Group::named(op.group).size;
   const Kind kind = op.what.kind;
-  if (kind == Kind::Broadcast && (op.what.argument < 0 || op.what.argument >= ranks)) throw Decline();
+  if (kind == Kind::Broadcast && (op.what.argument < 0 || op.what.argument >= ranks))
+    throw Decline();
   if (kind == Kind::AllReduce || kind == Kind::Broadcast) return sizes;
   if (sizes.empty() && kind == Kind::AllGather) return {ranks};
   if (sizes.empty()) throw Decline();

@@ -120,7 +120,8 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
     if (op.schema().name() != "aten::lift_fresh") {
       Call call(*recorder, op, admit_arguments(*recorder, op, *stack));
-      push(*stack, recorder->taping().record(call, [&] { return call_above_autograd(call, keys); }));
+      push(*stack,
+           recorder->taping().record(call, [&] { return call_above_autograd(call, keys); }));
     } else if (Traced::of(stack->back().toTensor()) == nullptr) {
       stack->back() = record_constant(*recorder, stack->back().toTensor());
     }

@@ -17,7 +17,8 @@ bool Facts::guard(Expr condition) {
   const bool holds = condition.hint() != 0;
   if (!holds) condition = !condition;
   if (condition.is_constant() || !guarded_.insert(condition).second) return holds;
-  if (!can_guard(condition)) throw Refusal("the backward depends on whether " + to_string(condition));
+  if (!can_guard(condition))
+    throw Refusal("the backward depends on whether " + to_string(condition));
   branched_on_data_ |= !is_known_on_entry(condition);
   graph_.checks.push_back({condition, Kind::Branch, where_()});
   return holds;

@@ -183,6 +183,9 @@ runtime::Trace Recorder::finish(const runtime::Tensors& escaping, std::vector<Ex
   const ir::Graph& graph = builder_.graph();
   // Before the backward is traced, which may learn more about the sizes.
   trace.canonical_text = passes::canonical_text(graph);
+  runtime::Tensors inputs;
+  for (const Input& input : inputs_) inputs.push_back(input.traced);
+  trace.global_text = taping_->global_text(inputs, escaping);
   trace.joint.forward_nodes = graph.nodes.size();
   trace.joint.forward_symbols = graph.scope->symbols().size();
   trace.joint.checkpoints = checkpoints_;

@@ -16,6 +16,8 @@ class Sharding : public runtime::Sharding {
   /// Makes a new traced tensor look to the program like one of the host's global tensors.
   virtual void dress(const at::Tensor& global) const = 0;
 
+  [[nodiscard]] virtual std::string to_string() const = 0;
+
   [[nodiscard]] virtual Sizes local_sizes(const Sizes& sizes) const = 0;
 
   /// How a gradient is likely to be spread when it comes to a stage. This is the sharding of its

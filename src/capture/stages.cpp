@@ -274,7 +274,8 @@ class Stages::Cutter {
       segment.gradients.push_back(ir::kNoValue);
       if (!gradients[i].defined()) continue;
       Traced& gradient = *Traced::of(gradients[i]);
-      const Val local = (gradient.is_global() ? *Traced::of(gradient.part().local) : gradient).read();
+      const Val local =
+          (gradient.is_global() ? *Traced::of(gradient.part().local) : gradient).read();
       segment.gradients.back() = local.id;
       Link& exit = stage.exits.back();
       exit.order = recorder_.builder().order(local);

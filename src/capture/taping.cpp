@@ -1,11 +1,22 @@
 #include "capture/taping.h"
 
+#include "capture/global.h"
 #include "capture/library.h"
 #include "runtime/mode.h"
 
 namespace pliant::capture {
 
 using runtime::Tape;
+
+namespace {
+
+std::string type_text(const at::Tensor& tensor) {
+  const Traced& traced = *Traced::of(tensor);
+  return c10::str(tensor.scalar_type(), to_string(traced.window().sizes),
+                  traced.is_global() ? traced.part().sharding->to_string() : "", "\n");
+}
+
+}  // namespace
 
 int Taping::name(const at::Tensor& traced) {
   int& number = Traced::of(traced)->taped_as;
@@ -58,6 +69,8 @@ at::Tensor Taping::record(const at::Tensor& operand, Tape::Conversion step, bool
   if (step.grad_mode) probe(operand);
   at::Tensor result = run();
   step.result = name(result);
+  const auto& sharding = Traced::of(result)->part().sharding;
+  conversions_ += (sharding ? sharding->to_string() : "local") + "\n";
   tape_.steps.emplace_back(std::move(step));
   probe(result);
   return result;
@@ -95,6 +108,43 @@ Stack Taping::record(const Call& call, const std::function<Stack()>& run) {
     if (mode.grad) probe(result);
   }
   return stack;
+}
+
+std::string Taping::global_text(const Tensors& inputs, const Tensors& results) {
+  const auto is_global = [](const at::Tensor& x) { return Traced::of(x)->is_global(); };
+  if (conversions_.empty() && std::ranges::none_of(inputs, is_global)) return {};
+
+  bool is_complete = true;
+  const auto name_of = [&](int number) {
+    is_complete &= number >= 0;
+    return "%" + std::to_string(number);
+  };
+  std::string text = conversions_;
+  for (const at::Tensor& input : inputs) text += type_text(input);
+  for (const at::Tensor& result : results) text += name_of(number_of(result));
+  for (const Tape::Step& step : tape_.steps) {
+    text += std::visit(ir::Overloaded{
+                           [&](const Tape::Op& op) {
+                             std::vector<std::string> operands;
+                             std::vector<std::string> numbers;
+                             for (const int operand : op.operands)
+                               operands.push_back(name_of(operand));
+                             for (const Expr e : op.numbers) numbers.push_back(to_string(e));
+                             return op.call->print(operands, numbers) + c10::str(op.autocast_dtype);
+                           },
+                           [&](const Tape::Conversion& op) {
+                             return name_of(op.operand) + to_string(op.numbers);
+                           },
+                           [&](const Tape::Detach& op) { return name_of(op.source); },
+                           [](const Tape::Constant& op) {
+                             return std::string(static_cast<const char*>(op.value.const_data_ptr()),
+                                                op.value.nbytes());
+                           },
+                           [](const auto&) { return std::string(); }},
+                       step) +
+            "\n";
+  }
+  return is_complete ? text : std::string();
 }
 
 std::optional<size_t> Taping::maker_of(const torch::autograd::Node& node) const {

@@ -19,6 +19,10 @@ class Taping {
   /// Notes that something has been left off the tape which its later ops cannot do without.
   void spoil() { tape_.is_playable = false; }
 
+  /// The program's ops and results, with the shardings that it was given or asked for, but none
+  /// that torch chose. Empty if it has no global tensor, or if the tape lacks some of it.
+  [[nodiscard]] std::string global_text(const Tensors& inputs, const Tensors& results);
+
   /// That of the global tensor whose history an edge is, or null.
   [[nodiscard]] std::shared_ptr<const Sharding> sharding_at(const Edge& edge) const;
 
@@ -48,6 +52,7 @@ class Taping {
   std::vector<Probe> probes_;
   std::unordered_map<Edge, std::shared_ptr<const Sharding>> shardings_;
   std::vector<std::pair<uint64_t, uint64_t>> made_;  // by op: the sequence numbers of its nodes
+  std::string conversions_;                          // what each gives
   bool is_inside_op_ = false;
 };
 

@@ -278,8 +278,7 @@ Graph specialize_backward(const BackwardGraph& backward, const std::vector<bool>
     for (const ValueId id : node.operands) flow = std::max(flow, flows[id]);
     for (const ValueId id : node.results) flows[id] = flow;
     // A backward is linear in its tangents, so whatever flows only from absent ones is zero.
-    if (flow != kFromAbsent || (!node.is<Input>() && must_run(node)) ||
-        node.is<View, Reshape>()) {
+    if (flow != kFromAbsent || (!node.is<Input>() && must_run(node)) || node.is<View, Reshape>()) {
       graph.nodes.push_back(node);
       continue;
     }

@@ -24,7 +24,6 @@ bool is_key(handle key, const char* text) {
          PyUnicode_CompareWithASCIIString(key.ptr(), text) == 0;
 }
 
-
 }  // namespace
 
 bool History::has_varied(uint64_t place, int64_t value) {
@@ -46,8 +45,7 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
   place.path = mix(parent.path, place.path);
   place.depth = parent.depth + 1;
   const bool is_inside = source.route == Route::Item || source.route == Route::Element ||
-                         source.route == Route::Entry ||
-                         is_tensor(parent.value) ||
+                         source.route == Route::Entry || is_tensor(parent.value) ||
                          PySlice_Check(parent.value.ptr());
   if (is_inside) place.region = parent.region;
   if (is_key(source.key, "_ragged_idx")) place.region = Region::Fixed;
@@ -99,7 +97,8 @@ int Outside::follow(Source source, handle value, std::string name) {
   const Place place = place_of(source, value);
   if (type_of(value) == as_type(nested_tensor_class()))
     return follow_nested(std::move(source), value, name);
-  if (type_of(value) == distributed.dtensor) return follow_dtensor(std::move(source), value, name, place);
+  if (type_of(value) == distributed.dtensor)
+    return follow_dtensor(std::move(source), value, name, place);
   if (category == Category::Tensor)
     return follow_tensor(std::move(source), value, std::move(name), place);
   if (const Known* known = find(value)) {

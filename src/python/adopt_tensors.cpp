@@ -11,7 +11,8 @@ using Route = Source::Route;
 using Kind = Expectation::Kind;
 
 Py_ssize_t slot_offset(handle owner, const char* name) {
-  return reinterpret_cast<PyMemberDescrObject*>(lookup(type_of(owner), name).ptr())->d_member->offset;
+  return reinterpret_cast<PyMemberDescrObject*>(lookup(type_of(owner), name).ptr())
+      ->d_member->offset;
 }
 
 bool is_plain_input(handle value) {
@@ -42,9 +43,9 @@ std::vector<capture::DimensionSpec> Outside::dimensions_of(handle tensor, const 
   const at::Tensor& real = THPVariable_Unpack(tensor.ptr());
   std::vector<capture::DimensionSpec> dims(real.dim());
   for (int64_t d = 0; d < real.dim(); ++d) {
-    dims[d].is_static =
-        !settings_.dynamic || (place.region == Region::Parameters &&
-                               !settings_.history.has_varied(c10::get_hash(place.path, d), real.size(d)));
+    dims[d].is_static = !settings_.dynamic ||
+                        (place.region == Region::Parameters &&
+                         !settings_.history.has_varied(c10::get_hash(place.path, d), real.size(d)));
   }
   if (!has_marks(tensor.ptr())) return dims;
   for (const handle mark : for_real([&] { return settings_.read_marks(tensor, name); })) {
@@ -57,7 +58,8 @@ std::vector<capture::DimensionSpec> Outside::dimensions_of(handle tensor, const 
   return dims;
 }
 
-std::optional<int> Outside::follow_again(const Source& source, handle tensor, const std::string& name) {
+std::optional<int> Outside::follow_again(const Source& source, handle tensor,
+                                         const std::string& name) {
   for (const int earlier : recorder_.caution().tie_inputs ? tensor_sources : std::vector<int>()) {
     if (!places_[earlier].value.is(tensor)) continue;
     const int index = record(source, {Kind::Same, earlier}, tensor, name,
@@ -105,8 +107,8 @@ int Outside::follow_dtensor(Source source, handle value, const std::string& name
   const object dict = steal(PyObject_GenericGetDict(spec.ptr(), nullptr));
   const int of_spec = record({Route::Field, index, slot_offset(value, "_spec")}, instance_of(spec),
                              spec, name + "._spec", describe(spec));
-  const int attributes =
-      record({Route::Attributes, of_spec}, instance_of(dict), dict, name + "._spec.__dict__", "a dict");
+  const int attributes = record({Route::Attributes, of_spec}, instance_of(dict), dict,
+                                name + "._spec.__dict__", "a dict");
   for (const char* key : {"mesh", "placements", "shard_order"}) {
     const object field = dict[key];
     record({Route::Item, attributes, 0, py::str(key)}, {Kind::Constant, 0, field}, field,
@@ -123,9 +125,10 @@ int Outside::follow_dtensor(Source source, handle value, const std::string& name
   const at::Tensor real_local = for_real([&] { return local_input(real, part); });
   require_compilable(real_local, name);
 
-  const at::Tensor global = recorder_.add_wrapper(real, real_local, name, dimensions_of(value, name, place));
-  const at::Tensor local =
-      recorder_.add_input(real_local, local_name, std::vector<capture::DimensionSpec>(real_local.dim()));
+  const at::Tensor global =
+      recorder_.add_wrapper(real, real_local, name, dimensions_of(value, name, place));
+  const at::Tensor local = recorder_.add_input(
+      real_local, local_name, std::vector<capture::DimensionSpec>(real_local.dim()));
   const auto sharding = DTensors::sharding_of(value);
   const capture::Sizes expected = sharding->local_sizes(recorder_.sizes_of(global));
   const capture::Sizes found = recorder_.sizes_of(local);
@@ -142,7 +145,8 @@ int Outside::follow_dtensor(Source source, handle value, const std::string& name
 }
 
 void Outside::guard_dtensor_settings() {
-  static const handle replicates = import_name("torch._C", "_get_dtensor_allow_implicit_replication");
+  static const handle replicates =
+      import_name("torch._C", "_get_dtensor_allow_implicit_replication");
   static const handle handlers = import_name("pliant._distributed.internals", "HANDLERS");
   if (knows(handlers)) return;
   query(replicates, py::tuple());

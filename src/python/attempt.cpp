@@ -113,7 +113,8 @@ class Attempt {
   std::shared_ptr<Entry> make_entry() {
     return std::make_shared<Entry>(settings_.home, mode_, call_.positional, borrow(call_.keywords),
                                    outside_.guards, outside_.tensor_sources,
-                                   outside_.number_sources, outside_.nested_sources, outside_.dtensor_inputs);
+                                   outside_.number_sources, outside_.nested_sources,
+                                   outside_.dtensor_inputs);
   }
 
   Captured stop(Outcome outcome, const std::string& cause, bool is_repeatable) {

@@ -234,7 +234,8 @@ object Observer::call(handle callee, const py::tuple& arguments, const py::dict&
     if (!is_wrapper && PyFunction_Check(raw)) outside().identify(callee);
     return call(shim, is_wrapper ? prepend(callee, arguments) : arguments, keywords);
   }
-  if (type == &PyInstanceMethod_Type) return call(PyInstanceMethod_GET_FUNCTION(raw), arguments, keywords);
+  if (type == &PyInstanceMethod_Type)
+    return call(PyInstanceMethod_GET_FUNCTION(raw), arguments, keywords);
   if (PyFunction_Check(raw)) called_directly_ = callee;
   if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0)
     return call_plainly(callee, arguments, keywords);

@@ -89,8 +89,8 @@ class DTensorSharding final : public capture::Sharding {
   [[nodiscard]] at::Tensor wrap(const at::Tensor& local, at::IntArrayRef sizes,
                                 at::IntArrayRef strides) const override {
     const py::gil_scoped_acquire gil;
-    at::Tensor global = unwrap(
-        layout().attr("wrap")(python::wrap(local), to_tuple(sizes), to_tuple(strides)));
+    at::Tensor global =
+        unwrap(layout().attr("wrap")(python::wrap(local), to_tuple(sizes), to_tuple(strides)));
     if (!global.is_inference() && !local.is_inference())
       global.unsafeGetTensorImpl()->set_version_counter(
           local.unsafeGetTensorImpl()->version_counter());
@@ -146,6 +146,12 @@ class DTensorSharding final : public capture::Sharding {
     dtensor.attr("_spec") =
         layout().attr("spec")(to_tuple(traced.window().sizes),
                               to_tuple(traced.window().layout.strides), global.scalar_type());
+  }
+
+  [[nodiscard]] std::string to_string() const override {
+    const py::gil_scoped_acquire gil;
+    const Untraced untraced;
+    return py::str(layout());
   }
 
   [[nodiscard]] Sizes local_sizes(const Sizes& sizes) const override {
@@ -236,7 +242,8 @@ at::Tensor local_input(const at::Tensor& dtensor, handle local) {
   at::Tensor part =
       runtime::alias_of(type_of(local) == distributed.awaited ? arrived(local) : unwrap(local));
   if (!part.is_inference() && !dtensor.is_inference())
-    part.unsafeGetTensorImpl()->set_version_counter(dtensor.unsafeGetTensorImpl()->version_counter());
+    part.unsafeGetTensorImpl()->set_version_counter(
+        dtensor.unsafeGetTensorImpl()->version_counter());
   return part;
 }
 
@@ -252,12 +259,14 @@ std::shared_ptr<const capture::Sharding> DTensors::sharding_of(handle dtensor) {
 }
 
 object convert_tensor(const py::tuple& arguments) {
-  const auto replay = [function = share(arguments[3])](const at::Tensor& x, at::IntArrayRef numbers) {
+  const auto replay = [function = share(arguments[3])](const at::Tensor& x,
+                                                       at::IntArrayRef numbers) {
     const py::gil_scoped_acquire gil;
     return unwrap(handle(function.get())(wrap(x), *to_tuple(numbers)));
   };
   return wrap(capture::convert(*Recorder::current(), unwrap(arguments[0]),
-                               {in_layer(arguments[1]), in_layer(arguments[2]),
+                               {in_layer(arguments[1]),
+                                in_layer(arguments[2]),
                                 {.function = replay, .numbers = to_sizes(arguments[4])}}));
 }
 

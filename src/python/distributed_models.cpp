@@ -18,11 +18,13 @@ object ask(NativeCall& call) {
   py::list arguments;
   py::dict keywords;
   for (const handle argument : call[1]) arguments.append(fixed(call, argument));
-  for (const auto& [name, argument] : py::dict(borrow(call[2]))) keywords[name] = fixed(call, argument);
+  for (const auto& [name, argument] : py::dict(borrow(call[2])))
+    keywords[name] = fixed(call, argument);
   const Untraced untraced;
   const capture::Recorder::Pause pause;
   const object answer = call[0](*arguments, **keywords);
-  return PyList_CheckExact(answer.ptr()) ? steal(PySequence_List(answer.ptr())) : fixed(call, answer);
+  return PyList_CheckExact(answer.ptr()) ? steal(PySequence_List(answer.ptr()))
+                                         : fixed(call, answer);
 }
 
 object convert(NativeCall& call) {

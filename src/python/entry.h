@@ -21,7 +21,8 @@ struct Entry {
   /// If not empty, why calls that match must run eagerly. The executable then only checks sizes.
   std::string refusal;
   bool has_started = false;  // as in Captured
-  /// If its backward guesses how gradients are spread: what is known of that, and how much was then.
+  /// If its backward guesses how gradients are spread: what is known of that, and how much was
+  /// then.
   std::shared_ptr<const LearntShardings> shardings;
   size_t shardings_learnt = 0;
   /// Why the entries before it did not serve.

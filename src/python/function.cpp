@@ -93,7 +93,7 @@ py::dict Function::stats() const {
       ran_last_ && ran_last_->executable ? &ran_last_->executable->forward() : nullptr;
   using py::literals::operator""_a;
   return py::dict("calls"_a = counters_.calls, "captures"_a = counters_.captures,
-                  "compiles"_a = graphs_.size(), "eager_calls"_a = counters_.eager_calls,
+                  "compiles"_a = counters_.compiles, "eager_calls"_a = counters_.eager_calls,
                   "kernels"_a = plan != nullptr ? plan->kernels() : 0,
                   "library_calls"_a = plan != nullptr ? plan->library_calls() : 0,
                   "collectives"_a = counters_.collectives, "compile_seconds"_a = clock_->load());
@@ -225,14 +225,21 @@ void Function::install(Captured& captured) {
   entry.refusal = captured.reason;
   entry.has_started = captured.has_started;
   if (captured.trace) {
-    const size_t digest = std::hash<std::string>()(captured.trace->canonical_text);
+    // How torch spreads a DTensor's intermediates may change with its sizes, and counts as layout.
+    std::vector<size_t> digests = {std::hash<std::string>()(captured.trace->canonical_text)};
+    if (!captured.trace->global_text.empty())
+      digests.push_back(std::hash<std::string>()(captured.trace->global_text));
     {
       const py::gil_scoped_release release;
       entry.executable.emplace(
           std::move(*captured.trace),
           runtime::CompileOptions{debug_options.verify, debug_options.reference, owner_.clock_});
     }
-    if (entry.refusal.empty()) owner_.graphs_.insert(digest);
+    if (entry.refusal.empty()) {
+      const auto is_known = [&](size_t digest) { return owner_.graphs_.contains(digest); };
+      if (std::ranges::none_of(digests, is_known)) ++owner_.counters_.compiles;
+      owner_.graphs_.insert(digests.begin(), digests.end());
+    }
   }
   entries_.insert(entry.refusal.empty() ? entries_.begin() : entries_.end(), captured.entry);
 }

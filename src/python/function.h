@@ -26,6 +26,7 @@ struct DebugOptions {
 struct Counters {
   int64_t calls = 0;
   int64_t captures = 0;
+  int64_t compiles = 0;
   int64_t eager_calls = 0;
   int64_t collectives = 0;
 };

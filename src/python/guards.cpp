@@ -92,7 +92,8 @@ inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& val
     case Kind::Instance: return current_tag(Py_TYPE(value)) == number;
     case Kind::Exactly: return Py_TYPE(value) == as_type(expected);
     case Kind::Class: return PyType_Check(value) && current_tag(as_type(value)) == number;
-    case Kind::Tensor: return THPVariable_CheckExact(value) || Py_TYPE(value) == distributed.awaited;
+    case Kind::Tensor:
+      return THPVariable_CheckExact(value) || Py_TYPE(value) == distributed.awaited;
     case Kind::Int: return PyLong_CheckExact(value) && fits_64_bits(value);
     case Kind::Float: return PyFloat_CheckExact(value);
     case Kind::Length: return length_of(value) == number;

@@ -66,7 +66,9 @@ struct Expectation {
   object value;
 };
 
-inline Expectation instance_of(handle value) { return {Expectation::Kind::Instance, assign_tag(type_of(value))}; }
+inline Expectation instance_of(handle value) {
+  return {Expectation::Kind::Instance, assign_tag(type_of(value))};
+}
 
 /// What a guard means to a person.
 struct Label {

@@ -36,9 +36,9 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   });
   module.def("fallback_arguments", LayerInFallback::arguments);
   // For the shims. The observer answers these calls itself.
-  for (const char* name : {"ask", "convert", "defer", "defer_if_opaque", "differentiate", "enter_inference_mode",
-                           "hooks_on", "leave_inference_mode", "logging_place", "refuse",
-                           "run_checkpoint", "snapshot", "warm_up"}) {
+  for (const char* name : {"ask", "convert", "defer", "defer_if_opaque", "differentiate",
+                           "enter_inference_mode", "hooks_on", "leave_inference_mode",
+                           "logging_place", "refuse", "run_checkpoint", "snapshot", "warm_up"}) {
     module.def(name, [name](const py::args&) {
       throw std::logic_error(std::string(name) + " is called outside a capture");
     });

@@ -27,7 +27,8 @@ bool is_constant(handle value, int depth) {
   PyTypeObject* type = type_of(value);
   static const std::unordered_set<std::string_view> numpy_scalars = {"numpy.float64", "numpy.int64",
                                                                      "numpy.int32"};
-  if (is_one_of(type, singletons) || is_one_of(type, values) || is_distributed_value(type)) return true;
+  if (is_one_of(type, singletons) || is_one_of(type, values) || is_distributed_value(type))
+    return true;
   if (type->tp_name[0] == 'n' && numpy_scalars.contains(type->tp_name)) return true;
   if (type != &PyTuple_Type && type != as_type(size) && type != &PySlice_Type) return false;
   return depth < kMaxConstantDepth &&

@@ -48,7 +48,9 @@ bool is_own_data(handle owner, handle name, handle value) {
 
 /// Whether `owner.name` is the `wait` of what in eager may be an AsyncCollectiveTensor.
 bool awaits(Outside& outside, Recorder& recorder, handle owner, handle name) {
-  const auto is = [&](const char* text) { return PyUnicode_CompareWithASCIIString(name.ptr(), text) == 0; };
+  const auto is = [&](const char* text) {
+    return PyUnicode_CompareWithASCIIString(name.ptr(), text) == 0;
+  };
   if (!is_tensor(owner) || (!is("wait") && !is("trigger_wait"))) return false;
   outside.guard_class(owner);
   const handle real = outside.real_tensor(owner);
@@ -456,6 +458,10 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       before_attribute_write(outside, frame.peek(0), instruction.name, instruction.deletes);
       break;
     case Action::LoadItem:
+      if (type_of(frame.peek(1)) == distributed.mesh) {
+        static const handle sliced = import_name("pliant._distributed.groups", "SlicedMesh");
+        frame.replace(1, sliced(frame.peek(1)));
+      }
       keep_index_symbolic(frame);
       active.swap = before_item_read(outside, frame.peek(1), frame.peek(0));
       active.on_tensors = top_has_tensor(2);

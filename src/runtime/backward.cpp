@@ -159,7 +159,7 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
       const at::ScalarType type = to_torch(entrance->dtype);
       node->add_input_metadata(at::device(at::kCPU).dtype(type),
                                c10::fromIntArrayRefKnownNonNegative(sizes),
- entrance->sharding != nullptr, false, type);
+                               entrance->sharding != nullptr, false, type);
     }
     for (const Link& exit : stage.exits) {
       Edge edge;
@@ -213,7 +213,7 @@ Tensors Backward::run(size_t segment, Tensors tensors, const Context& context,
 }
 
 Tensors Backward::run_from_tape(size_t stage, const Tensors& tangents, const Context& context,
-                                   const std::vector<Edge>& exits) const {
+                                const std::vector<Edge>& exits) const {
   TORCH_CHECK(!context.inputs.empty(), torch::autograd::ERR_BACKWARD_TWICE);
   check_versions(context.inputs, context.versions);
   check_versions(context.received, context.received_versions);
@@ -230,8 +230,8 @@ Tensors Backward::run_from_tape(size_t stage, const Tensors& tangents, const Con
                 "pliant: a size does not fit 64 bits");
     return registers[result];
   };
-  return tape_.differentiate({context.inputs, context.generator_state, context.received, evaluate}, stage, tangents,
-                             exits);
+  return tape_.differentiate({context.inputs, context.generator_state, context.received, evaluate},
+                             stage, tangents, exits);
 }
 
 }  // namespace pliant::runtime

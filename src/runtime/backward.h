@@ -55,9 +55,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
   /// tangent reaches, is undefined.
   [[nodiscard]] Tensors run(size_t segment, Tensors tensors, const Context& context,
                             const std::vector<bool>& wanted) const;
-  [[nodiscard]] Tensors run_from_tape(size_t stage, const Tensors& tangents,
-                                         const Context& context,
-                                         const std::vector<Edge>& exits) const;
+  [[nodiscard]] Tensors run_from_tape(size_t stage, const Tensors& tangents, const Context& context,
+                                      const std::vector<Edge>& exits) const;
 
   std::vector<passes::BackwardGraph> segments_;
   std::vector<Stage> stages_;

@@ -89,9 +89,9 @@ struct State {
     });
 
     for (auto first = batch.begin() + (carries_first ? 1 : 0); first != batch.end();) {
-      const auto last = std::stable_partition(first, batch.end(), [like = *first](const auto& other) {
-        return like->can_merge_with(*other);
-      });
+      const auto last = std::stable_partition(
+          first, batch.end(),
+          [like = *first](const auto& other) { return like->can_merge_with(*other); });
       start(start_bucket({first, last}));
       first = last;
     }

@@ -126,7 +126,8 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, at::Ten
     for (const at::Tensor* input : inputs)
       context.inputs.push_back(is_wrapper(*input) ? *input : alias_of(*input));
     context.received = exchange::results();
-    std::ranges::transform(context.received, std::back_inserter(context.received_versions), version_of);
+    std::ranges::transform(context.received, std::back_inserter(context.received_versions),
+                           version_of);
     for (const Trace::Store& store : trace_.stores)
       context.inputs[store.input] = context.inputs[store.input].clone();
     std::ranges::transform(context.inputs, std::back_inserter(context.versions), version_of);
@@ -189,7 +190,8 @@ void Executable::hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes,
     } else if (handout.kind == Kind::Global) {
       const Handout& of = trace_.handouts[handout.index];
       tensor = handout.sharding->wrap(
-          of.kind == Kind::Input ? *inputs[of.index] : results.tensors[handout.index], sizes, strides);
+          of.kind == Kind::Input ? *inputs[of.index] : results.tensors[handout.index], sizes,
+          strides);
     } else if (handout.kind != Kind::Input) {
       tensor = behind(handout);
       if (handout.kind != Kind::Output)

@@ -42,7 +42,7 @@ struct Handout {
     Output,        // an output of the plan
     AliasOfInput,  // these two share memory with it, and are strangers to it in autograd
     AliasOfOutput,
-    View,  // an autograd view of an earlier handout
+    View,    // an autograd view of an earlier handout
     Global,  // a wrapper of an earlier handout
   };
   Kind kind;
@@ -64,6 +64,7 @@ struct InputKind {
 struct Trace {
   passes::JointGraph joint;
   std::string canonical_text;  // of the forward
+  std::string global_text;     // the same before its global tensors are cut up, if it has any
   std::vector<InputKind> inputs;
   std::vector<ir::Expr> number_inputs;
 

@@ -34,8 +34,8 @@ char* bytes_of(const at::Tensor& tensor) { return static_cast<char*>(tensor.muta
 
 Work launch(const Request& request) {
   c10d::ProcessGroup& group = backend(request.group);
-  std::vector<at::Tensor> in = {request.input};
-  std::vector<at::Tensor> out = {request.result};
+  std::vector<at::Tensor> in = {request.input.view(-1)};
+  std::vector<at::Tensor> out = {request.result.view(-1)};
   const auto op = [&] { return static_cast<c10d::ReduceOp::RedOpType>(request.what.argument); };
   switch (request.what.kind) {
     case Kind::AllReduce: return group.allreduce(out, {.reduceOp = op()});
@@ -45,11 +45,9 @@ Work launch(const Request& request) {
       return group.reduce_scatter_single_coalesced(out, in, {.reduceOp = op()});
     case Kind::AllToAll: break;
   }
-  at::Tensor from = in[0].view(-1);
-  at::Tensor to = out[0].view(-1);
   std::vector<int64_t> sent(request.sent.begin(), request.sent.end());
   std::vector<int64_t> received(request.received.begin(), request.received.end());
-  return group.all_to_all_single(to, from, received, sent);
+  return group.all_to_all_single(out[0], in[0], received, sent);
 }
 
 /// Visits the blocks of one side of a bucket as the merged tensor has them: rank by rank.
@@ -154,7 +152,8 @@ Request::Request(Collective what, Group group, at::Tensor input, at::IntArrayRef
   } else {
     sizes[0] = c10::sum_integers(splits.slice(0, ranks));
     sent = received = {};
-    for (int64_t i = 0; i < 2 * ranks; ++i) (i < ranks ? received : sent).push_back(splits[i] * row);
+    for (int64_t i = 0; i < 2 * ranks; ++i)
+      (i < ranks ? received : sent).push_back(splits[i] * row);
   }
   result = allocate(sizes, ir::contiguous_order(sizes.size()), x.scalar_type());
 }
@@ -205,9 +204,9 @@ Transfer start_opening(const RequestPtr& first, int64_t offer, int64_t* agreed) 
     for (int64_t rank = 0; rank < opening.group.size; ++rank) {
       Header theirs{};
       std::memcpy(&theirs, all + rank * length, kHeader);
-      TORCH_CHECK_WITH(DistBackendError, theirs.signature == header.signature, "pliant: this rank calls ",
-                       first->what.to_string(), " for a result of ", first->result.toString(),
-                       first->result.sizes(), ", and rank ", rank,
+      TORCH_CHECK_WITH(DistBackendError, theirs.signature == header.signature,
+                       "pliant: this rank calls ", first->what.to_string(), " for a result of ",
+                       first->result.toString(), first->result.sizes(), ", and rank ", rank,
                        " of its group does not. Every rank must call the same collectives, from "
                        "inside the compiled function.");
       if (agreed != nullptr) *agreed = std::min(*agreed, theirs.offer);

@@ -58,7 +58,9 @@ def local_in(placements: Placements, x: DTensor) -> Tensor:
 def move_back(source: Placements, through: Any, dtype: Any, gradient: DTensor) -> DTensor:
     """A gradient is never made partial: it is worth as much whole, and costs no more."""
     pairs = zip(gradient.placements, source, strict=True)
-    target = (Replicate() if old.is_partial() and not now.is_partial() else old for now, old in pairs)
+    target = (
+        Replicate() if old.is_partial() and not now.is_partial() else old for now, old in pairs
+    )
     return move(tuple(target), through, dtype, gradient)
 
 

@@ -30,6 +30,16 @@ def asked(function: Callable[..., Any]) -> Callable[..., Any]:
     return shim
 
 
+class SlicedMesh:
+    """Stands for ``mesh`` in ``mesh[names]``, which would pass the shim by."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+
+    def __getitem__(self, names: Any) -> DeviceMesh:
+        return DeviceMesh.__getitem__(self.mesh, names)
+
+
 class Finished:
     """Stands for the ``Work`` of an asynchronous collective."""
 
@@ -48,7 +58,7 @@ def resolve(group: Group) -> dist.ProcessGroup:
 
 
 def name_of(op: Any) -> str:
-    name: str = (op.op if isinstance(op, dist.ReduceOp) else op).name
+    name: str = getattr(op, "op", op).name
     return name.lower()
 
 

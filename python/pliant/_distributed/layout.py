@@ -55,6 +55,9 @@ class Layout:
             spec.mesh, spec.placements, spec.shard_order, spec.use_strided_shard_as_shard_order
         )
 
+    def __str__(self) -> str:
+        return f"{self.placements} over {self.mesh._dim_group_names}"
+
     def describes(self, x: DTensor) -> bool:
         return Layout.of(x) == self
 
@@ -64,7 +67,9 @@ class Layout:
 
     def is_simple(self) -> bool:
         """Whether a rank's part is one block, cut along the mesh's dimensions in their order."""
-        blocks = all(p.is_replicate() or p.is_partial() or type(p) is Shard for p in self.placements)
+        blocks = all(
+            p.is_replicate() or p.is_partial() or type(p) is Shard for p in self.placements
+        )
         return blocks and DTensorSpec.is_default_device_order(self.shard_order)
 
     def local_shape(self, shape: Shape) -> Shape:
@@ -75,7 +80,9 @@ class Layout:
 
     def spec(self, shape: Shape, stride: Shape, dtype: torch.dtype) -> DTensorSpec:
         meta = TensorMeta(torch.Size(shape), tuple(stride), dtype)
-        return DTensorSpec(self.mesh, self.placements, meta, self.shard_order, self.strides_give_order)
+        return DTensorSpec(
+            self.mesh, self.placements, meta, self.shard_order, self.strides_give_order
+        )
 
     @functools.cached_property
     def known_spec(self) -> Any:

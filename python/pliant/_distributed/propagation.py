@@ -43,7 +43,11 @@ class Propagator(ShardingPropagator):
     def _propagate_tensor_meta_non_cached(self, op_schema: OpSchema) -> Any:
         try:
             return _C.run_unrecorded(lambda: run_on_meta(op_schema, lambda size: size))
-        except (RuntimeError, TypeError, AttributeError):  # this op needs plain sizes, or is misused
+        except (
+            RuntimeError,
+            TypeError,
+            AttributeError,
+        ):  # this op needs plain sizes, or is misused
             return _C.run_unrecorded(lambda: run_on_meta(op_schema, int))
 
     def _adjust_shape_and_stride_args(
