@@ -10,7 +10,7 @@ demo: build
 	$(PYTHON) examples/demo.py
 
 test: build
-	build/pliant_tests --gtest_brief=1
+	PLIANT_CACHE_DIR= build/pliant_tests --gtest_brief=1
 	$(PYTHON) -m pytest -q
 
 # As `test`, with the whole of torch's op tables and 10,000 random programs.
@@ -18,7 +18,10 @@ test-all: export PLIANT_TEST_ALL = 1
 test-all: test
 
 bench: build
-	$(PYTHON) benchmarks/run.py
+	.venv/bin/uv pip install --quiet --python $(PYTHON) --group bench
+	$(PYTHON) benchmarks/run.py --plot build/speed.svg
+	$(PYTHON) benchmarks/families.py
+	$(PYTHON) benchmarks/ops.py
 	$(PYTHON) benchmarks/scaling.py
 	$(PYTHON) -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/collectives.py
 

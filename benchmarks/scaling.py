@@ -1,35 +1,32 @@
-"""Show that the cost of a jagged batch follows its tokens, and not its rows times the longest."""
-
-import multiprocessing
-import re
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+"""Show that a jagged batch costs what its tokens cost, and that compiling is linear in the graph."""
 
 import torch
 
 import pliant
-from run import one_pass, seconds_per_pass
-from workloads import JAGGED, sample_lengths
+from measures import in_new_process, peak_megabytes, seconds_per_pass
+from workloads import JAGGED, bert, sample_lengths
 
 USUAL_ROWS = {"jagged_attention": 32, "jagged_pooling": 600}
 
 
-def megabytes(field: str) -> float:
-    return int(re.findall(field + r":\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-
-def measure(index: int, lengths: list[int]) -> tuple[float, float]:
+def measure_batch(index: int, lengths: list[int]) -> tuple[float, float]:
     """Seconds for a call, and the peak of memory above what its inputs and its code take."""
     torch.manual_seed(0)
     work = JAGGED[index]([torch.tensor([50, 3]), torch.tensor(lengths)])
     compiled, call = pliant.compile(work.program, fullgraph=True), work.calls.pop()
-    one_pass(work, compiled)
+    seconds_per_pass(work, compiled, 0)
     work.calls = [call]
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = megabytes("VmRSS")
-    one_pass(work, compiled)
-    peak = megabytes("VmHWM") - before
+    peak = peak_megabytes(work, compiled)
     return min(seconds_per_pass(work, compiled, 0.2) for _ in range(5)), peak
+
+
+def measure_compile(layers: int) -> float:
+    work = bert(layers)
+    work.calls = work.calls[1:2]
+    seconds_per_pass(work, work.program, 0)
+    compiled = pliant.compile(work.program, fullgraph=True)
+    seconds_per_pass(work, compiled, 0)
+    return pliant.stats(compiled).compile_seconds
 
 
 def main() -> None:
@@ -44,12 +41,13 @@ def main() -> None:
             "and one row 10 times as long": [10 * max(usual), *usual * 10],
         }
         for name, lengths in batches.items():
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                seconds, peak = process.submit(measure, index, lengths).result()
+            seconds, peak = in_new_process(measure_batch, index, lengths)
             sizes = f"{sum(lengths):,} | {len(lengths) * max(lengths):,}"
-            print(
-                f"| {build.__name__} | {name} | {sizes} | {seconds * 1e3:.1f} ms | {peak:.0f} MB |"
-            )
+            print(f"| {build.__name__} | {name} | {sizes} | {seconds * 1e3:.1f} ms | {peak:.0f} MB |")
+
+    print("\n| layers of BERT | capturing and compiling |\n|---|---|")
+    for layers in (12, 40, 120):
+        print(f"| {layers} | {in_new_process(measure_compile, layers):.2f} s |")
 
 
 if __name__ == "__main__":

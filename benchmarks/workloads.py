@@ -18,6 +18,8 @@ class Workload:
     parameters: list[Tensor] = dataclasses.field(default_factory=list)
     # The same job without jagged tensors, which is what the peers run.
     workaround: "Workload | None" = None
+    # Takes the program and the arguments of a call, if a call is more than calling the one.
+    driver: Callable[..., Any] = lambda program, *args: program(*args)
 
 
 def small_tensors() -> Workload:
@@ -42,21 +44,84 @@ def norm_and_softmax() -> Workload:
     return Workload(program, [(torch.randn(s), torch.randn(s), gain) for s in shapes])
 
 
-def bert() -> Workload:
+class HiddenStates(nn.Module):
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Any:
+        return self.encoder(ids, attention_mask=mask).last_hidden_state
+
+
+def bert(layers: int = 6) -> Workload:
     """A transformers BertModel with 6 layers of width 384, on padded batches of short texts."""
     from transformers import BertConfig, BertModel
 
-    sizes: dict[str, Any] = {"num_hidden_layers": 6, "hidden_size": 384, "intermediate_size": 1536}
+    sizes: dict[str, Any] = {"num_hidden_layers": layers, "hidden_size": 384, "intermediate_size": 1536}
     model = BertModel(BertConfig(**sizes)).eval()
-
-    def program(ids: Tensor, mask: Tensor) -> Any:
-        return model(ids, attention_mask=mask).last_hidden_state
 
     calls: list[tuple[Tensor, ...]] = []
     for rows, longest in [(6, 31), (1, 12), (14, 48), (3, 20), (9, 37), (2, 64)]:
         mask = (torch.arange(longest) < torch.randint(3, longest + 1, (rows, 1))).long()
         calls.append((torch.randint(1, model.config.vocab_size, mask.shape) * mask, mask))
-    return Workload(program, calls)
+    return Workload(HiddenStates(model), calls)
+
+
+def llama() -> Workload:
+    """Greedy decoding of 8 tokens by a transformers Llama of 4 layers, with grouped heads."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes: dict[str, Any] = {"hidden_size": 256, "intermediate_size": 704, "vocab_size": 4000}
+    heads: dict[str, Any] = {"num_attention_heads": 8, "num_key_value_heads": 4}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=4, **sizes, **heads)).eval()
+
+    def decode(step: Callable[..., Any], ids: Tensor, mask: Tensor) -> Tensor:
+        cache, scores = None, []
+        for _ in range(8):
+            output = step(ids, attention_mask=mask, past_key_values=cache, logits_to_keep=1)
+            cache, ids = output.past_key_values, output.logits.argmax(-1)
+            mask = F.pad(mask, (0, 1), value=1)
+            scores.append(output.logits.amax(-1))
+        return torch.cat(scores, 1)
+
+    calls: list[tuple[Tensor, ...]] = []
+    for rows, longest in [(3, 40), (2, 15), (6, 52), (4, 23)]:
+        mask = (torch.arange(longest) >= torch.arange(rows)[:, None] * 3).long()
+        calls.append((torch.randint(4000, mask.shape), mask))
+    return Workload(model, calls, driver=decode)
+
+
+def experts() -> Workload:
+    """Each token goes to two of six gated experts, so their sizes depend on the data."""
+    router = nn.Linear(192, 6)
+    layers = [(nn.Linear(192, 512), nn.Linear(192, 512), nn.Linear(512, 192)) for _ in range(6)]
+
+    def program(x: Tensor) -> Tensor:
+        scores, picks = router(x).topk(2)
+        shares, total = scores.softmax(-1), torch.zeros_like(x)
+        for number, (gate, up, down) in enumerate(layers):
+            row, rank = (picks == number).nonzero(as_tuple=True)
+            taken = x[row]
+            total.index_add_(0, row, down(F.silu(gate(taken)) * up(taken)) * shares[row, rank, None])
+        return total
+
+    return Workload(program, [(torch.randn(n, 192),) for n in (120, 1, 700, 9, 350, 40)])
+
+
+def detections() -> Workload:
+    """Keeps the confident boxes, and drops each whose centre is near that of a better one."""
+
+    def program(boxes: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        scores = logits.sigmoid().amax(1)
+        boxes, scores = boxes[scores > 0.9], scores[scores > 0.9]
+        scores, order = scores.sort(descending=True, stable=True)
+        x, y, width, height = boxes[order].unbind(1)
+        is_near = ((x[:, None] - x).abs() < width.exp()) & ((y[:, None] - y).abs() < height.exp())
+        is_first = ~is_near.tril(-1).any(1)
+        return order[is_first], scores[is_first]
+
+    sizes = (5000, 900, 14000, 30, 8000)
+    return Workload(program, [(torch.randn(n, 4) - 2, torch.randn(n, 12) - 0.6) for n in sizes])
 
 
 def mlp_training() -> Workload:
@@ -130,6 +195,6 @@ def jagged_pooling(batches: list[Tensor] | None = None) -> Workload:
     return Workload(program, calls, parameters, Workload(flat, calls, parameters))
 
 
-DENSE: list[Callable[[], Workload]] = [small_tensors, norm_and_softmax, bert, mlp_training]
+DENSE: list[Callable[[], Workload]] = [small_tensors, norm_and_softmax, bert, llama, experts, detections, mlp_training]
 JAGGED = [jagged_attention, jagged_pooling]
 WORKLOADS = {w.__name__: w for w in [*DENSE, *JAGGED]}

@@ -56,6 +56,8 @@ class Stats:
     """Calls of torch's own kernels in that plan."""
     collectives: int
     """Collectives that the last call gave to torch.distributed, after merging."""
+    cache_hits: int
+    """Kernels that were loaded from the disk cache."""
     compile_seconds: float
     """Time spent capturing and compiling."""
 

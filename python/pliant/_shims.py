@@ -139,6 +139,11 @@ def call_wrapped(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     return wrapper.__wrapped__(*args, **kwargs)
 
 
+def call_untagged(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo notes each new module in a class that every call of torch.compile's changes."""
+    return wrapper.__closure__[0].cell_contents(*args, **kwargs)
+
+
 def call_disabled(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Torch hides much of its own Python from Dynamo, for reasons that do not hold here."""
     function = wrapper._torchdynamo_orig_callable
@@ -161,7 +166,8 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
 }
 # By name, so that their modules need not be imported.
 WRAPPER_SHIMS: dict[str, Callable[..., Any]] = {
-    "GenerationTracker.tag": lambda *_: None,  # it notes each new module, once Dynamo has run
+    "install_generation_tagging_init.<locals>.patched_init": call_untagged,
+    "install_generation_tagging_init.<locals>.patched_setstate": call_untagged,
     "FSDPState._pre_forward": lambda *_: _C.refuse("fully_shard's hooks free and refill memory"),
     "_disable_dynamo.<locals>.inner": call_wrapped,
     "_TorchDynamoContext.__call__.<locals>.compile_wrapper": call_wrapped,

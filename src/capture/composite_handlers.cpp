@@ -121,15 +121,18 @@ bool suits_fused_attention(Call& call) {
   }
   if (call.has(3)) {
     const Val mask = call.value(3);
-    if ((mask.dtype() != DType::Bool && mask.dtype() != DType::F32) || mask.rank() != 4 ||
+    if ((mask.dtype() != DType::Bool && mask.dtype() != DType::F32) || mask.rank() < 2 || mask.rank() > 4 ||
         call.tensor(3).requires_grad() || call[5].toBool())
       return false;
   }
   const Sizes q = call.value(0).sizes();
   const Sizes k = call.value(1).sizes();
   const Expr heads_fit = call[7].toBool() ? eq(mod(q[1], k[1]), 0) : eq(q[1], k[1]);
-  return k == call.value(2).sizes() && call.facts.proves(eq(q[0], k[0]) && eq(q[3], k[3]) &&
-                                                         gt(k[1], 0) && gt(k[3], 0) && heads_fit);
+  Expr fits = eq(q[0], k[0]) && eq(q[3], k[3]) && gt(k[1], 0) && gt(k[3], 0) && heads_fit;
+  const Sizes v = call.value(2).sizes();
+  for (size_t d = 0; d < 4; ++d) fits = fits && eq(k[d], v[d]);
+  // Sizes of operands from different sources agree but for broadcasting, which is rare here.
+  return call.facts.guard(fits);
 }
 
 Stack attention(Call& call) {

@@ -56,6 +56,12 @@ at::Tensor without(Recorder& recorder, const at::Tensor& x, int from_end) {
 }  // namespace
 
 at::Tensor matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
+  if (a.dim() == 1 && b.dim() == 1 && (a.scalar_type() == at::kFloat || a.scalar_type() == at::kDouble) &&
+      b.scalar_type() == a.scalar_type()) {
+    const Expr size = recorder.sizes_of(a)[0];
+    recorder.facts().require(eq(size, recorder.sizes_of(b)[0]));
+    return (a * b).sum();  // which threads can share
+  }
   if (b.dim() == 1) return without(recorder, matmul(recorder, a, b.unsqueeze(1)), 1);
   if (b.dim() == 2) return multiply(recorder, a, b);
   if (a.dim() == 1) return without(recorder, matmul(recorder, a.unsqueeze(0), b), 2);

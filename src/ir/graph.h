@@ -36,6 +36,9 @@ class Callee {
   [[nodiscard]] virtual std::string print(std::span<const std::string> tensors,
                                           std::span<const std::string> numbers) const = 0;
   [[nodiscard]] virtual bool draws_random_numbers() const { return false; }
+  /// Whether it is attention on its first three operands, in which the heads of the query may be a
+  /// multiple of the others'.
+  [[nodiscard]] virtual bool groups_heads() const { return false; }
   /// Whether it is a collective. Its result is there only after a wait.
   [[nodiscard]] virtual bool communicates() const { return false; }
 };
@@ -84,7 +87,8 @@ struct Scatter {
 };
 /// Operands: a base, a view of it, and a value. Yields the base with the value in that view.
 struct Write {};
-/// `[..., m, k] x [..., k, n]`, or `[..., k] x [k, n]`.
+/// `[..., m, k] x [..., k, n]`, or `[..., k] x [k, n]`. The second form may have several right
+/// operands, and a result for each.
 struct Matmul {};
 struct Library {
   std::shared_ptr<const Callee> callee;

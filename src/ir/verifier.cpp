@@ -149,11 +149,15 @@ struct NodeVerifier {
   }
 
   void operator()(const Matmul& /*op*/) const {
-    arity(2);
+    expect(!node.results.empty() && node.operands.size() == node.results.size() + 1,
+           "wrong number of operands");
     const Sizes& a = operand(0).sizes;
-    const Sizes& b = operand(1).sizes;
-    expect(!a.empty() && (b.size() == 2 || (b.size() > 2 && b.size() == a.size())), "wrong ranks");
-    expect(agree({a.back()}, {b[b.size() - 2]}), "the inner sizes differ");
+    for (size_t i = 1; i < node.operands.size(); ++i) {
+      const Sizes& b = operand(i).sizes;
+      const bool is_batch = node.results.size() == 1 && b.size() > 2 && b.size() == a.size();
+      expect(!a.empty() && (b.size() == 2 || is_batch), "wrong ranks");
+      expect(agree({a.back()}, {b[b.size() - 2]}), "the inner sizes differ");
+    }
   }
 
   void operator()(const Bind& op) const {

@@ -147,9 +147,10 @@ class Emitter {
     carried.reserve(totals.size());
     for (const size_t i : totals) carried.push_back(carry(values_[i]));
     emit_level(Level::Element);
-    for (size_t k = 0; k < totals.size(); ++k) carried[k]->addIncoming(values_[totals[k]], loop);
+    llvm::BasicBlock* last = b_.GetInsertBlock();
+    for (size_t k = 0; k < totals.size(); ++k) carried[k]->addIncoming(values_[totals[k]], last);
     Value* next = b_.CreateAdd(column, b_.getInt64(lanes_));
-    column->addIncoming(next, loop);
+    column->addIncoming(next, last);
     llvm::BasicBlock* after = block("after");
     b_.CreateCondBr(b_.CreateICmpNE(next, end), loop, after);
     b_.SetInsertPoint(after);

@@ -1,5 +1,6 @@
 #include "jit/jit.h"
 
+#include <llvm/Config/llvm-config.h>
 #include <llvm/ExecutionEngine/Orc/CompileUtils.h>
 #include <llvm/ExecutionEngine/RuntimeDyld.h>
 #include <llvm/ExecutionEngine/SectionMemoryManager.h>
@@ -20,6 +21,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "jit/cache.h"
 #include "jit/emit.h"
 #include "jit/emit_tile.h"
 
@@ -36,10 +38,10 @@ T unwrap(llvm::Expected<T> result) {
 
 /// One loaded object, which owns its pages.
 struct LoadedCode final : Code, llvm::SectionMemoryManager {
-  explicit LoadedCode(const llvm::MemoryBuffer& object) {
+  explicit LoadedCode(llvm::MemoryBufferRef object) {
     llvm::RuntimeDyld linker(*this, *this);
     linker.loadObject(
-        *unwrap(llvm::object::ObjectFile::createObjectFile(object.getMemBufferRef())));
+        *unwrap(llvm::object::ObjectFile::createObjectFile(object)));
     linker.finalizeWithMemoryManagerLocking();
     if (linker.hasError()) throw std::runtime_error("LLVM: " + linker.getErrorString().str());
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the linker reports addresses as integers
@@ -58,13 +60,13 @@ class Compiler {
     return *compiler;
   }
 
-  std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant) {
+  std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant, Costs* costs) {
     const std::string key = kernel::to_string(body) + std::to_string(variant.bits());
     const std::lock_guard lock(mutex_);
     if (auto code = loaded_[key].lock()) return code;
-    std::shared_ptr<const Code> code = generate(body, variant);
+    std::shared_ptr<const Code> code = generate(costs, body, variant);
     loaded_[key] = code;
-    if (++count % 64 == 0)
+    if (loaded_.size() % 64 == 0)
       std::erase_if(loaded_, [](const auto& entry) { return entry.second.expired(); });
     return code;
   }
@@ -72,19 +74,14 @@ class Compiler {
   kernel::TileFunction compile(const kernel::Tile& tile) {
     const std::lock_guard lock(mutex_);
     std::shared_ptr<const Code>& code = tiles_[tile];
-    if (code == nullptr) {
-      const auto start = std::chrono::steady_clock::now();
-      code = generate(tile);
-      seconds_on_tiles +=
-          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    }
+    if (code == nullptr) code = generate(&tile_costs, tile);
     return reinterpret_cast<kernel::TileFunction>(reinterpret_cast<void*>(code->function));
   }
 
   [[nodiscard]] const Target& target() const { return target_; }
 
   static inline std::atomic<int64_t> count = 0;
-  static inline std::atomic<double> seconds_on_tiles = 0;
+  static inline Costs tile_costs;
 
  private:
   Compiler() {
@@ -126,18 +123,39 @@ class Compiler {
     return {128, 'b', has("+fma")};
   }
 
-  std::shared_ptr<const Code> generate(const auto&... description) {
+  std::shared_ptr<const Code> generate(Costs* costs, const auto&... description) {
+    const auto start = std::chrono::steady_clock::now();
     llvm::LLVMContext context;
     context.setDiscardValueNames(true);
     llvm::Module module("kernel", context);
     module.setDataLayout(machine_->createDataLayout());
     module.setTargetTriple(machine_->getTargetTriple().str());
     emit(module, kEntryName, description..., target_);
+    // The IR is the key, so no change to pliant can make an entry stale.
+    std::string key = LLVM_VERSION_STRING " " + machine_->getTargetCPU().str() +
+                      machine_->getTargetFeatureString().str() + "\n";
+    const std::optional<DiskCache> cache = DiskCache::from_environment();
+    if (cache) llvm::raw_string_ostream(key) << module;
+    std::optional<std::string> object = cache ? cache->load(key) : std::nullopt;
+    if (object && costs != nullptr) ++costs->cache_hits;
+    if (!object) {
+      object = machine_code(module);
+      if (cache) cache->store(key, *object);
+    }
+
+    auto code = std::make_shared<LoadedCode>(llvm::MemoryBufferRef(*object, kEntryName));
+    if (costs != nullptr)
+      costs->seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return code;
+  }
+
+  std::string machine_code(llvm::Module& module) {
     std::string problems;
     llvm::raw_string_ostream stream(problems);
     if (llvm::verifyModule(module, &stream))
       throw std::logic_error("a malformed kernel: " + problems);
-    return std::make_shared<LoadedCode>(*unwrap(llvm::orc::SimpleCompiler(*machine_)(module)));
+    ++count;
+    return unwrap(llvm::orc::SimpleCompiler(*machine_)(module))->getBuffer().str();
   }
 
   std::mutex mutex_;
@@ -149,8 +167,8 @@ class Compiler {
 
 }  // namespace
 
-std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant) {
-  return Compiler::instance().compile(body, variant);
+std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant, Costs* costs) {
+  return Compiler::instance().compile(body, variant, costs);
 }
 
 kernel::TileFunction compile(const kernel::Tile& tile) {
@@ -162,7 +180,7 @@ kernel::Registers registers() {
   return {static_cast<int>(target.vector_bits), target.vector_registers, target.has_fma};
 }
 
-double tile_seconds() { return Compiler::seconds_on_tiles; }
+const Costs& tile_costs() { return Compiler::tile_costs; }
 
 int64_t compiled_count() { return Compiler::count; }
 

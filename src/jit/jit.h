@@ -1,6 +1,7 @@
 // From a kernel body to machine code for this processor, in process.
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "kernel/body.h"
@@ -14,8 +15,14 @@ struct Code {
   kernel::Function function = nullptr;
 };
 
-/// Returns the code for this body, compiling it unless it is loaded already. Thread-safe.
-std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant);
+/// What compiling has cost, and what the disk cache has spared.
+struct Costs {
+  std::atomic<double> seconds = 0;
+  std::atomic<int64_t> cache_hits = 0;
+};
+
+/// Returns the code for this body, compiling it unless it is loaded or on disk. Thread-safe.
+std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant, Costs* costs = nullptr);
 
 /// Returns the code for this tile, which stays loaded. Thread-safe.
 kernel::TileFunction compile(const kernel::Tile& tile);
@@ -23,10 +30,10 @@ kernel::TileFunction compile(const kernel::Tile& tile);
 /// The vector registers of the processor that code is made for.
 kernel::Registers registers();
 
-/// The time that this process has spent compiling tiles, which belong to no one function.
-double tile_seconds();
+/// Those of this process's tiles, which belong to no one function.
+const Costs& tile_costs();
 
-/// How many bodies this process has compiled.
+/// How many times this process has generated machine code.
 int64_t compiled_count();
 
 }  // namespace pliant::jit

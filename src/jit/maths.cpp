@@ -72,6 +72,36 @@ Value* VectorOps::call_library(const std::string& name, llvm::ArrayRef<Value*> i
   return result;
 }
 
+// In float64 the quotient of two float32 has the right whole part if that is under 2^28, and the
+// rest is then exact. Any other vector goes to the C library, one lane at a time.
+Value* VectorOps::remainder(Value* a, Value* b) {
+  if (a->getType() != vector_of(b_.getFloatTy())) return b_.CreateFRem(a, b);
+  llvm::Type* wide = vector_of(b_.getDoubleTy());
+  const auto is_under = [&](Value* x, double limit) {
+    return b_.CreateFCmpOLT(b_.CreateUnaryIntrinsic(llvm::Intrinsic::fabs, x),
+                            llvm::ConstantFP::get(wide, limit));
+  };
+  Value* x = b_.CreateFPExt(a, wide);
+  Value* y = b_.CreateFPExt(b, wide);
+  Value* quotient = b_.CreateUnaryIntrinsic(llvm::Intrinsic::trunc, b_.CreateFDiv(x, y));
+  Value* rest = b_.CreateFPTrunc(b_.CreateFSub(x, b_.CreateFMul(quotient, y)), a->getType());
+  Value* quick = b_.CreateCopySign(rest, a);
+
+  llvm::BasicBlock* before = b_.GetInsertBlock();
+  llvm::BasicBlock* rare = llvm::BasicBlock::Create(b_.getContext(), "", before->getParent());
+  llvm::BasicBlock* after = llvm::BasicBlock::Create(b_.getContext(), "", before->getParent());
+  b_.CreateCondBr(b_.CreateAndReduce(b_.CreateAnd(is_under(quotient, 0x1p28), is_under(y, INFINITY))),
+                  after, rare);
+  b_.SetInsertPoint(rare);
+  Value* slow = b_.CreateFRem(a, b);
+  b_.CreateBr(after);
+  b_.SetInsertPoint(after);
+  llvm::PHINode* result = b_.CreatePHI(a->getType(), 2);
+  result->addIncoming(quick, before);
+  result->addIncoming(slow, rare);
+  return result;
+}
+
 Value* VectorOps::polynomial(Value* x, std::initializer_list<double> highest_first) {
   Value* total = nullptr;
   for (const double coefficient : highest_first) {

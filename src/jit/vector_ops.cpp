@@ -96,7 +96,7 @@ Value* VectorOps::float_op(PointOp op, llvm::ArrayRef<Value*> in) {
     case PointOp::Sub: return b_.CreateFSub(a, b);
     case PointOp::Mul: return b_.CreateFMul(a, b);
     case PointOp::Div: return b_.CreateFDiv(a, b);
-    case PointOp::Rem: return b_.CreateFRem(a, b);
+    case PointOp::Rem: return remainder(a, b);
     case PointOp::Min: return unless_nan(b_.CreateFCmpOLT(b, a));
     case PointOp::Max: return unless_nan(b_.CreateFCmpOGT(b, a));
     case PointOp::Eq: return b_.CreateFCmpOEQ(a, b);

@@ -50,6 +50,7 @@ class VectorOps {
   llvm::Value* erf(llvm::Value* x);
   llvm::Value* tanh(llvm::Value* x);
   llvm::Value* log(llvm::Value* x);
+  llvm::Value* remainder(llvm::Value* a, llvm::Value* b);
 
   llvm::IRBuilder<>& b_;
   Target target_;

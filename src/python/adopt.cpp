@@ -55,7 +55,7 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
   if (source.route == Route::Entry) {  // as in an optimizer's state
     const Py_ssize_t own_key =
         source.index - (PyDict_Check(parent.value.ptr()) ? source.index % 2 : 0);
-    if (is_a(entry_of(parent.value, own_key), as_type(ParameterClass)))
+    if (is_a(walks_.entry(parent.value.ptr(), own_key), as_type(ParameterClass)))
       place.region = Region::Parameters;
     if (source.index == own_key && !is_tensor(value)) place.region = Region::Fixed;
   }

@@ -24,12 +24,12 @@ std::unordered_set<Function*>& all_functions() {
 
 class Stopwatch {
  public:
-  explicit Stopwatch(runtime::CompileClock clock) : clock_(std::move(clock)), before_(*clock_) {}
+  explicit Stopwatch(runtime::CompileClock clock) : clock_(std::move(clock)), before_(clock_->seconds) {}
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
   // It sets the total, since kernels compiled meanwhile have added their own share.
   ~Stopwatch() {
-    *clock_ =
+    clock_->seconds =
         before_ + std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
   }
 
@@ -78,7 +78,8 @@ void Function::reset() {
   has_announced_limit_ = has_announced_ban_ = false;
   counters_ = {};
   warm_ups_ = 0;
-  *clock_ = 0;
+  clock_->seconds = 0;
+  clock_->cache_hits = 0;
 }
 
 void Function::reset_all() {
@@ -96,7 +97,7 @@ py::dict Function::stats() const {
                   "compiles"_a = counters_.compiles, "eager_calls"_a = counters_.eager_calls,
                   "kernels"_a = plan != nullptr ? plan->kernels() : 0,
                   "library_calls"_a = plan != nullptr ? plan->library_calls() : 0,
-                  "collectives"_a = counters_.collectives, "compile_seconds"_a = clock_->load());
+                  "collectives"_a = counters_.collectives, "cache_hits"_a = clock_->cache_hits.load(), "compile_seconds"_a = clock_->seconds.load());
 }
 
 Function::Verdict Function::try_entries(const Invocation& call, const runtime::Mode& mode,
@@ -189,7 +190,7 @@ object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) 
 }
 
 Captured Function::capture(const Invocation& call, const std::string& cause) {
-  const double before = *owner_.clock_;
+  const double before = owner_.clock_->seconds;
   Captured captured;
   {
     const Stopwatch stopwatch(owner_.clock_);
@@ -213,7 +214,7 @@ Captured Function::capture(const Invocation& call, const std::string& cause) {
       return captured;
     }
   }
-  hooks.logger.attr("info")("captured %s in %.2f s%s", options_.name, *owner_.clock_ - before,
+  hooks.logger.attr("info")("captured %s in %.2f s%s", options_.name, owner_.clock_->seconds - before,
                             cause.empty() ? "" : ", because " + cause);
   if (hooks.logger.attr("isEnabledFor")(kDebug).cast<bool>())
     hooks.logger.attr("debug")("%s", to_text(describe_trace(*captured.entry, options_.name)));

@@ -91,7 +91,7 @@ class Function {
   bool has_announced_limit_ = false;
   bool has_announced_ban_ = false;
   Counters counters_;
-  runtime::CompileClock clock_ = std::make_shared<std::atomic<double>>(0);
+  runtime::CompileClock clock_ = std::make_shared<jit::Costs>();
 };
 
 /// What `explain` shows of one trace.

@@ -34,7 +34,7 @@ int Guards::add(Source source, Expectation expectation, Label label) {
   return static_cast<int>(guards_.size() - 1);
 }
 
-inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const Values& values) {
+inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const Values& values, Walks& walk) {
   const Source& source = guard.source;
   PyObject* const parent = source.parent >= 0 ? values[source.parent] : nullptr;
   switch (source.route) {
@@ -52,9 +52,9 @@ inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const
     case Route::Element:
       return source.index < Py_SIZE(parent) ? PySequence_Fast_ITEMS(parent)[source.index] : nullptr;
     case Route::Entry:
-      if (!PyDict_Check(parent)) return entry_of(parent, source.index).ptr();
+      if (!PyDict_Check(parent)) return walk.entry(parent, source.index);
       if (dict_version(parent) != guard.version) {
-        guard.item = entry_of(parent, source.index).ptr();
+        guard.item = walk.entry(parent, source.index);
         guard.version = dict_version(parent);
       }
       return guard.item;
@@ -111,9 +111,10 @@ inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& val
 }
 
 int Guards::check(const Invocation& call, Values& values) const {
+  Walks walks;
   values.resize_for_overwrite(guards_.size());
   for (size_t i = 0; i < guards_.size(); ++i) {
-    values[i] = fetch(guards_[i], call, values);
+    values[i] = fetch(guards_[i], call, values, walks);
     if (!holds(guards_[i], values[i], values, i)) return static_cast<int>(i);
   }
   return -1;

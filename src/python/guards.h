@@ -108,7 +108,7 @@ class Guards {
     mutable object answer;  // a query's result, if nothing else keeps it alive
   };
 
-  static PyObject* fetch(const Guard& guard, const Invocation& call, const Values& values);
+  static PyObject* fetch(const Guard& guard, const Invocation& call, const Values& values, Walks& walk);
   static bool holds(const Guard& guard, PyObject* value, const Values& values, size_t position);
 
   std::vector<Guard> guards_;

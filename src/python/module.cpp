@@ -3,6 +3,7 @@
 #include "python/jagged.h"
 #include "python/numbers.h"
 #include "python/observer.h"
+#include "runtime/pool.h"
 #include "shape/rules.h"
 
 namespace pliant::python {
@@ -43,8 +44,9 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
       throw std::logic_error(std::string(name) + " is called outside a capture");
     });
   }
-  // For the tests.
+  // For the tests and the benchmarks.
   module.def("size_rules", size_rules);
+  module.def("empty_pool", runtime::empty_pool);
   module.def("kernels_compiled", jit::compiled_count);
   module.def(
       "set_debug_options",

@@ -121,12 +121,13 @@ std::vector<object> contents_of(handle container) {
   return contents;
 }
 
-handle entry_of(handle container, Py_ssize_t position) {
-  if (!PyDict_Check(container.ptr())) return keys_of(container)[position];
-  std::array<PyObject*, 2> entry{};
-  for (Py_ssize_t i = 0, next = 0; i <= position / 2; ++i)
-    PyDict_Next(container.ptr(), &next, entry.data(), &entry[1]);
-  return entry[position % 2];
+PyObject* Walks::entry(PyObject* container, Py_ssize_t position) {
+  for (const auto& [known, contents] : walked_) {
+    if (known == container) return contents[position];
+  }
+  std::vector<PyObject*>& contents = walked_.emplace_back(container, 0).second;
+  std::ranges::transform(contents_of(container), std::back_inserter(contents), address);
+  return contents[position];
 }
 
 void extend(handle container, std::span<const object> contents) {

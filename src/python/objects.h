@@ -40,8 +40,17 @@ inline Py_ssize_t length_of(PyObject* container) {
 std::vector<object> keys_of(handle container);
 /// As `keys_of`, but with each key of a dict followed by its value.
 std::vector<object> contents_of(handle container);
-/// One of the contents of a set, or of a dict that is no OrderedDict. The position must exist.
-handle entry_of(handle container, Py_ssize_t position);
+/// Finds the contents of sets, and of dicts that are no OrderedDicts, by position. It walks each
+/// container once, so none may change while it lives.
+class Walks {
+ public:
+  /// The position must exist.
+  PyObject* entry(PyObject* container, Py_ssize_t position);
+
+ private:
+  std::vector<std::pair<PyObject*, std::vector<PyObject*>>> walked_;
+};
+
 /// Adds such contents to a list, a dict or a set.
 void extend(handle container, std::span<const object> contents);
 /// Gives it these contents. A dict whose keys stay the same is not disturbed, nor are its

@@ -193,6 +193,7 @@ class Outside {
   std::vector<Effect> deferred_;
   std::set<int> distinct_;
   int nesting_ = 0;
+  mutable Walks walks_;  // of containers that are being opened, and so have not changed yet
 };
 
 }  // namespace pliant::python

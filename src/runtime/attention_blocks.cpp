@@ -89,7 +89,7 @@ class Softmax {
   static constexpr int64_t kSize = sizeof(T);
   static constexpr ir::DType kDType = kDTypeOf<T>;
   static StageCode code(kernel::Body body) {
-    return {std::move(body), std::make_shared<std::atomic<double>>()};
+    return {std::move(body), std::make_shared<jit::Costs>()};
   }
 
   int64_t lanes_ = kernel::Tiling(jit::registers(), kDType).lanes;

@@ -177,7 +177,7 @@ class Multiplier {
   /// Transposing A and C costs in proportion to the rows, and packing B does not.
   [[nodiscard]] bool repays_swapping() const {
     return !p_.accumulate && p_.rows >= panel_ && p_.depth >= 128 &&
-           p_.rows <= std::min({p_.columns / 2, p_.depth / 2, kMostSwappedRows});
+           p_.rows <= std::min({p_.columns, p_.depth / 2, kMostSwappedRows});
   }
 
   /// Computes the transpose, in which B takes the place of A and so is read where it lies.

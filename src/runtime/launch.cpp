@@ -242,6 +242,44 @@ class Launch::Blocks {
 };
 
 void Launch::run(Frame& frame) const {
+  allocate_results(frame);
+  compute(frame);
+}
+
+void Launch::run_after(Frame& frame, const std::function<bool(const Finish&)>& produce) const {
+  allocate_results(frame);
+  const int64_t* r = frame.registers.data();
+  const Stage& stage = stages_[0];
+  const size_t width = stage.streams.size();
+  Steps row_steps{};
+  Steps column_steps;
+  fill_steps(stage, stage.extents.size() - 1, r, column_steps);
+  bool rows_merge = r[stage.elements] > 0;
+  int64_t rows = 1;
+  for (size_t loop = stage.extents.size() - 1; loop-- > 0; rows *= r[stage.extents[loop]]) {
+    if (r[stage.extents[loop]] == 1) continue;
+    Steps steps;
+    fill_steps(stage, loop, r, steps);
+    if (rows == 1) std::copy_n(steps.begin(), width, row_steps.begin());
+    for (size_t s = 0; s < width; ++s) rows_merge &= steps[s] == row_steps[s] * rows;
+  }
+
+  Finish finish;
+  Pointers start;
+  const Dims scalars = values_of(stage.scalars, r);
+  if (rows_merge) {
+    locate(stage, frame, start);
+    finish = [&, function = stage.code->select(column_steps.data())](const Patch& patch) {
+      Pointers at;
+      for (size_t s = 0; s < width; ++s)
+        at[s] = start[s] + patch.row * row_steps[s] + patch.column * column_steps[s];
+      function(at.data(), row_steps.data(), column_steps.data(), scalars.data(), patch.rows, patch.columns);
+    };
+  }
+  if (!produce(finish) || !finish) compute(frame);
+}
+
+void Launch::compute(Frame& frame) const {
   const int64_t* r = frame.registers.data();
   double work = 0;
   for (const Stage& stage : stages_)
@@ -251,7 +289,6 @@ void Launch::run(Frame& frame) const {
     frame.starting_long_work();
     threads = at::in_parallel_region() ? 1 : at::get_num_threads();
   }
-  allocate_results(frame);
   if (work == 0) return;
   if (shared_ > 0) {
     Blocks(*this, frame, threads).run();

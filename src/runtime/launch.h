@@ -2,6 +2,7 @@
 
 #include "passes/schedule.h"
 #include "runtime/frame.h"
+#include "runtime/matmul.h"
 #include "runtime/nest.h"
 #include "shape/program.h"
 
@@ -15,6 +16,10 @@ class Launch {
          const std::function<int(ir::ValueId)>& slot_of, const CompileClock& clock);
 
   void run(Frame& frame) const;
+
+  /// For one loop that goes element by element over a matrix product. `produce` makes the product,
+  /// and returns whether it has passed every patch to the function that it is given.
+  void run_after(Frame& frame, const std::function<bool(const Finish&)>& produce) const;
 
  private:
   using Register = shape::Register;
@@ -49,6 +54,7 @@ class Launch {
   class Blocks;
 
   void allocate_results(Frame& frame) const;
+  void compute(Frame& frame) const;
   static void locate(const Stage& stage, const Frame& frame, Pointers& streams);
   static void fill_steps(const Stage& stage, size_t loop, const int64_t* r, Steps& steps);
   static void push_loops(const Stage& stage, size_t outermost, const int64_t* r, Nest& nest);

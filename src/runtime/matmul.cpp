@@ -1,6 +1,7 @@
 #include "runtime/matmul.h"
 
 #include "runtime/gemm.h"
+#include "runtime/nest.h"
 #include "runtime/operands.h"
 #include "runtime/shares.h"
 
@@ -25,30 +26,81 @@ double cost_of(const Product<T>& product) {
              : more(product.rows) * more(product.columns) * more(product.depth) + 2000;
 }
 
-/// Cuts the result into a grid of at most `count` pieces.
+/// A cut of a result into at most `count` patches.
+struct Grid {
+  static constexpr int64_t kColumnUnit = 16;  // threads then write to different cache lines
+
+  Grid(int64_t rows, int64_t columns, int64_t count) : rows(rows) {
+    // Each patch packs its own columns, which costs more than reading its rows in place.
+    const auto time_for = [&](int64_t parts) {
+      return (divide_up(rows, count / parts) + 8) * (std::min(width(columns, parts), columns) + 2);
+    };
+    for (int64_t parts = 2; parts <= count; ++parts) {
+      if (time_for(parts) < time_for(across)) across = parts;
+    }
+    down = count / across;
+  }
+
+  static int64_t width(int64_t columns, int64_t parts) {
+    return round_up(divide_up(columns, parts), kColumnUnit);
+  }
+
+  [[nodiscard]] int64_t size() const { return down * across; }
+
+  /// It may be empty.
+  [[nodiscard]] Patch patch(int64_t index, int64_t columns) const {
+    const int64_t high = divide_up(rows, down);
+    const int64_t wide = width(columns, across);
+    const int64_t row = std::min(index / across * high, rows);
+    const int64_t column = std::min(index % across * wide, columns);
+    return {row, std::min(high, rows - row), column, std::min(wide, columns - column)};
+  }
+
+  int64_t rows;
+  int64_t across = 1;
+  int64_t down = 1;
+};
+
+template <class T>
+Product<T> part_of(const Product<T>& whole, const Patch& patch) {
+  const auto [row, rows, column, columns] = patch;
+  return {rows, columns, whole.depth, whole.a.from(row), whole.b.from(0, column),
+          whole.c.from(row, column)};
+}
+
 template <class T>
 void split(const Product<T>& whole, int64_t count, std::vector<Product<T>>& pieces) {
-  constexpr int64_t kColumnUnit = 16;  // threads then write to different cache lines
-  const auto size_for = [&](int64_t across) {
-    return std::pair(divide_up(whole.rows, count / across),
-                     round_up(divide_up(whole.columns, across), kColumnUnit));
-  };
-  // Each piece packs its own columns, which costs more than reading its rows in place.
-  const auto time_for = [&](int64_t across) {
-    const auto [rows, columns] = size_for(across);
-    return (rows + 8) * (std::min(columns, whole.columns) + 2);
-  };
-  int64_t best = 1;
-  for (int64_t across = 2; across <= count; ++across) {
-    if (time_for(across) < time_for(best)) best = across;
+  const Grid grid(whole.rows, whole.columns, count);
+  for (int64_t i = 0; i < grid.size(); ++i) pieces.push_back(part_of(whole, grid.patch(i, whole.columns)));
+}
+
+/// For products with the same rows.
+template <class T>
+void multiply_together(std::span<const Product<T>> products, const Finish& finish) {
+  // A larger patch would leave the cache before it is finished. A smaller one packs too often.
+  constexpr int64_t kMostRows = 768;
+  constexpr int64_t kMostColumns = 384;
+  double cost = 0;
+  int64_t widest = 0;
+  for (const Product<T>& product : products) {
+    cost += cost_of(product);
+    widest = std::max(widest, product.columns);
   }
-  const auto [rows, columns] = size_for(best);
-  for (int64_t i = 0; i < whole.rows; i += rows) {
-    for (int64_t j = 0; j < whole.columns; j += columns) {
-      pieces.push_back({std::min(rows, whole.rows - i), std::min(columns, whole.columns - j),
-                        whole.depth, whole.a.from(i), whole.b.from(0, j), whole.c.from(i, j)});
+  const int64_t threads = threads_for(cost);
+  Grid grid(products[0].rows, widest, threads);
+  grid.across *= divide_up(Grid::width(widest, grid.across), kMostColumns);
+  grid.down *= divide_up(divide_up(grid.rows, grid.down), kMostRows);
+
+  std::atomic<int64_t> next = threads;
+  const auto work = [&](int64_t thread) {
+    for (int64_t i = thread; i < grid.size(); i = next++) {
+      for (const Product<T>& product : products)
+        multiply(part_of(product, grid.patch(i, product.columns)));
+      if (const Patch patch = grid.patch(i, widest); finish && patch.rows * patch.columns > 0)
+        finish(patch);
     }
-  }
+  };
+  threads == 1 ? work(0) : parallel_for(threads, work);
 }
 
 /// Runs `product(0)` to `product(count - 1)`, whose results have at least one column.
@@ -88,15 +140,23 @@ std::optional<int64_t> folded_stride(const at::Tensor& x) {
 }
 
 template <class T>
-void generated_matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& result) {
-  Product<T> first = product_of<T>(a, b, result);
-  if (b.dim() == 2) {
-    const std::optional<int64_t> stride = folded_stride(a);
-    if (!stride) return generated_matmul<T>(a.contiguous(), b, result);
-    first.rows = result.numel() / first.columns;
-    first.a.row_stride = *stride;
-    return multiply_all<T>(1, [&](int64_t) { return first; });
+void multiply_rows(const at::Tensor& a, at::TensorList right, at::TensorList results,
+                   const Finish& finish) {
+  const std::optional<int64_t> stride = folded_stride(a);
+  if (!stride) return multiply_rows<T>(a.contiguous(), right, results, finish);
+  const int64_t rows = c10::multiply_integers(a.sizes().slice(0, a.dim() - 1));
+  c10::SmallVector<Product<T>, 4> products;
+  for (size_t i = 0; i < right.size(); ++i) {
+    Product<T>& product = products.emplace_back(product_of<T>(a, right[i], results[i]));
+    product.rows = rows;
+    product.a.row_stride = *stride;
   }
+  if (rows > 0) multiply_together<T>(products, finish);
+}
+
+template <class T>
+void multiply_batch(const at::Tensor& a, const at::Tensor& b, const at::Tensor& result) {
+  const Product<T> first = product_of<T>(a, b, result);
   const at::IntArrayRef batch = a.sizes().slice(0, a.dim() - 2);
   const at::IntArrayRef a_strides = a.strides();
   const at::IntArrayRef b_strides = b.strides();
@@ -142,20 +202,39 @@ bool prefers_generated(const at::Tensor& a, const at::Tensor& b) {
 
 }  // namespace
 
-at::Tensor matmul(const at::Tensor& a, const at::Tensor& b) {
+at::Tensor allocate_product(const at::Tensor& a, const at::Tensor& b) {
   const auto batch = [](const at::Tensor& x) { return x.sizes().slice(0, x.dim() - 2); };
   TORCH_CHECK(a.dim() >= 1 && b.dim() >= 2 && a.size(-1) == b.size(-2) &&
                   (b.dim() == 2 || (a.dim() == b.dim() && batch(a) == batch(b))),
               "matmul: shapes ", a.sizes(), " and ", b.sizes(), " cannot be multiplied");
-  const BelowAutograd below;
   Dims sizes(a.sizes());
   sizes.back() = b.size(-1);
-  at::Tensor result = allocate_contiguous(sizes, a.scalar_type());
-  if (!prefers_generated(a, b)) {
-    library_matmul(a, b, result);
-  } else if (result.numel() > 0) {
-    with_working_type(a.scalar_type(), [&]<class T>(T) { generated_matmul<T>(a, b, result); });
+  return allocate_contiguous(sizes, a.scalar_type());
+}
+
+bool multiply_into(const at::Tensor& a, at::TensorList right, at::TensorList results,
+                   const Finish& finish) {
+  const BelowAutograd below;
+  const auto is_generated = [&](const at::Tensor& b) { return prefers_generated(a, b); };
+  if (right[0].dim() == 2 && std::ranges::all_of(right, is_generated)) {
+    with_working_type(a.scalar_type(), [&]<class T>(T) { multiply_rows<T>(a, right, results, finish); });
+    return true;
   }
+  for (size_t i = 0; i < right.size(); ++i) {
+    if (!is_generated(right[i])) {
+      library_matmul(a, right[i], results[i]);
+    } else if (right[i].dim() == 2) {
+      multiply_into(a, right[i], results[i], nullptr);
+    } else if (results[i].numel() > 0) {
+      with_working_type(a.scalar_type(), [&]<class T>(T) { multiply_batch<T>(a, right[i], results[i]); });
+    }
+  }
+  return false;
+}
+
+at::Tensor matmul(const at::Tensor& a, const at::Tensor& b) {
+  at::Tensor result = allocate_product(a, b);
+  multiply_into(a, b, result, nullptr);
   return result;
 }
 

@@ -51,11 +51,9 @@ kernel::Function StageCode::compile(kernel::Variant variant) const {
     }
   }
   if (const kernel::Function function = find(variant)) return function;
-  const auto start = std::chrono::steady_clock::now();
   const Entry& entry =
-      entries_.emplace_front(Entry{variant, jit::compile(body_, variant), newest_.load()});
+      entries_.emplace_front(Entry{variant, jit::compile(body_, variant, clock_.get()), newest_.load()});
   newest_.store(&entry, std::memory_order_release);
-  *clock_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return entry.code->function;
 }
 

@@ -11,8 +11,8 @@
 
 namespace pliant::runtime {
 
-/// Adds up the time spent compiling for one function, whichever thread spends it.
-using CompileClock = std::shared_ptr<std::atomic<double>>;
+/// Adds up the costs of compiling for one function, whichever thread bears them.
+using CompileClock = std::shared_ptr<jit::Costs>;
 
 /// A body and the machine code made for it so far.
 class StageCode {

@@ -10,6 +10,25 @@ int64_t read_number(const at::Tensor& tensor) {
   return value.isFloatingPoint() ? std::bit_cast<int64_t>(value.toDouble()) : value.toLong();
 }
 
+/// Charges a function for the tiles that are compiled while this lives.
+class TileClock {
+ public:
+  explicit TileClock(const CompileClock& clock) : clock_(*clock) {}
+  TileClock(const TileClock&) = delete;
+  TileClock& operator=(const TileClock&) = delete;
+  ~TileClock() {
+    if (tiles_.seconds == seconds_) return;
+    clock_.seconds += tiles_.seconds - seconds_;
+    clock_.cache_hits += tiles_.cache_hits - hits_;
+  }
+
+ private:
+  jit::Costs& clock_;
+  const jit::Costs& tiles_ = jit::tile_costs();
+  double seconds_ = tiles_.seconds;
+  int64_t hits_ = tiles_.cache_hits;
+};
+
 }  // namespace
 
 at::Tensor Plan::materialize(const Operand& operand, const Frame& frame) const {
@@ -68,10 +87,10 @@ std::optional<Miss> Plan::watch_step(size_t index, Frame& frame) const {
   if (notes_[index].name.empty()) return run_step(index, frame);
   RECORD_FUNCTION(notes_[index].name.c_str(), c10::ArrayRef<const c10::IValue>());
   const auto start = std::chrono::steady_clock::now();
-  const double compiling = *clock_;
+  const double compiling = clock_->seconds;
   std::optional<Miss> miss = run_step(index, frame);
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-  seconds_[index] = std::max(0.0, took.count() - (*clock_ - compiling));
+  seconds_[index] = std::max(0.0, took.count() - (clock_->seconds - compiling));
   return miss;
 }
 
@@ -85,6 +104,8 @@ std::optional<Miss> Plan::run_step(size_t index, Frame& frame) const {
     launch->run(frame);
   } else if (const auto* read = std::get_if<Read>(&step.work)) {
     r[read->into] = read_number(materialize(read->operand, frame));
+  } else if (const auto* products = std::get_if<Multiply>(&step.work)) {
+    multiply(*products, frame);
   } else if (std::holds_alternative<Wait>(step.work)) {
     exchange::wait();
   } else if (auto miss = call(step, frame)) {
@@ -93,6 +114,24 @@ std::optional<Miss> Plan::run_step(size_t index, Frame& frame) const {
   }
   for (const int slot : step.dead) frame.slots[slot].owned.reset();
   return std::nullopt;
+}
+
+void Plan::multiply(const Multiply& step, Frame& frame) const {
+  frame.starting_long_work();
+  const TileClock tiles(clock_);
+  const at::Tensor left = materialize(step.operands[0], frame);
+  c10::SmallVector<at::Tensor, 4> right;
+  c10::SmallVector<at::Tensor, 4> results;
+  for (size_t i = 0; i < step.results.size(); ++i) {
+    right.push_back(materialize(step.operands[i + 1], frame));
+    frame.slots[step.results[i]].own(results.emplace_back(allocate_product(left, right[i])));
+  }
+  const auto produce = [&](const Finish& finish) { return multiply_into(left, right, results, finish); };
+  if (step.epilogue) {
+    step.epilogue->run_after(frame, produce);
+  } else {
+    produce(nullptr);
+  }
 }
 
 std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
@@ -104,7 +143,7 @@ std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
   // Released first, so that the routine may write in an operand that nothing else holds.
   for (const int slot : step.dead) frame.slots[slot].owned.reset();
   Tensors results;
-  const double tile_seconds = jit::tile_seconds();
+  const TileClock tiles(clock_);
   try {
     const BelowAutograd below;
     results =
@@ -113,7 +152,6 @@ std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
   } catch (const std::exception&) {
     return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception()};
   }
-  if (jit::tile_seconds() != tile_seconds) *clock_ += jit::tile_seconds() - tile_seconds;
   if (results.size() != call.results.size()) return Miss{Miss::Cause::Result};
   for (size_t i = 0; i < results.size(); ++i) {
     if (receive(call.results[i], results[i], frame) != Arrival::Fit::Yes)

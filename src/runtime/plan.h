@@ -12,7 +12,7 @@ namespace pliant::runtime {
 struct CompileOptions {
   bool verify = false;     // verify the graph after every pass
   bool reference = false;  // make the plan of ATen calls alone
-  CompileClock clock = std::make_shared<std::atomic<double>>(0);
+  CompileClock clock = std::make_shared<jit::Costs>();
 };
 
 /// Why a plan did not serve a call. Nothing that the caller can see has changed.
@@ -108,6 +108,11 @@ class Plan {
     std::vector<Received> results;
     bool sends = false;  // it is the last collective before a wait
   };
+  struct Multiply {
+    std::vector<Operand> operands;
+    std::vector<int> results;
+    std::optional<Launch> epilogue;
+  };
   struct Read {
     Operand operand;
     shape::Register into;
@@ -119,7 +124,7 @@ class Plan {
   struct Wait {};  // for every collective so far
   struct Step {
     size_t evaluated;  // how much of the size program runs before it
-    std::variant<Test, Launch, Call, Read, Wait> work;
+    std::variant<Test, Launch, Call, Multiply, Read, Wait> work;
     std::vector<int> dead;  // slots that no later step reads
   };
 
@@ -130,6 +135,7 @@ class Plan {
   [[nodiscard]] std::optional<Miss> run_step(size_t index, Frame& frame) const;
   [[nodiscard]] std::optional<Miss> watch_step(size_t index, Frame& frame) const;
   [[nodiscard]] std::optional<Miss> call(const Step& step, Frame& frame) const;
+  void multiply(const Multiply& step, Frame& frame) const;
   [[nodiscard]] Arrival::Fit receive(const Received& into, const at::Tensor& tensor,
                                      Frame& frame) const;
 

@@ -4,6 +4,8 @@
 #include "passes/fuse.h"
 #include "passes/legalize.h"
 #include "passes/overlap.h"
+#include "passes/products.h"
+#include "passes/reuse.h"
 #include "passes/simplify.h"
 #include "runtime/plan.h"
 #include "runtime/reference.h"
@@ -22,9 +24,11 @@ ir::Graph optimize(ir::Graph graph, const CompileOptions& options) {
   };
   run("capture", std::identity());
   run("simplify", passes::simplify);
+  run("skip-repeated-heads", passes::skip_repeated_heads);
   // After simplify, which may merge two outputs, or find that a reshape needs no copy.
   run("insert-copies", passes::insert_copies);
   run("delay-readers", passes::delay_readers);
+  run("group-products", passes::group_products);
   if (options.reference) run("lower-to-aten", lower_to_aten);
   return graph;
 }
@@ -54,8 +58,20 @@ class Planner {
     test_what_is_known();
     plan_.entry_steps_ = plan_.steps_.size();
 
-    const passes::Schedule schedule = passes::fuse(graph_);
-    for (const auto& step : schedule) std::visit([&](const auto& work) { add(work); }, step);
+    passes::Schedule schedule = passes::fuse(graph_);
+    passes::reuse_operands(schedule, graph_);
+    for (size_t i = 0; i < schedule.size(); ++i) {
+      const auto* unfused = std::get_if<passes::Unfused>(&schedule[i]);
+      if (unfused == nullptr || !graph_.nodes[unfused->node].is<ir::Matmul>()) {
+        std::visit([&](const auto& work) { add(work); }, schedule[i]);
+        continue;
+      }
+      const ir::Node& products = graph_.nodes[unfused->node];
+      const auto* next = i + 1 < schedule.size() ? std::get_if<passes::Kernel>(&schedule[i + 1]) : nullptr;
+      const bool fuses = next != nullptr && passes::is_epilogue(*next, products, graph_);
+      add_products(products, fuses ? next : nullptr);
+      if (fuses) ++i;
+    }
     if (!arriving_.empty()) wait();
     if (!untested_.empty()) throw std::logic_error("a check mentions a size that is never known");
 
@@ -125,15 +141,26 @@ class Planner {
                           "it waits for the collectives that are under way"});
   }
 
-  void add(const passes::Kernel& kernel) {
-    if (kernel.stages.empty()) return;
+  void wait_for(const passes::Kernel& kernel) {
     for (const passes::Stage& stage : kernel.stages) {
       for (const passes::Stream& stream : stage.streams) wait_for(stream.buffer);
     }
+  }
+
+  void wait_for(const ir::Node& node) {
+    for (const ir::ValueId id : node.operands) wait_for(places_[id].root);
+  }
+
+  Launch launch_of(const passes::Kernel& kernel) {
     ++plan_.kernels_;
+    return {kernel, graph_, sizes_, [&](ir::ValueId id) { return slot_of(id); }, options_.clock};
+  }
+
+  void add(const passes::Kernel& kernel) {
+    if (kernel.stages.empty()) return;
+    wait_for(kernel);
     const ir::ValueId last = kernel.stages.back().streams.back().buffer;
-    append(Launch(
-               kernel, graph_, sizes_, [&](ir::ValueId id) { return slot_of(id); }, options_.clock),
+    append(launch_of(kernel),
            {.kind = Note::Kind::Kernel,
             .name = "pliant::" + name_of(kernel),
             .text = to_string(kernel, names_),
@@ -142,24 +169,39 @@ class Planner {
 
   void add(const passes::Unfused& unfused) {
     const ir::Node& node = graph_.nodes[unfused.node];
-    for (const ir::ValueId id : node.operands) wait_for(places_[id].root);
+    wait_for(node);
     if (const auto* bind = node.as<ir::Bind>()) {
       append(Plan::Read{operand(node.operands[0]), sizes_.bind(bind->symbol)},
              {.kind = Note::Kind::Read, .text = to_string(node, names_), .where = node.where});
     } else {
       add_call(node);
     }
-    if (!node.is<ir::Matmul>()) test_what_is_known();
+    test_what_is_known();
+  }
+
+  void add_products(const ir::Node& node, const passes::Kernel* epilogue) {
+    wait_for(node);
+    if (epilogue != nullptr) wait_for(*epilogue);
+    Plan::Multiply step;
+    for (const ir::ValueId id : node.operands) step.operands.push_back(operand(id));
+    for (const ir::ValueId id : node.results) step.results.push_back(slot_of(id));
+    ++plan_.library_calls_;
+    Note note{Note::Kind::Library, "pliant::call matmul", to_string(node, names_),
+              "it is one of pliant's own routines", node.where};
+    if (epilogue != nullptr) {
+      step.epilogue.emplace(launch_of(*epilogue));
+      note.kind = Note::Kind::Kernel;
+      note.name = "pliant::matmul_" + name_of(*epilogue);
+      note.text += "\n" + to_string(*epilogue, names_);
+      note.why.clear();
+    }
+    append(std::move(step), std::move(note));
   }
 
   void add_call(const ir::Node& node) {
-    Plan::Call call{.routine = matmul_routine()};
-    if (const auto* library = node.as<ir::Library>()) {
-      call.routine = std::static_pointer_cast<const Routine>(library->callee);
-      call.numbers = sizes_.add(library->numbers);
-    } else {
-      plan_.graph_.values[node.results[0]].declared = graph_[node.results[0]].sizes;
-    }
+    const auto& [callee, numbers] = *node.as<ir::Library>();
+    Plan::Call call{.routine = std::static_pointer_cast<const Routine>(callee),
+                    .numbers = sizes_.add(numbers)};
     for (const ir::ValueId id : node.operands) call.operands.push_back(operand(id));
     for (const ir::ValueId id : node.results) call.results.push_back(receive(id));
     if (communicates(node)) {

@@ -1,7 +1,6 @@
 #include "runtime/routine.h"
 
 #include "ir/printer.h"
-#include "runtime/matmul.h"
 #include "runtime/tensors.h"
 
 namespace pliant::runtime {
@@ -114,14 +113,6 @@ std::string OperatorCall::print(std::span<const std::string> tensors,
                                 std::span<const std::string> numbers) const {
   const std::string list = text({.kind = Kind::Tensors, .items = arguments_}, tensors, numbers);
   return c10::str(op_.operator_name(), "(", list.substr(1, list.size() - 2), ")");
-}
-
-std::shared_ptr<const Routine> matmul_routine() {
-  static const auto routine =
-      std::make_shared<FunctionCall>("matmul", [](Tensors& operands, at::IntArrayRef) {
-        return Tensors{runtime::matmul(operands[0], operands[1])};
-      });
-  return routine;
 }
 
 }  // namespace pliant::runtime

@@ -63,6 +63,9 @@ class OperatorCall final : public Routine {
 
   [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override;
   [[nodiscard]] bool draws_random_numbers() const override;
+  [[nodiscard]] bool groups_heads() const override {
+    return op_.schema().name() == "pliant::_attention";
+  }
   [[nodiscard]] std::string print(std::span<const std::string> tensors,
                                   std::span<const std::string> numbers) const override;
 
@@ -81,8 +84,5 @@ void for_each_tensor(const c10::IValue& value, const std::function<void(const at
 
 /// A result with torch's lazy conjugation or negation carried out, unless it is a view.
 at::Tensor resolved(const at::Tensor& result);
-
-/// A routine for a Matmul node.
-std::shared_ptr<const Routine> matmul_routine();
 
 }  // namespace pliant::runtime

@@ -1,7 +1,11 @@
+import os
+
 import pytest
 import torch
 
 import pliant
+
+os.environ["PLIANT_CACHE_DIR"] = ""  # so that every run generates its kernels
 
 
 @pytest.fixture(autouse=True)

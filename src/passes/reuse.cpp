@@ -1,0 +1,91 @@
+#include "passes/reuse.h"
+
+#include <algorithm>
+
+namespace pliant::passes {
+namespace {
+
+using namespace ir;  // NOLINT(google-build-using-namespace)
+using Code = kernel::Instruction::Code;
+
+struct Usage {
+  size_t last_step = 0;
+  int writes = 0;
+  bool is_held = false;  // by the caller or a library, or under another name
+};
+
+std::vector<Usage> usage_of(const Schedule& schedule, const Graph& graph) {
+  const std::vector<Placement> places = place_all(graph);
+  std::vector<Usage> usage(graph.values.size());
+  for (const auto* list : {&graph.outputs, &graph.saved}) {
+    for (const ValueId id : *list) usage[places[id].root].is_held = true;
+  }
+  for (const Node& node : graph.nodes) {
+    if (!node.is<Input, Library>()) continue;
+    for (const ValueId id : node.results) usage[id].is_held = true;
+    if (std::ranges::none_of(node.results, [&](ValueId id) { return graph[id].is_alias; })) continue;
+    for (const ValueId id : node.operands) usage[places[id].root].is_held = true;
+  }
+
+  for (size_t step = 0; step < schedule.size(); ++step) {
+    const auto* kernel = std::get_if<Kernel>(&schedule[step]);
+    if (kernel == nullptr) {
+      for (const ValueId id : graph.nodes[std::get<Unfused>(schedule[step]).node].operands)
+        usage[places[id].root].last_step = step;
+      continue;
+    }
+    for (const auto& [id, dead] : kernel->results) {
+      if (dead != kNoValue) usage[dead].is_held = true;
+    }
+    for (const Stage& stage : kernel->stages) {
+      for (const kernel::Instruction& instruction : stage.body) {
+        const ValueId id = instruction.has_stream() ? stage.streams[instruction.slot].buffer : kNoValue;
+        if (id == kNoValue) continue;
+        usage[id].last_step = step;
+        usage[id].writes += instruction.writes() ? 1 : 0;
+      }
+    }
+  }
+  return usage;
+}
+
+/// Whether each element of `operand` is read only just before the store to the same place.
+bool is_read_in_step(const Stage& stage, ValueId operand, const kernel::Instruction& store) {
+  return std::ranges::all_of(stage.body, [&](const kernel::Instruction& other) {
+    if (!other.has_stream() || stage.streams[other.slot].buffer != operand) return true;
+    return other.code == Code::Load && other.index() < 0 && other.slot < store.slot &&
+           stage.streams[other.slot].address == stage.streams[store.slot].address;
+  });
+}
+
+bool have_one_type(const Value& a, const Value& b) {
+  return a.dtype == b.dtype && a.sizes == b.sizes && a.packing.order == b.packing.order;
+}
+
+}  // namespace
+
+void reuse_operands(Schedule& schedule, const Graph& graph) {
+  std::vector<Usage> usage = usage_of(schedule, graph);
+  const std::vector<int> producers = graph.producers();
+  for (size_t step = 0; step < schedule.size(); ++step) {
+    auto* kernel = std::get_if<Kernel>(&schedule[step]);
+    if (kernel == nullptr || kernel->stages.size() != 1) continue;
+    const Stage& stage = kernel->stages[0];
+    for (const kernel::Instruction& store : stage.body) {
+      if (store.code != Code::Store || store.index() >= 0) continue;
+      const ValueId id = stage.streams[store.slot].buffer;
+      const auto result = std::ranges::find(kernel->results, std::pair(id, kNoValue));
+      if (result == kernel->results.end() || usage[id].writes != 1) continue;
+      ValueId& newest = result->second;  // the likeliest to be in cache
+      for (const auto& [operand, address] : stage.streams) {
+        if (operand == kNoValue || usage[operand].is_held || usage[operand].last_step != step ||
+            !have_one_type(graph[operand], graph[id]) || !is_read_in_step(stage, operand, store))
+          continue;
+        if (newest == kNoValue || producers[operand] > producers[newest]) newest = operand;
+      }
+      if (newest != kNoValue) usage[newest].is_held = true;
+    }
+  }
+}
+
+}  // namespace pliant::passes
