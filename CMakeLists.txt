@@ -1,7 +1,10 @@
 cmake_minimum_required(VERSION 3.25)
-project(pliant LANGUAGES C CXX)
+project(pliant VERSION 0.1.0 LANGUAGES C CXX)
 
 option(PLIANT_DEVELOP "Build the C++ tests, and treat warnings as errors" OFF)
+option(PLIANT_PYTHON "Build the Python extension" ON)
+option(PLIANT_CPP "Build libpliant, for programs without Python" ON)
+option(PLIANT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -20,6 +23,13 @@ if(PLIANT_DEVELOP)
   add_compile_options(-Werror)
 endif()
 
+if(PLIANT_SANITIZE)
+  # LLVM's classes have no type information for `vptr` to read, and its kernels none for `function`.
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all)
+  add_compile_options(${sanitizers} -O1 -gline-tables-only -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
+
 # One library for each layer, so that a layer sees only the headers of what it links.
 function(pliant_layer name)
   file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.cpp)
@@ -35,24 +45,57 @@ pliant_layer(passes)
 pliant_layer(jit pliant::llvm)
 pliant_layer(runtime pliant::torch)
 pliant_layer(capture pliant::torch)
-pliant_layer(python pliant::torch Python::Module)
 
 target_precompile_headers(pliant_runtime PRIVATE src/runtime/torch.h)
 target_precompile_headers(pliant_capture REUSE_FROM pliant_runtime)
-target_precompile_headers(pliant_python PRIVATE src/python/python.h)
 
 set(PLIANT_CORE pliant_shape pliant_ir pliant_kernel pliant_passes pliant_jit pliant::llvm)
-
-Python_add_library(_C MODULE WITH_SOABI)
-target_link_libraries(_C PRIVATE ${PLIANT_CORE} pliant_runtime pliant_capture pliant_python
-                                 pliant::torch "${TORCH_ROOT}/lib/libtorch_python.so")
+set(PLIANT_COMPILER ${PLIANT_CORE} pliant_runtime pliant_capture pliant::torch)
 # Hidden, so that another copy of LLVM in the process, such as Triton's, never meets ours.
-target_link_options(_C PRIVATE -Wl,--exclude-libs,ALL -Wl,--gc-sections)
-install(TARGETS _C DESTINATION pliant)
+set(PLIANT_HIDDEN -Wl,--exclude-libs,ALL -Wl,--gc-sections)
+
+if(PLIANT_PYTHON)
+  pliant_layer(python pliant::torch Python::Module)
+  target_precompile_headers(pliant_python PRIVATE src/python/python.h)
+  Python_add_library(_C MODULE WITH_SOABI)
+  target_link_libraries(_C PRIVATE ${PLIANT_COMPILER} pliant_python "${TORCH_ROOT}/lib/libtorch_python.so")
+  target_link_options(_C PRIVATE ${PLIANT_HIDDEN})
+  file(WRITE ${PROJECT_BINARY_DIR}/torch_version.txt ${TORCH_VERSION})
+  install(TARGETS _C DESTINATION pliant COMPONENT python)
+  install(FILES ${PROJECT_BINARY_DIR}/torch_version.txt DESTINATION pliant COMPONENT python)
+endif()
+
+if(PLIANT_CPP)
+  pliant_layer(api pliant::torch)
+  target_include_directories(pliant_api PRIVATE include)
+  target_precompile_headers(pliant_api REUSE_FROM pliant_runtime)
+  add_library(pliant SHARED)
+  target_link_libraries(pliant PRIVATE ${PLIANT_COMPILER} pliant_api)
+  target_link_options(pliant PRIVATE ${PLIANT_HIDDEN})
+  set_target_properties(pliant PROPERTIES INSTALL_RPATH "${TORCH_ROOT}/lib")
+
+  include(CMakePackageConfigHelpers)
+  configure_package_config_file(cmake/pliantConfig.cmake.in pliantConfig.cmake INSTALL_DESTINATION lib/cmake/pliant)
+  write_basic_package_version_file(pliantConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+  install(TARGETS pliant DESTINATION lib COMPONENT cpp)
+  install(DIRECTORY include/pliant DESTINATION include COMPONENT cpp)
+  install(FILES ${PROJECT_BINARY_DIR}/pliantConfig.cmake ${PROJECT_BINARY_DIR}/pliantConfigVersion.cmake
+          DESTINATION lib/cmake/pliant COMPONENT cpp)
+endif()
 
 if(PLIANT_DEVELOP)
   find_package(GTest REQUIRED)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
   add_executable(pliant_tests ${test_sources})
   target_link_libraries(pliant_tests PRIVATE ${PLIANT_CORE} GTest::gtest_main GTest::gmock)
+endif()
+
+if(PLIANT_DEVELOP AND PLIANT_CPP)
+  add_executable(pliant_api_tests tests/api/compile_test.cpp)
+  target_include_directories(pliant_api_tests PRIVATE include)
+  target_link_libraries(pliant_api_tests PRIVATE pliant pliant::torch GTest::gtest_main)
+  # For clang-tidy. `make demo-cpp` builds it as a user would.
+  add_library(pliant_example OBJECT EXCLUDE_FROM_ALL examples/cpp/ranker.cpp)
+  target_include_directories(pliant_example PRIVATE include)
+  target_link_libraries(pliant_example PRIVATE pliant::torch)
 endif()

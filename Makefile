@@ -1,55 +1,81 @@
 # Each target sets up whatever it needs. The environment is .venv, and the build is in build/.
-PYTHON := .venv/bin/python
-CPP_FILES = $(wildcard src/*/*.cpp src/*/*.h tests/cpp/*.cpp tests/cpp/*.h)
+# `make test WITH=python3.13` uses that interpreter, in .venv-python3.13 and build-python3.13/.
+SUFFIX := $(if $(WITH),-$(notdir $(WITH)))
+VENV := .venv$(SUFFIX)
+BUILD := build$(SUFFIX)
+PYTHON := $(VENV)/bin/python
+CPP_FILES = $(wildcard $(foreach folder,src/* include/* tests/* examples/cpp,$(folder)/*.cpp $(folder)/*.h))
+CLANG = CC=clang-19 CXX=clang++-19
 CMAKE_OPTIONS = -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPLIANT_DEVELOP=ON \
 	-DPython_EXECUTABLE=$(CURDIR)/$(PYTHON)
 
-.PHONY: demo test test-all bench lint format build clean
+.PHONY: demo demo-cpp test test-all test-packages sanitize bench wheel lint format build clean
 
 demo: build
 	$(PYTHON) examples/demo.py
 
+demo-cpp: build
+	cmake --install $(BUILD) --component cpp --prefix $(BUILD)/installed
+	$(CLANG) cmake -S examples/cpp -B $(BUILD)/demo-cpp -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/$(BUILD)/installed
+	cmake --build $(BUILD)/demo-cpp
+	$(BUILD)/demo-cpp/ranker
+
+test test-all sanitize: export PLIANT_CACHE_DIR =
 test: build
-	PLIANT_CACHE_DIR= build/pliant_tests --gtest_brief=1
+	$(BUILD)/pliant_tests --gtest_brief=1
+	$(BUILD)/pliant_api_tests --gtest_brief=1
 	$(PYTHON) -m pytest -q
 
 # As `test`, with the whole of torch's op tables and 10,000 random programs.
 test-all: export PLIANT_TEST_ALL = 1
 test-all: test
 
+test-packages: wheel
+	scripts/test-packages $(PYTHON)
+
+sanitize: $(VENV)/ready
+	$(CLANG) cmake -B $(BUILD)/sanitize $(CMAKE_OPTIONS) -DPLIANT_SANITIZE=ON -DPLIANT_PYTHON=OFF
+	cmake --build $(BUILD)/sanitize --parallel $$(nproc)
+	$(BUILD)/sanitize/pliant_tests --gtest_brief=1
+	$(BUILD)/sanitize/pliant_api_tests --gtest_brief=1
+
 bench: build
-	.venv/bin/uv pip install --quiet --python $(PYTHON) --group bench
-	$(PYTHON) benchmarks/run.py --plot build/speed.svg
+	$(VENV)/bin/uv pip install --quiet --python $(PYTHON) --group bench
+	$(PYTHON) benchmarks/run.py --plot $(BUILD)/speed.svg
 	$(PYTHON) benchmarks/families.py
-	$(PYTHON) benchmarks/ops.py
 	$(PYTHON) benchmarks/scaling.py
 	$(PYTHON) -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/collectives.py
+	$(PYTHON) benchmarks/ops.py
+
+wheel: $(VENV)/ready
+	$(CLANG) $(PYTHON) -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist . \
+		--config-settings=build-dir=$(BUILD)/wheel
 
 # From version 22 on, clang-tidy passes over torch's headers. It needs them precompiled by its own clang.
-lint: .venv/ready
+lint: $(VENV)/ready
 	clang-format-19 --dry-run --Werror $(CPP_FILES)
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
-	CC=clang-22 CXX=clang++-22 cmake -B build/lint $(CMAKE_OPTIONS)
-	ninja -C build/lint $(foreach layer,runtime python,CMakeFiles/pliant_$(layer).dir/cmake_pch.hxx.pch)
-	run-clang-tidy-22 -quiet -p build/lint '/(src|tests)/.*\.cpp$$'
+	CC=clang-22 CXX=clang++-22 cmake -B $(BUILD)/lint $(CMAKE_OPTIONS)
+	ninja -C $(BUILD)/lint $(foreach layer,runtime python,CMakeFiles/pliant_$(layer).dir/cmake_pch.hxx.pch)
+	run-clang-tidy-22 -quiet -p $(BUILD)/lint '/(src|tests|examples)/.*\.cpp$$'
 
-format: .venv/ready
+format: $(VENV)/ready
 	clang-format-19 -i $(CPP_FILES)
 	$(PYTHON) -m ruff check --fix-only
 	$(PYTHON) -m ruff format
 
-# Python imports the package from the source tree, where a link leads to the built extension.
-build: .venv/ready
+# Python imports the package from the source tree, where links lead to what was built.
+build: $(VENV)/ready
 	@echo "== Building pliant"
-	test -f build/build.ninja || CC=clang-19 CXX=clang++-19 cmake -B build $(CMAKE_OPTIONS)
-	cmake --build build --parallel $$(nproc)
-	ln -sfr build/_C.*.so python/pliant/
+	test -f $(BUILD)/build.ninja || $(CLANG) cmake -B $(BUILD) $(CMAKE_OPTIONS)
+	cmake --build $(BUILD) --parallel $$(nproc)
+	ln -sfr $(BUILD)/_C.*.so $(BUILD)/torch_version.txt python/pliant/
 
-.venv/ready: pyproject.toml scripts/setup
-	scripts/setup
+$(VENV)/ready: pyproject.toml scripts/setup
+	scripts/setup $(VENV) $(WITH)
 	touch $@
 
 clean:
-	rm -rf build python/pliant/_C.*.so
+	rm -rf build build-* dist python/pliant/_C.*.so python/pliant/torch_version.txt

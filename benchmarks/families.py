@@ -10,7 +10,9 @@ from torch import Tensor
 
 import pliant
 
-Case = tuple[Callable[..., Any], tuple[Any, ...], float]  # with its FLOP, or the bytes that it moves
+Case = tuple[
+    Callable[..., Any], tuple[Any, ...], float
+]  # with its FLOP, or the bytes that it moves
 
 
 def rate(function: Callable[..., Any], args: tuple[Any, ...], amount: float) -> float:

@@ -117,7 +117,9 @@ def main() -> None:
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
 
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    print("| workload | v eager | v torch.compile | cold | its cold | memory | eager's | compiles |")
+    print(
+        "| workload | v eager | v torch.compile | cold | its cold | memory | eager's | compiles |"
+    )
     print("|---|---|---|---|---|---|---|---|", flush=True)
     results = {}
     for name in options.names or WORKLOADS:

@@ -43,7 +43,9 @@ def main() -> None:
         for name, lengths in batches.items():
             seconds, peak = in_new_process(measure_batch, index, lengths)
             sizes = f"{sum(lengths):,} | {len(lengths) * max(lengths):,}"
-            print(f"| {build.__name__} | {name} | {sizes} | {seconds * 1e3:.1f} ms | {peak:.0f} MB |")
+            print(
+                f"| {build.__name__} | {name} | {sizes} | {seconds * 1e3:.1f} ms | {peak:.0f} MB |"
+            )
 
     print("\n| layers of BERT | capturing and compiling |\n|---|---|")
     for layers in (12, 40, 120):

@@ -57,7 +57,11 @@ def bert(layers: int = 6) -> Workload:
     """A transformers BertModel with 6 layers of width 384, on padded batches of short texts."""
     from transformers import BertConfig, BertModel
 
-    sizes: dict[str, Any] = {"num_hidden_layers": layers, "hidden_size": 384, "intermediate_size": 1536}
+    sizes: dict[str, Any] = {
+        "num_hidden_layers": layers,
+        "hidden_size": 384,
+        "intermediate_size": 1536,
+    }
     model = BertModel(BertConfig(**sizes)).eval()
 
     calls: list[tuple[Tensor, ...]] = []
@@ -102,7 +106,9 @@ def experts() -> Workload:
         for number, (gate, up, down) in enumerate(layers):
             row, rank = (picks == number).nonzero(as_tuple=True)
             taken = x[row]
-            total.index_add_(0, row, down(F.silu(gate(taken)) * up(taken)) * shares[row, rank, None])
+            total.index_add_(
+                0, row, down(F.silu(gate(taken)) * up(taken)) * shares[row, rank, None]
+            )
         return total
 
     return Workload(program, [(torch.randn(n, 192),) for n in (120, 1, 700, 9, 350, 40)])
@@ -195,6 +201,14 @@ def jagged_pooling(batches: list[Tensor] | None = None) -> Workload:
     return Workload(program, calls, parameters, Workload(flat, calls, parameters))
 
 
-DENSE: list[Callable[[], Workload]] = [small_tensors, norm_and_softmax, bert, llama, experts, detections, mlp_training]
+DENSE: list[Callable[[], Workload]] = [
+    small_tensors,
+    norm_and_softmax,
+    bert,
+    llama,
+    experts,
+    detections,
+    mlp_training,
+]
 JAGGED = [jagged_attention, jagged_pooling]
 WORKLOADS = {w.__name__: w for w in [*DENSE, *JAGGED]}

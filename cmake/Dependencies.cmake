@@ -13,7 +13,9 @@ if(HAVE_LLD)
   add_link_options(-fuse-ld=lld)
 endif()
 
-find_package(Python 3.11 EXACT REQUIRED COMPONENTS Interpreter Development.Module)
+if(PLIANT_PYTHON)
+  find_package(Python 3.11...<3.14 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
 
 find_package(LLVM 19.1 REQUIRED CONFIG HINTS /usr/lib/llvm-19)
 llvm_map_components_to_libnames(LLVM_STATIC_LIBRARIES orcjit runtimedyld nativecodegen)
@@ -23,10 +25,17 @@ target_link_libraries(pliant::llvm INTERFACE ${LLVM_STATIC_LIBRARIES} ${CMAKE_DL
 
 # Torch's own CMake package wants a CUDA toolkit whenever the wheel has CUDA in it. Only the CPU
 # libraries are needed, and pybind11 must be the copy that torch was built with, which it ships.
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
-  OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+if(NOT TORCH_ROOT)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+    OUTPUT_VARIABLE TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+endif()
+file(STRINGS "${TORCH_ROOT}/include/torch/headeronly/version.h" TORCH_VERSION
+     REGEX "#define TORCH_VERSION_(MAJOR|MINOR|PATCH) ")
+string(REGEX MATCHALL "[0-9]+" TORCH_VERSION "${TORCH_VERSION}")
+list(JOIN TORCH_VERSION . TORCH_VERSION)
 add_library(pliant::torch INTERFACE IMPORTED)
 target_include_directories(pliant::torch INTERFACE "${TORCH_ROOT}/include"
                            "${TORCH_ROOT}/include/torch/csrc/api/include")

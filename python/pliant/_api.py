@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from torch import nn  # loads the libraries that the extension links to
+from torch import nn
 
 from pliant import _C, _hooks, _shims
 from pliant._module import CompiledModule, wrap_module
@@ -183,7 +183,7 @@ def explain(compiled: Callable[..., Any], *, html: str | os.PathLike[str] | None
 
 
 def reset() -> None:
-    """Drop every trace, kernel and kept buffer, and set all counters to zero."""
+    """Drop every trace, loaded kernel and kept buffer, and set all counters to zero."""
     _C.reset()
 
 

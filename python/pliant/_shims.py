@@ -75,6 +75,19 @@ class IndexedWrite:
         self.x.index_put_(indices if isinstance(indices, tuple) else (indices,), value)
 
 
+class Sliced:
+    """Stands for ``x`` in ``x[a:b]``, which from Python 3.12 on is one instruction with no key."""
+
+    def __init__(self, x: Any) -> None:
+        self.x = x
+
+    def __getitem__(self, key: slice) -> Any:
+        return self.x[key]
+
+    def __setitem__(self, key: slice, value: Any) -> None:
+        self.x[key] = value
+
+
 class InferenceMode:
     """Torch's own would change the thread's state whenever a capture that gives up drops it."""
 

@@ -121,8 +121,8 @@ bool suits_fused_attention(Call& call) {
   }
   if (call.has(3)) {
     const Val mask = call.value(3);
-    if ((mask.dtype() != DType::Bool && mask.dtype() != DType::F32) || mask.rank() < 2 || mask.rank() > 4 ||
-        call.tensor(3).requires_grad() || call[5].toBool())
+    if ((mask.dtype() != DType::Bool && mask.dtype() != DType::F32) || mask.rank() < 2 ||
+        mask.rank() > 4 || call.tensor(3).requires_grad() || call[5].toBool())
       return false;
   }
   const Sizes q = call.value(0).sizes();

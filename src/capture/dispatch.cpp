@@ -24,10 +24,16 @@ at::Tensor admit(Recorder& recorder, const at::Tensor& tensor) {
   if (traced != nullptr ? traced->recorder() == &recorder
                         : tensor.unsafeGetTensorImpl()->is_wrapped_number())
     return tensor;
-  // Torch's C++ makes these from numbers without asking the dispatcher.
-  if (traced == nullptr && tensor.dim() == 0 && !tensor.requires_grad() &&
-      tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr) {
-    return record_constant(recorder, tensor);
+  if (traced == nullptr) {
+    // Torch's C++ makes these from numbers without asking the dispatcher.
+    const bool is_number = tensor.dim() == 0 && !tensor.requires_grad() &&
+                           tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr;
+    const at::Tensor stand_in =
+        is_number && (recorder.taping().is_inside_op() || recorder.facts().in_backward())
+            ? at::Tensor()
+            : recorder.host().stand_in_for(tensor);
+    if (stand_in.defined()) return stand_in;
+    if (is_number) return record_constant(recorder, tensor);
   }
   throw Refusal("it uses a tensor that came by a route that cannot be followed");
 }

@@ -56,7 +56,8 @@ at::Tensor without(Recorder& recorder, const at::Tensor& x, int from_end) {
 }  // namespace
 
 at::Tensor matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
-  if (a.dim() == 1 && b.dim() == 1 && (a.scalar_type() == at::kFloat || a.scalar_type() == at::kDouble) &&
+  if (a.dim() == 1 && b.dim() == 1 &&
+      (a.scalar_type() == at::kFloat || a.scalar_type() == at::kDouble) &&
       b.scalar_type() == a.scalar_type()) {
     const Expr size = recorder.sizes_of(a)[0];
     recorder.facts().require(eq(size, recorder.sizes_of(b)[0]));

@@ -21,6 +21,9 @@ class Host {
   [[nodiscard]] virtual c10::SymNode unwrap(const c10::SymNode& node) const = 0;
   [[nodiscard]] virtual c10::SymNode number_behind(const at::Tensor& wrapped) const = 0;
   [[nodiscard]] virtual c10::SymNode wrap_float(const c10::SymNode& node) const = 0;
+
+  /// A host that cannot see the program come by a tensor makes it an input when an op meets it.
+  [[nodiscard]] virtual at::Tensor stand_in_for(const at::Tensor& /*real*/) const { return {}; }
 };
 
 /// A capture first makes the guesses that cost no guard. If one shows, it is tried again without.

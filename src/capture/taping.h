@@ -16,6 +16,8 @@ class Taping {
   at::Tensor record(const at::Tensor& operand, runtime::Tape::Conversion step, bool in_backward,
                     const std::function<at::Tensor()>& run);
 
+  [[nodiscard]] bool is_inside_op() const { return is_inside_op_; }
+
   /// Notes that something has been left off the tape which its later ops cannot do without.
   void spoil() { tape_.is_playable = false; }
 

@@ -1,6 +1,7 @@
-// An entry is a checksum of its key and its object, and then the object. It is written under another
-// name and renamed, so a reader sees all of it or none. Entries are spread over shelves, each with
-// its share of the bound, so that keeping to the bound never takes a walk over the whole cache.
+// An entry is a checksum of its key and its object, and then the object. It is written under
+// another name and renamed, so a reader sees all of it or none. Entries are spread over shelves,
+// each with its share of the bound, so that keeping to the bound never takes a walk over the whole
+// cache.
 
 #include "jit/cache.h"
 
@@ -56,7 +57,9 @@ void trim(const fs::path& shelf, uintmax_t most_bytes) {
 }  // namespace
 
 std::optional<DiskCache> DiskCache::from_environment() {
-  const auto variable = [](const char* name) { return std::getenv(name); };  // NOLINT(concurrency-mt-unsafe)
+  const auto variable = [](const char* name) {
+    return std::getenv(name);
+  };  // NOLINT(concurrency-mt-unsafe)
   const auto is_absolute = [](const char* path) { return path != nullptr && path[0] == '/'; };
   if (const char* chosen = variable("PLIANT_CACHE_DIR"))
     return chosen[0] != '\0' ? std::optional(DiskCache(chosen)) : std::nullopt;
@@ -103,7 +106,8 @@ void DiskCache::store(std::string_view key, std::string_view object) const {
 
   const std::string entry = digest(key, object).append(object);
   const bool is_whole = write(file, entry.data(), entry.size()) == std::ssize(entry);
-  if (close(file) != 0 || !is_whole || rename(draft.c_str(), path.c_str()) != 0) unlink(draft.c_str());
+  if (close(file) != 0 || !is_whole || rename(draft.c_str(), path.c_str()) != 0)
+    unlink(draft.c_str());
   trim(path.parent_path(), most_bytes_ / kShelves);
 }
 

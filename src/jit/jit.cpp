@@ -40,8 +40,7 @@ T unwrap(llvm::Expected<T> result) {
 struct LoadedCode final : Code, llvm::SectionMemoryManager {
   explicit LoadedCode(llvm::MemoryBufferRef object) {
     llvm::RuntimeDyld linker(*this, *this);
-    linker.loadObject(
-        *unwrap(llvm::object::ObjectFile::createObjectFile(object)));
+    linker.loadObject(*unwrap(llvm::object::ObjectFile::createObjectFile(object)));
     linker.finalizeWithMemoryManagerLocking();
     if (linker.hasError()) throw std::runtime_error("LLVM: " + linker.getErrorString().str());
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the linker reports addresses as integers
@@ -60,7 +59,8 @@ class Compiler {
     return *compiler;
   }
 
-  std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant, Costs* costs) {
+  std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant,
+                                      Costs* costs) {
     const std::string key = kernel::to_string(body) + std::to_string(variant.bits());
     const std::lock_guard lock(mutex_);
     if (auto code = loaded_[key].lock()) return code;
@@ -145,7 +145,8 @@ class Compiler {
 
     auto code = std::make_shared<LoadedCode>(llvm::MemoryBufferRef(*object, kEntryName));
     if (costs != nullptr)
-      costs->seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+      costs->seconds +=
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     return code;
   }
 
@@ -167,7 +168,8 @@ class Compiler {
 
 }  // namespace
 
-std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant, Costs* costs) {
+std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant,
+                                    Costs* costs) {
   return Compiler::instance().compile(body, variant, costs);
 }
 

@@ -22,7 +22,8 @@ struct Costs {
 };
 
 /// Returns the code for this body, compiling it unless it is loaded or on disk. Thread-safe.
-std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant, Costs* costs = nullptr);
+std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant,
+                                    Costs* costs = nullptr);
 
 /// Returns the code for this tile, which stays loaded. Thread-safe.
 kernel::TileFunction compile(const kernel::Tile& tile);

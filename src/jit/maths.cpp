@@ -90,8 +90,9 @@ Value* VectorOps::remainder(Value* a, Value* b) {
   llvm::BasicBlock* before = b_.GetInsertBlock();
   llvm::BasicBlock* rare = llvm::BasicBlock::Create(b_.getContext(), "", before->getParent());
   llvm::BasicBlock* after = llvm::BasicBlock::Create(b_.getContext(), "", before->getParent());
-  b_.CreateCondBr(b_.CreateAndReduce(b_.CreateAnd(is_under(quotient, 0x1p28), is_under(y, INFINITY))),
-                  after, rare);
+  b_.CreateCondBr(
+      b_.CreateAndReduce(b_.CreateAnd(is_under(quotient, 0x1p28), is_under(y, INFINITY))), after,
+      rare);
   b_.SetInsertPoint(rare);
   Value* slow = b_.CreateFRem(a, b);
   b_.CreateBr(after);

@@ -39,7 +39,8 @@ class Grouper {
     for (; next < graph_.nodes.size(); ++next) {
       const Node& node = graph_.nodes[next];
       if (!node.is<Matmul, Library, Bind>()) continue;
-      if (!has_one_matrix(node) || node.operands[0] != group.operands[0] || !hoist(node.operands[1]))
+      if (!has_one_matrix(node) || node.operands[0] != group.operands[0] ||
+          !hoist(node.operands[1]))
         return;
       group.operands.push_back(node.operands[1]);
       group.results.push_back(node.results[0]);
@@ -90,9 +91,13 @@ bool is_epilogue(const Kernel& kernel, const Node& products, const Graph& graph)
   const auto is_product = [&](ValueId id) { return std::ranges::count(products.results, id) > 0; };
   Sizes sizes = graph[products.results[0]].sizes;
   // An operand of the products must stay as it is until all patches are made.
-  const auto is_new = [&](const auto& result) { return result.second == kNoValue || is_product(result.second); };
-  if (kernel.stages.size() != 1 || graph[products.operands[1]].sizes.size() != 2 || sizes.back() == 1 ||
-      !std::ranges::all_of(products.results, [&](ValueId id) { return graph[id].sizes == sizes; }) ||
+  const auto is_new = [&](const auto& result) {
+    return result.second == kNoValue || is_product(result.second);
+  };
+  if (kernel.stages.size() != 1 || graph[products.operands[1]].sizes.size() != 2 ||
+      sizes.back() == 1 ||
+      !std::ranges::all_of(products.results,
+                           [&](ValueId id) { return graph[id].sizes == sizes; }) ||
       !std::ranges::all_of(kernel.results, is_new))
     return false;
 
@@ -124,7 +129,8 @@ Graph skip_repeated_heads(const Graph& graph) {
       for (const auto& [operand, view] : {std::pair(1, keys), std::pair(2, values)}) {
         Sizes sizes = graph[view->results[0]].sizes;
         sizes.erase(sizes.begin() + 2);
-        const IndexMap map = compose(view->as<View>()->map, IndexMap::following(4, {0, 1, -1, 2, 3}));
+        const IndexMap map =
+            compose(view->as<View>()->map, IndexMap::following(4, {0, 1, -1, 2, 3}));
         node.operands[operand] = out.add(View{map}, view->operands, graph[view->results[0]].dtype,
                                          std::move(sizes), {}, view->where);
       }

@@ -10,7 +10,8 @@ namespace pliant::passes {
 
 /// Whether a kernel is one loop over the results of these products that needs, for each element of
 /// its own, only the same element of theirs. It can then run on each patch as soon as that is made.
-[[nodiscard]] bool is_epilogue(const Kernel& kernel, const ir::Node& products, const ir::Graph& graph);
+[[nodiscard]] bool is_epilogue(const Kernel& kernel, const ir::Node& products,
+                               const ir::Graph& graph);
 
 /// Has attention read keys and values where they lie, in place of a copy that repeats each head.
 [[nodiscard]] ir::Graph skip_repeated_heads(const ir::Graph& graph);

@@ -23,7 +23,8 @@ std::vector<Usage> usage_of(const Schedule& schedule, const Graph& graph) {
   for (const Node& node : graph.nodes) {
     if (!node.is<Input, Library>()) continue;
     for (const ValueId id : node.results) usage[id].is_held = true;
-    if (std::ranges::none_of(node.results, [&](ValueId id) { return graph[id].is_alias; })) continue;
+    if (std::ranges::none_of(node.results, [&](ValueId id) { return graph[id].is_alias; }))
+      continue;
     for (const ValueId id : node.operands) usage[places[id].root].is_held = true;
   }
 
@@ -39,7 +40,8 @@ std::vector<Usage> usage_of(const Schedule& schedule, const Graph& graph) {
     }
     for (const Stage& stage : kernel->stages) {
       for (const kernel::Instruction& instruction : stage.body) {
-        const ValueId id = instruction.has_stream() ? stage.streams[instruction.slot].buffer : kNoValue;
+        const ValueId id =
+            instruction.has_stream() ? stage.streams[instruction.slot].buffer : kNoValue;
         if (id == kNoValue) continue;
         usage[id].last_step = step;
         usage[id].writes += instruction.writes() ? 1 : 0;

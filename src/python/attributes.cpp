@@ -165,7 +165,7 @@ Swap read_through_super(Outside& outside, handle proxy, handle name) {
   const std::vector<object> order = keys_of(as_type(start)->tp_mro);
   for (auto it = std::ranges::find(order, object(proxy.attr("__thisclass__")).ptr(), address) + 1;
        it < order.end(); ++it) {
-    if (get_item(as_type(*it)->tp_dict, name))
+    if (get_item(own_attributes(as_type(*it)), name))
       return read_from_class(outside, as_type(*it), self, name, !self.is(start));
   }
   return {};

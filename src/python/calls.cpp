@@ -39,7 +39,7 @@ PyTypeObject* definer_of(handle receiver, const char* name) {
                            ? as_type(receiver)
                            : type_of(receiver);
   for (const object& base : keys_of(type->tp_mro)) {
-    const handle found = get_item(as_type(base)->tp_dict, py::str(name));
+    const handle found = get_item(own_attributes(as_type(base)), py::str(name));
     if (found && categorize(found) == Category::Routine && !PyFunction_Check(found.ptr()))
       return as_type(base);
   }

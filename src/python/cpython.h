@@ -1,16 +1,42 @@
-// Everything that depends on the insides of CPython 3.11: frames, bytecode and version tags.
+// Everything that depends on the insides of CPython 3.11 to 3.13: frames, bytecode and version
+// tags. It is defined in cpython.cpp, bytecode.cpp and tracing.cpp.
 #pragma once
 
 #include "python/python.h"
 
 namespace pliant::python {
 
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
 /// Changes whenever the dict does, and is never shared by two dicts.
 inline uint64_t dict_version(PyObject* dict) {
-  return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+  const auto* raw = reinterpret_cast<PyDictObject*>(dict);
+#if PY_VERSION_HEX >= 0x030D0000
+  // An object's attributes are stored past its dict's version, so such a dict is always new.
+  static uint64_t unused = uint64_t{1} << 63;
+  if (raw->ma_values != nullptr) return ++unused;
+#endif
+  return raw->ma_version_tag;
 }
 
-/// Likewise for a class and its bases. Zero if it has none at present.
+/// Borrowed, and None if it has died.
+inline PyObject* referent_of(handle reference) { return PyWeakref_GET_OBJECT(reference.ptr()); }
+
+#pragma GCC diagnostic pop
+
+/// The attributes that a class itself defines.
+inline handle own_attributes(PyTypeObject* type) {
+#if PY_VERSION_HEX >= 0x030C0000
+  return steal(PyType_GetDict(type)).ptr();  // the class keeps it
+#else
+  return type->tp_dict;
+#endif
+}
+
+PyTypeObject* method_wrapper_type();
+
+/// Changes whenever a class or one of its bases does. Zero if it has none at present.
 inline unsigned current_tag(PyTypeObject* type) { return type->tp_version_tag; }
 unsigned assign_tag(PyTypeObject* type);
 
@@ -43,7 +69,9 @@ struct Instruction {
     StoreCell,      // `cell`
     LoadAttribute,  // `name` of the top
     StoreAttribute,
-    LoadItem,  // the container, then the key on top
+    LoadInherited,  // `name`, through `super` of the class and the object on top
+    Slice,          // loads or stores a slice of the container under the two bounds on top
+    LoadItem,       // the container, then the key on top
     StoreItem,
     Import,
     Operate,        // on the top `count`, which it may look into
@@ -59,7 +87,7 @@ struct Instruction {
     Advance,        // the iterator `count` below the top
     Inspect,        // hashes `count` values: from `first` below the top, every `stride`
     Call,           // `count` below the top
-    CallUnpacking,  // likewise, with the arguments in the containers above it
+    CallUnpacking,  // on the arguments in the top `count` containers; `first` more lie between
     MatchClass,     // the subject, the class, and the keywords on top; `count` are positional
     Enter,          // the context manager on top
     MakeFunction,
@@ -85,6 +113,8 @@ class Frame {
   /// `bytecode` is what `PyCode_GetCode` gives for its code.
   [[nodiscard]] Instruction decode(const char* bytecode) const;
   [[nodiscard]] handle peek(int depth) const;
+  /// The depth of what the last instruction has loaded, which may lie under an empty slot.
+  [[nodiscard]] int loaded() const { return peek(0) ? 0 : 1; }
   void replace(int depth, handle value) const;
 
   [[nodiscard]] PyCodeObject* code() const;
@@ -101,8 +131,13 @@ class Frame {
   [[nodiscard]] bool drops_result() const;
 
  private:
+  [[nodiscard]] int offset() const;  // of the instruction, in bytes
+
   PyFrameObject* frame_;
 };
+
+/// For each code unit, the depth of the stack before its instruction runs.
+std::vector<int> stack_depths(PyCodeObject* code);
 
 /// Installs a trace function on this thread, and puts the previous one back.
 class TraceFunction {
@@ -121,13 +156,12 @@ class TraceFunction {
   int suspensions_;  // by an outer capture, whose operator has started this one
 };
 
-/// While one lives, a handler may take over each call of one Python function, on any thread. It
+/// While one lives, a handler may change each call of one Python function, on any thread. It
 /// does nothing if another tool has replaced the interpreter's evaluator.
 class Diversion {
  public:
-  /// Gets the arguments of `def f(self, *args, **kwargs)`. Returns false to let the call go on;
-  /// else it sets the result, to null if there is an error.
-  using Handler = bool (*)(handle self, handle arguments, handle keywords, PyObject*& result);
+  /// Gets the first argument, and returns what is to take its place. Null leaves it.
+  using Handler = object (*)(handle first);
 
   Diversion(handle function, Handler handler);
   Diversion(const Diversion&) = delete;

@@ -24,7 +24,8 @@ std::unordered_set<Function*>& all_functions() {
 
 class Stopwatch {
  public:
-  explicit Stopwatch(runtime::CompileClock clock) : clock_(std::move(clock)), before_(clock_->seconds) {}
+  explicit Stopwatch(runtime::CompileClock clock)
+      : clock_(std::move(clock)), before_(clock_->seconds) {}
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
   // It sets the total, since kernels compiled meanwhile have added their own share.
@@ -56,7 +57,7 @@ Function::~Function() { all_functions().erase(this); }
 std::shared_ptr<Function> Function::part_for(handle module) {
   const handle type = as_object(type_of(module));
   for (const Part& part : parts_) {
-    if (type.is(handle(PyWeakref_GET_OBJECT(part.type.ptr())))) return part.function;
+    if (type.is(handle(referent_of(part.type)))) return part.function;
   }
   Options options{.dynamic = options_.dynamic, .trace_limit = kPartTraceLimit};
   std::tie(options.name, options.home, options.argument_names) =
@@ -97,7 +98,9 @@ py::dict Function::stats() const {
                   "compiles"_a = counters_.compiles, "eager_calls"_a = counters_.eager_calls,
                   "kernels"_a = plan != nullptr ? plan->kernels() : 0,
                   "library_calls"_a = plan != nullptr ? plan->library_calls() : 0,
-                  "collectives"_a = counters_.collectives, "cache_hits"_a = clock_->cache_hits.load(), "compile_seconds"_a = clock_->seconds.load());
+                  "collectives"_a = counters_.collectives,
+                  "cache_hits"_a = clock_->cache_hits.load(),
+                  "compile_seconds"_a = clock_->seconds.load());
 }
 
 Function::Verdict Function::try_entries(const Invocation& call, const runtime::Mode& mode,
@@ -214,7 +217,8 @@ Captured Function::capture(const Invocation& call, const std::string& cause) {
       return captured;
     }
   }
-  hooks.logger.attr("info")("captured %s in %.2f s%s", options_.name, owner_.clock_->seconds - before,
+  hooks.logger.attr("info")("captured %s in %.2f s%s", options_.name,
+                            owner_.clock_->seconds - before,
                             cause.empty() ? "" : ", because " + cause);
   if (hooks.logger.attr("isEnabledFor")(kDebug).cast<bool>())
     hooks.logger.attr("debug")("%s", to_text(describe_trace(*captured.entry, options_.name)));

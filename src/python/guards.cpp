@@ -34,14 +34,15 @@ int Guards::add(Source source, Expectation expectation, Label label) {
   return static_cast<int>(guards_.size() - 1);
 }
 
-inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const Values& values, Walks& walk) {
+inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const Values& values,
+                               Walks& walk) {
   const Source& source = guard.source;
   PyObject* const parent = source.parent >= 0 ? values[source.parent] : nullptr;
   switch (source.route) {
     case Route::Function: return call.function;
     case Route::Argument: return call.arguments[source.index];
     case Route::Pinned: return source.key.ptr();
-    case Route::WeaklyPinned: return PyWeakref_GET_OBJECT(source.key.ptr());
+    case Route::WeaklyPinned: return referent_of(source.key);
     case Route::Itself: return parent;
     case Route::Item:
       if (dict_version(parent) != guard.version) {

@@ -108,7 +108,8 @@ class Guards {
     mutable object answer;  // a query's result, if nothing else keeps it alive
   };
 
-  static PyObject* fetch(const Guard& guard, const Invocation& call, const Values& values, Walks& walk);
+  static PyObject* fetch(const Guard& guard, const Invocation& call, const Values& values,
+                         Walks& walk);
   static bool holds(const Guard& guard, PyObject* value, const Values& values, size_t position);
 
   std::vector<Guard> guards_;

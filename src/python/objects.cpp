@@ -66,7 +66,7 @@ Category categorize(handle value) {
       as_object(&PyFunction_Type),     as_object(&PyMethod_Type),
       as_object(&PyCFunction_Type),    as_object(&PyCMethod_Type),
       as_object(&PyMethodDescr_Type),  as_object(&PyClassMethodDescr_Type),
-      as_object(&PyWrapperDescr_Type), as_object(&_PyMethodWrapper_Type)};
+      as_object(&PyWrapperDescr_Type), as_object(method_wrapper_type())};
   static const std::array plain = {as_object(&PyBaseObject_Type),
                                    as_object(&PyModule_Type),
                                    as_object(&PyLong_Type),

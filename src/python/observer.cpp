@@ -279,7 +279,8 @@ void Observer::on_instruction() {
 void Observer::finish_instruction(Activation& active) {
   const Frame frame = active.frame;
   if (active.swap.real)
-    frame.replace(0, std::exchange(active.swap, {}).apply(borrow(frame.peek(0))));
+    frame.replace(frame.loaded(),
+                  std::exchange(active.swap, {}).apply(borrow(frame.peek(frame.loaded()))));
   if (const auto swaps = std::exchange(active.matched, {});
       !swaps.empty() && !frame.peek(0).is_none()) {
     std::vector<object> items = keys_of(frame.peek(0));
@@ -450,6 +451,16 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       active.swap = before_attribute_read(outside, frame.peek(0), instruction.name);
       active.on_tensors = top_has_tensor(1);
       break;
+    case Action::LoadInherited:
+      if (!frame.peek(2).is(as_object(&PySuper_Type))) throw Refusal("it has replaced `super`");
+      active.swap = before_attribute_read(outside, frame.peek(2)(frame.peek(1), frame.peek(0)),
+                                          instruction.name);
+      break;
+    case Action::Slice: {
+      static const handle sliced = import_name("pliant._shims", "Sliced");
+      frame.replace(2, sliced(frame.peek(2)));
+      break;
+    }
     case Action::StoreAttribute:
       if (!instruction.deletes && is_own_data(frame.peek(0), instruction.name, frame.peek(1))) {
         static const handle scratch = import_name("types", "SimpleNamespace");
@@ -532,11 +543,11 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       for (int i = 0; i < instruction.count; ++i) outside.expose(frame.peek(i), Depth::Top);
       [[fallthrough]];
     case Action::Call:
-      if (const handle callee = frame.peek(instruction.count);
+      if (const handle callee = frame.peek(instruction.count + instruction.first);
           PyFunction_Check(callee.ptr()) && !shim_for(callee)) {
         called_directly_ = callee;
       } else {
-        frame.replace(instruction.count, intercept(callee, false));
+        frame.replace(instruction.count + instruction.first, intercept(callee, false));
       }
       break;
   }

@@ -38,13 +38,25 @@ PartsInFallback::PartsInFallback(Function* owner, handle entered)
 
 PartsInFallback::~PartsInFallback() { innermost = outer_; }
 
-bool PartsInFallback::divert(handle module, handle arguments, handle keywords, PyObject*& result) {
+/// Torch's function passes its arguments to `self._compiled_call_impl`, if there is one.
+object PartsInFallback::divert(handle module) {
   PartsInFallback* self = innermost;
   if (self == nullptr || !self->diversion_ || Observer::current() != nullptr ||
       std::exchange(self->entered_, {}).is(module) || self->diversion_->is_inside(kDisabled))
-    return false;
-  result = raising_in_python([&] { return call_part(*self->owner_, module, arguments, keywords); });
-  return true;
+    return {};
+  PyObject* (*const call)(PyObject*, PyObject*, PyObject*) = [](auto callee, auto arguments,
+                                                                auto keywords) {
+    return raising_in_python([&] {
+      return call_part(*innermost->owner_, callee, arguments,
+                       keywords != nullptr ? borrow(keywords) : py::dict());
+    });
+  };
+  static PyMethodDef definition = {"call_part",
+                                   reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
+                                   METH_VARARGS | METH_KEYWORDS};
+  static const handle name_space = import_name("types", "SimpleNamespace");
+  return name_space(py::arg("_compiled_call_impl") =
+                        steal(PyCFunction_New(&definition, module.ptr())));
 }
 
 }  // namespace pliant::python

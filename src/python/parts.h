@@ -17,7 +17,7 @@ class PartsInFallback {
   ~PartsInFallback();
 
  private:
-  static bool divert(handle module, handle arguments, handle keywords, PyObject*& result);
+  static object divert(handle module);
 
   Function* owner_;
   handle entered_;

@@ -273,7 +273,8 @@ void Launch::run_after(Frame& frame, const std::function<bool(const Finish&)>& p
       Pointers at;
       for (size_t s = 0; s < width; ++s)
         at[s] = start[s] + patch.row * row_steps[s] + patch.column * column_steps[s];
-      function(at.data(), row_steps.data(), column_steps.data(), scalars.data(), patch.rows, patch.columns);
+      function(at.data(), row_steps.data(), column_steps.data(), scalars.data(), patch.rows,
+               patch.columns);
     };
   }
   if (!produce(finish) || !finish) compute(frame);

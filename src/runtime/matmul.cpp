@@ -64,14 +64,19 @@ struct Grid {
 template <class T>
 Product<T> part_of(const Product<T>& whole, const Patch& patch) {
   const auto [row, rows, column, columns] = patch;
-  return {rows, columns, whole.depth, whole.a.from(row), whole.b.from(0, column),
+  return {rows,
+          columns,
+          whole.depth,
+          whole.a.from(row),
+          whole.b.from(0, column),
           whole.c.from(row, column)};
 }
 
 template <class T>
 void split(const Product<T>& whole, int64_t count, std::vector<Product<T>>& pieces) {
   const Grid grid(whole.rows, whole.columns, count);
-  for (int64_t i = 0; i < grid.size(); ++i) pieces.push_back(part_of(whole, grid.patch(i, whole.columns)));
+  for (int64_t i = 0; i < grid.size(); ++i)
+    pieces.push_back(part_of(whole, grid.patch(i, whole.columns)));
 }
 
 /// For products with the same rows.
@@ -217,7 +222,8 @@ bool multiply_into(const at::Tensor& a, at::TensorList right, at::TensorList res
   const BelowAutograd below;
   const auto is_generated = [&](const at::Tensor& b) { return prefers_generated(a, b); };
   if (right[0].dim() == 2 && std::ranges::all_of(right, is_generated)) {
-    with_working_type(a.scalar_type(), [&]<class T>(T) { multiply_rows<T>(a, right, results, finish); });
+    with_working_type(a.scalar_type(),
+                      [&]<class T>(T) { multiply_rows<T>(a, right, results, finish); });
     return true;
   }
   for (size_t i = 0; i < right.size(); ++i) {
@@ -226,7 +232,8 @@ bool multiply_into(const at::Tensor& a, at::TensorList right, at::TensorList res
     } else if (right[i].dim() == 2) {
       multiply_into(a, right[i], results[i], nullptr);
     } else if (results[i].numel() > 0) {
-      with_working_type(a.scalar_type(), [&]<class T>(T) { multiply_batch<T>(a, right[i], results[i]); });
+      with_working_type(a.scalar_type(),
+                        [&]<class T>(T) { multiply_batch<T>(a, right[i], results[i]); });
     }
   }
   return false;

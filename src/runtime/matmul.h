@@ -17,9 +17,9 @@ using Finish = std::function<void(const Patch&)>;
 
 at::Tensor allocate_product(const at::Tensor& a, const at::Tensor& b);
 
-/// Multiplies `a` by each of `right`. If `finish` is given, the results have the same sizes, and the
-/// thread that has made a patch of them all passes it on while it is in cache. Returns false if that
-/// could not be done, and so nothing was passed on.
+/// Multiplies `a` by each of `right`. If `finish` is given, the results have the same sizes, and
+/// the thread that has made a patch of them all passes it on while it is in cache. Returns false if
+/// that could not be done, and so nothing was passed on.
 bool multiply_into(const at::Tensor& a, at::TensorList right, at::TensorList results,
                    const Finish& finish);
 

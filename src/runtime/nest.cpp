@@ -51,8 +51,8 @@ kernel::Function StageCode::compile(kernel::Variant variant) const {
     }
   }
   if (const kernel::Function function = find(variant)) return function;
-  const Entry& entry =
-      entries_.emplace_front(Entry{variant, jit::compile(body_, variant, clock_.get()), newest_.load()});
+  const Entry& entry = entries_.emplace_front(
+      Entry{variant, jit::compile(body_, variant, clock_.get()), newest_.load()});
   newest_.store(&entry, std::memory_order_release);
   return entry.code->function;
 }

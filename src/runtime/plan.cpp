@@ -126,7 +126,9 @@ void Plan::multiply(const Multiply& step, Frame& frame) const {
     right.push_back(materialize(step.operands[i + 1], frame));
     frame.slots[step.results[i]].own(results.emplace_back(allocate_product(left, right[i])));
   }
-  const auto produce = [&](const Finish& finish) { return multiply_into(left, right, results, finish); };
+  const auto produce = [&](const Finish& finish) {
+    return multiply_into(left, right, results, finish);
+  };
   if (step.epilogue) {
     step.epilogue->run_after(frame, produce);
   } else {

@@ -67,7 +67,8 @@ class Planner {
         continue;
       }
       const ir::Node& products = graph_.nodes[unfused->node];
-      const auto* next = i + 1 < schedule.size() ? std::get_if<passes::Kernel>(&schedule[i + 1]) : nullptr;
+      const auto* next =
+          i + 1 < schedule.size() ? std::get_if<passes::Kernel>(&schedule[i + 1]) : nullptr;
       const bool fuses = next != nullptr && passes::is_epilogue(*next, products, graph_);
       add_products(products, fuses ? next : nullptr);
       if (fuses) ++i;

@@ -74,7 +74,7 @@ def test_the_signature_is_that_of_torch_compile():
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    assert defaults(pliant.compile) == defaults(torch.compile)
+    assert defaults(pliant.compile)[:-1] == defaults(torch.compile)  # and then bucket_bytes
     assert pliant.compile(torch.sin, disable=True) is torch.sin
     check(torch.sin, (randn(2),), (randn(3),), mode="max-autotune", backend="inductor")
 
@@ -230,7 +230,8 @@ def test_a_process_that_has_used_torch_compile_still_captures():
     program = """
 import torch, pliant
 model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.GELU())
-torch.compile(model, backend="eager")(torch.ones(3))
+peer = torch.compile(model, backend="eager")
+peer(torch.ones(3))
 optimizer = torch.optim.Adam(model.parameters())
 
 @pliant.compile(fullgraph=True)
@@ -243,6 +244,8 @@ def step(x):
 for rows in (2, 5, 3):
     x = torch.randn(rows, 3)
     torch.testing.assert_close(model[0](x).sum(), step(x))
+    peer(torch.ones(3))
+assert pliant.stats(step).captures == 2  # the first step has no state yet
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

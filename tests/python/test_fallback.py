@@ -245,3 +245,12 @@ def test_first_calls_on_many_threads():
     with ThreadPoolExecutor(6) as pool, warnings.catch_warnings(action="error"):
         list(pool.map(work, range(6)))
     assert pliant.stats(compiled).captures == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*quantiz")
+def test_a_quantized_tensor_never_reaches_a_kernel():
+    compiled, x = pliant.compile(torch.relu), randn(3, 2)
+    compiled(x)
+    quantized = torch.quantize_per_tensor(x, 0.1, 3, torch.qint8)
+    with pytest.warns(pliant.FallbackWarning, match="not a plain dense one"):
+        assert_same(compiled(quantized).dequantize(), quantized.relu().dequantize())

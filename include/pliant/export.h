@@ -1,0 +1,3 @@
+#pragma once
+
+#define PLIANT_API __attribute__((visibility("default")))

@@ -1,0 +1,98 @@
+#include "jit/cache.h"
+
+#include <gmock/gmock.h>
+#include <sys/resource.h>
+
+#include <csignal>
+#include <fstream>
+
+namespace pliant::jit {
+namespace {
+
+namespace fs = std::filesystem;
+
+class Cache : public testing::Test {
+ protected:
+  void SetUp() override { ASSERT_NE(mkdtemp(root_.data()), nullptr); }
+  void TearDown() override { fs::remove_all(root_); }
+
+  [[nodiscard]] fs::path folder() const { return fs::path(root_) / "not" / "there"; }
+
+  [[nodiscard]] std::vector<fs::path> files() const {
+    std::vector<fs::path> found;
+    for (const auto& entry : fs::recursive_directory_iterator(root_)) {
+      if (entry.is_regular_file()) found.push_back(entry);
+    }
+    return found;
+  }
+
+ private:
+  std::string root_ = fs::temp_directory_path() / "pliant-XXXXXX";
+};
+
+TEST_F(Cache, KeepsEntriesByKeyForTheUserAlone) {
+  const DiskCache cache(folder());
+  cache.store("one", "first");
+  cache.store("two", "second");
+  EXPECT_EQ(cache.load("one"), "first");
+  EXPECT_EQ(cache.load("three"), std::nullopt);
+  EXPECT_EQ(fs::status(folder()).permissions(), fs::perms::owner_all);
+
+  for (const fs::path& file : files()) fs::permissions(file, fs::perms::others_write, fs::perm_options::add);
+  EXPECT_EQ(cache.load("one"), std::nullopt);
+}
+
+TEST_F(Cache, IgnoresAnyDamageAndAnotherKeysEntry) {
+  const DiskCache cache(folder());
+  cache.store("key", "object");
+  const fs::path file = files().at(0);
+  const std::string whole(std::istreambuf_iterator<char>(std::ifstream(file).rdbuf()), {});
+  for (size_t i = 0; i < whole.size(); ++i) {
+    std::string flipped = whole;
+    flipped[i] ^= 1;
+    for (const std::string& damaged : {flipped, whole.substr(0, i), whole + "x"}) {
+      std::ofstream(file) << damaged;
+      EXPECT_EQ(cache.load("key"), std::nullopt);
+    }
+  }
+  fs::remove(file);
+  cache.store("other", "object");
+  fs::copy_file(files().at(0), file);
+  EXPECT_EQ(cache.load("key"), std::nullopt);
+  cache.store("key", "mended");
+  EXPECT_EQ(cache.load("key"), "mended");
+}
+
+TEST_F(Cache, StaysWithinItsBound) {
+  constexpr size_t kFiles = 512;
+  const DiskCache cache(folder(), kFiles * 4096);
+  for (size_t i = 0; i < 3 * kFiles; ++i) cache.store(std::to_string(i), std::string(3000, 'x'));
+  EXPECT_THAT(files().size(), testing::AllOf(testing::Le(kFiles), testing::Gt(kFiles / 2)));
+}
+
+TEST_F(Cache, AWriteThatIsCutShortLeavesTheOldEntry) {
+  const DiskCache cache(folder());
+  cache.store("key", "old");
+  const auto store_on_full_disk = [&](rlim_t room, void (*on_overflow)(int)) {
+    const rlimit limit{room, room};
+    setrlimit(RLIMIT_FSIZE, &limit);
+    std::ignore = std::signal(SIGXFSZ, on_overflow);
+    cache.store("key", std::string(5000, 'x'));
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(store_on_full_disk(100, SIG_IGN), testing::ExitedWithCode(0), "");
+  EXPECT_EQ(files().size(), 1);
+  EXPECT_EXIT(store_on_full_disk(0, [](int) { std::ignore = std::raise(SIGKILL); }), testing::KilledBySignal(SIGKILL), "");
+  EXPECT_EQ(cache.load("key"), "old");
+}
+
+TEST_F(Cache, AFolderThatCannotBeMadeIsNoError) {
+  fs::create_directories(folder().parent_path());
+  std::ofstream(folder()) << "a file";
+  const DiskCache cache(folder());
+  cache.store("key", "object");
+  EXPECT_EQ(cache.load("key"), std::nullopt);
+}
+
+}  // namespace
+}  // namespace pliant::jit
