@@ -1,5 +1,6 @@
 // The two places where capture enters torch's dispatcher.
 #include "capture/collectives.h"
+#include "capture/entrance.h"
 #include "capture/global.h"
 #include "capture/library.h"
 #include "capture/taping.h"
@@ -74,27 +75,6 @@ Stack read_item(Call& call) {
   return {c10::SymFloat(call.recorder.host().wrap_float(node))};
 }
 
-void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
-  Recorder& recorder = *Recorder::current();
-  noting_failure(recorder, [&] {
-    const std::string& name = op.schema().name();
-    const Traced* global = find_global(torch::jit::last(*stack, op.schema().arguments().size()));
-    if (global != nullptr && name == "aten::_local_scalar_dense") {
-      stack->back() = at::Tensor(global->part().local);
-    } else if (global != nullptr) {
-      push(*stack, global->part().sharding->dispatch(op, admit_arguments(recorder, op, *stack)));
-      return;
-    }
-    // Autograd takes such an op apart, but it is passed over in inference mode.
-    if (decomposes(op)) {
-      op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
-      return;
-    }
-    Call call(recorder, op, admit_arguments(recorder, op, *stack));
-    push(*stack, name == "aten::_local_scalar_dense" ? read_item(call) : record(call));
-  });
-}
-
 /// A traced tensor that is met outside its capture stands for its example.
 void run_leaked(const c10::OperatorHandle& op, Stack& stack) {
   Stack arguments = pop_arguments(op, stack);
@@ -121,6 +101,7 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     run_leaked(op, *stack);
     return;
   }
+  open_entrance(op);
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAboveAutograd);
   noting_failure(*recorder, [&] {
     // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
@@ -135,6 +116,27 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
 }
 
 }  // namespace
+
+void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+  Recorder& recorder = *Recorder::current();
+  noting_failure(recorder, [&] {
+    const std::string& name = op.schema().name();
+    const Traced* global = find_global(torch::jit::last(*stack, op.schema().arguments().size()));
+    if (global != nullptr && name == "aten::_local_scalar_dense") {
+      stack->back() = at::Tensor(global->part().local);
+    } else if (global != nullptr) {
+      push(*stack, global->part().sharding->dispatch(op, admit_arguments(recorder, op, *stack)));
+      return;
+    }
+    // Autograd takes such an op apart, but it is passed over in inference mode.
+    if (decomposes(op)) {
+      op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+      return;
+    }
+    Call call(recorder, op, admit_arguments(recorder, op, *stack));
+    push(*stack, name == "aten::_local_scalar_dense" ? read_item(call) : record(call));
+  });
+}
 
 bool decomposes(const c10::OperatorHandle& op) {
   using c10::DispatchKey;
@@ -196,9 +198,6 @@ Stack record(Call& call) {
 // NOLINTBEGIN: torch's registration macros
 TORCH_LIBRARY_IMPL(_, DeferredInit, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<&above_autograd>());
-}
-TORCH_LIBRARY_IMPL(_, Fake, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<&below_autograd>());
 }
 // NOLINTEND
 

@@ -1,5 +1,6 @@
 #include "capture/recorder.h"
 
+#include "capture/entrance.h"
 #include "capture/stages.h"
 #include "runtime/exchange.h"
 
@@ -60,6 +61,7 @@ Recorder::Recorder(const Host& host, Caution caution)
       autocast_caches_(at::autocast::is_autocast_cache_enabled()),
       autocast_depth_(autocast_depth()),
       outer_(std::exchange(current_recorder, this)) {
+  add_capture();
   runtime::exchange::rewind();
   // Otherwise the backward of a write to a view is written with as_strided.
   c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
@@ -81,6 +83,7 @@ Recorder::~Recorder() {
   while (autocast_depth() > autocast_depth_) at::autocast::decrement_nesting();
   c10::AutogradState::set_tls_state(autograd_);
   current_recorder = outer_;
+  drop_capture();
 }
 
 Expr Recorder::expr_of(const c10::SymNode& node) {

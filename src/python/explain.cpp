@@ -38,7 +38,7 @@ runtime::Report::Trace describe_trace(const Entry& entry, std::string title) {
 runtime::Report Function::report() const {
   runtime::Report report{
       options_.name,
-      c10::str(counters_.calls, " calls, ", counters_.captures, " captures, ", graphs_.size(),
+      c10::str(counters_.calls, " calls, ", counters_.captures, " captures, ", counters_.compiles,
                " compiles, ", counters_.eager_calls, " eager calls"),
       announced_};
   const auto add = [&](const Function& function, const std::string& of) {

@@ -31,7 +31,7 @@ void Frame::trace_instructions(bool on) const {
 // not want them runs it, on any thread. So the same events are made from `sys.monitoring`.
 namespace {
 
-thread_local Py_tracefunc trace_function = nullptr;
+thread_local std::vector<Py_tracefunc> trace_functions;  // the last is in force
 
 /// Guarded by the GIL.
 class Monitor {
@@ -41,12 +41,14 @@ class Monitor {
     return *monitor;
   }
 
-  void enter() {
+  void enter(Py_tracefunc function) {
     if (users_ == 0) start();
+    trace_functions.push_back(function);
     ++users_;
   }
 
   void leave() {
+    trace_functions.pop_back();
     if (--users_ > 0) return;
     const py::error_scope keep_error;
     monitoring_.attr("set_events")(tool_, 0);
@@ -75,7 +77,7 @@ class Monitor {
   /// Its arguments are the code, the offset and, for some events, a value.
   template <int kEvent, bool kHasValue = false>
   static PyObject* callback(PyObject* /*self*/, PyObject* const* arguments, Py_ssize_t /*count*/) {
-    if (trace_function == nullptr) Py_RETURN_NONE;
+    if (trace_functions.empty()) Py_RETURN_NONE;
     PyFrameObject* const frame = PyEval_GetFrame();
     if (frame == nullptr || (kEvent == PyTrace_OPCODE && frame->f_trace_opcodes == 0))
       Py_RETURN_NONE;
@@ -90,7 +92,7 @@ class Monitor {
     }
     object value = kHasValue ? borrow(arguments[2]) : object();
     if (kEvent == PyTrace_EXCEPTION) value = py::make_tuple(py::none(), value);
-    const int status = trace_function(nullptr, frame, kEvent, value.ptr());
+    const int status = trace_functions.back()(nullptr, frame, kEvent, value.ptr());
     top = saved;
     return status == 0 ? Py_NewRef(Py_None) : nullptr;
   }
@@ -133,16 +135,19 @@ class Monitor {
 
 }  // namespace
 
-TraceFunction::TraceFunction(Py_tracefunc function) : previous_(trace_function) {
-  Monitor::instance().enter();
+// A debugger's trace function is put aside meanwhile, as it is on 3.11.
+TraceFunction::TraceFunction(Py_tracefunc function)
+    : previous_(PyThreadState_Get()->c_tracefunc),
+      previous_argument_(borrow(PyThreadState_Get()->c_traceobj)) {
+  Monitor::instance().enter(function);
+  if (previous_ != nullptr) PyEval_SetTrace(nullptr, nullptr);
   suspensions_ = std::exchange(PyThreadState_Get()->tracing, 0);
-  trace_function = function;
 }
 
 TraceFunction::~TraceFunction() {  // NOLINT(bugprone-exception-escape): it undoes what it did
-  trace_function = previous_;
   PyThreadState_Get()->tracing = suspensions_;
   Monitor::instance().leave();
+  if (previous_ != nullptr) PyEval_SetTrace(previous_, previous_argument_.ptr());
 }
 
 void Frame::trace_instructions(bool on) const {

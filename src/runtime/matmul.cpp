@@ -147,7 +147,7 @@ std::optional<int64_t> folded_stride(const at::Tensor& x) {
 template <class T>
 void multiply_rows(const at::Tensor& a, at::TensorList right, at::TensorList results,
                    const Finish& finish) {
-  const std::optional<int64_t> stride = folded_stride(a);
+  const std::optional<int64_t> stride = a.numel() > 0 ? folded_stride(a) : 0;
   if (!stride) return multiply_rows<T>(a.contiguous(), right, results, finish);
   const int64_t rows = c10::multiply_integers(a.sizes().slice(0, a.dim() - 1));
   c10::SmallVector<Product<T>, 4> products;

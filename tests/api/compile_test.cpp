@@ -135,9 +135,8 @@ TEST(Compile, ServesManyThreadsAndNests) {
 
 TEST(Manual, ItsSnippetRuns) {
   const at::Tensor weight = at::randn({8, 4});
-  const auto pool = pliant::compile([&](const pliant::Jagged& x) {
-    return x.with(at::linear(x.values, weight).relu()).sum();
-  });
+  const auto pool = pliant::compile(
+      [&](const pliant::Jagged& x) { return x.with(at::linear(x.values, weight).relu()).sum(); });
   const at::Tensor offsets = at::tensor({0L, 2L, 2L, 7L});
   const at::Tensor pooled = pool({at::randn({7, 4}), offsets});  // [3, 8]
   EXPECT_TRUE(agree(pooled[1], at::zeros({8})));
@@ -170,7 +169,9 @@ TEST(Jagged, MeansItsRows) {
 
 Tensor guarded(const Tensor& x, bool at_end) {
   const auto memory = std::make_shared<Guarded>(x.nbytes(), at_end);
-  return at::from_blob(memory->data(), x.sizes(), [memory](void* /*data*/) {}, x.options()).copy_(x);
+  return at::from_blob(
+             memory->data(), x.sizes(), [memory](void* /*data*/) {}, x.options())
+      .copy_(x);
 }
 
 TEST(Bounds, OperandsAreReadWithinTheirMemoryAtEveryTailLength) {

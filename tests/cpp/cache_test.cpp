@@ -38,7 +38,8 @@ TEST_F(Cache, KeepsEntriesByKeyForTheUserAlone) {
   EXPECT_EQ(cache.load("three"), std::nullopt);
   EXPECT_EQ(fs::status(folder()).permissions(), fs::perms::owner_all);
 
-  for (const fs::path& file : files()) fs::permissions(file, fs::perms::others_write, fs::perm_options::add);
+  for (const fs::path& file : files())
+    fs::permissions(file, fs::perms::others_write, fs::perm_options::add);
   EXPECT_EQ(cache.load("one"), std::nullopt);
 }
 
@@ -82,7 +83,8 @@ TEST_F(Cache, AWriteThatIsCutShortLeavesTheOldEntry) {
   };
   EXPECT_EXIT(store_on_full_disk(100, SIG_IGN), testing::ExitedWithCode(0), "");
   EXPECT_EQ(files().size(), 1);
-  EXPECT_EXIT(store_on_full_disk(0, [](int) { std::ignore = std::raise(SIGKILL); }), testing::KilledBySignal(SIGKILL), "");
+  EXPECT_EXIT(store_on_full_disk(0, [](int) { std::ignore = std::raise(SIGKILL); }),
+              testing::KilledBySignal(SIGKILL), "");
   EXPECT_EQ(cache.load("key"), "old");
 }
 

@@ -12,7 +12,8 @@ class Guarded {
  public:
   Guarded(size_t bytes, bool at_end)
       : length_((bytes / page_ + 3) * page_),
-        start_(static_cast<char*>(mmap(nullptr, length_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))),
+        start_(static_cast<char*>(
+            mmap(nullptr, length_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))),
         data_(at_end ? start_ + length_ - page_ - bytes : start_ + page_) {
     mprotect(start_ + page_, length_ - 2 * page_, PROT_READ | PROT_WRITE);
   }

@@ -55,11 +55,14 @@ TEST(Jit, EveryTailLengthAndStepWritesExactlyItsElements) {
 }
 
 TEST(Jit, StaysBetweenGuardPagesForEveryTypeStepAndTailLength) {
-  for (const DType dtype : {DType::Bool, DType::I16, DType::BF16, DType::F32, DType::I64, DType::F64}) {
-    const kernel::Body body = {{Opcode::Load, dtype, PointOp::Copy, 0}, {Opcode::Store, dtype, PointOp::Copy, 1, {0}}};
+  for (const DType dtype :
+       {DType::Bool, DType::I16, DType::BF16, DType::F32, DType::I64, DType::F64}) {
+    const kernel::Body body = {{Opcode::Load, dtype, PointOp::Copy, 0},
+                               {Opcode::Store, dtype, PointOp::Copy, 1, {0}}};
     for (const int64_t step : {1, 3}) {
       kernel::Variant variant;
-      for (const size_t stream : {0, 1}) variant.set(stream, step == 1 ? Step::Unit : Step::Strided);
+      for (const size_t stream : {0, 1})
+        variant.set(stream, step == 1 ? Step::Unit : Step::Strided);
       const auto code = compile(body, variant);
       const std::array<int64_t, 2> steps = {step * bytes(dtype), step * bytes(dtype)};
       for (int64_t i = 2; i < 140; ++i) {
@@ -67,7 +70,8 @@ TEST(Jit, StaysBetweenGuardPagesForEveryTypeStepAndTailLength) {
         const Guarded in(last + bytes(dtype), i % 2 == 0);
         const Guarded out(last + bytes(dtype), i % 2 == 0);
         in.data()[last] = 1;
-        code->function(std::array{in.data(), out.data()}.data(), steps.data(), steps.data(), nullptr, 1, i / 2);
+        code->function(std::array{in.data(), out.data()}.data(), steps.data(), steps.data(),
+                       nullptr, 1, i / 2);
         ASSERT_EQ(out.data()[last], 1);
       }
     }
@@ -84,16 +88,21 @@ TEST(Jit, ARemainderHasTheBitsOfTheCLibrarys) {
   const auto code = compile(body, variant);
   std::vector<float> in;
   for (uint64_t bits = 0; bits < uint64_t{1} << 32; bits += 1 << 17) {
-    for (const uint32_t low : {0, 77777}) in.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits) + low));
+    for (const uint32_t low : {0, 77777})
+      in.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits) + low));
   }
   std::vector<float> out(in.size());
   for (float divisor : {1.0F, -0.3F, 3e-41F, 7e30F, 0.0F, INFINITY}) {
-    const std::array streams = {reinterpret_cast<char*>(in.data()), reinterpret_cast<char*>(&divisor), reinterpret_cast<char*>(out.data())};
+    const std::array streams = {reinterpret_cast<char*>(in.data()),
+                                reinterpret_cast<char*>(&divisor),
+                                reinterpret_cast<char*>(out.data())};
     const std::array<int64_t, 3> steps = {4, 0, 4};
     code->function(streams.data(), steps.data(), steps.data(), nullptr, 1, std::ssize(in));
     for (size_t i = 0; i < in.size(); ++i) {
       const float wanted = std::fmod(in[i], divisor);
-      ASSERT_TRUE(std::isnan(wanted) ? std::isnan(out[i]) : std::bit_cast<int32_t>(out[i]) == std::bit_cast<int32_t>(wanted))
+      ASSERT_TRUE(std::isnan(wanted)
+                      ? std::isnan(out[i])
+                      : std::bit_cast<int32_t>(out[i]) == std::bit_cast<int32_t>(wanted))
           << in[i] << " by " << divisor;
     }
   }

@@ -244,8 +244,10 @@ def step(x):
 for rows in (2, 5, 3):
     x = torch.randn(rows, 3)
     torch.testing.assert_close(model[0](x).sum(), step(x))
-    peer(torch.ones(3))
-assert pliant.stats(step).captures == 2  # the first step has no state yet
+captures = pliant.stats(step).captures
+peer(torch.ones(3))
+step(x)
+assert pliant.stats(step).captures == captures, pliant.explain(step)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

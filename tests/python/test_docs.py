@@ -33,7 +33,7 @@ def test_the_cpp_snippet_is_that_of_a_test():
 
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_and_make_targets(page):
-    text = PAGES[page].read_text()
+    text = re.sub(r"```cpp.*?```", "", PAGES[page].read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = PAGES[page].parent / path if path else PAGES[page]
         assert target.exists(), path

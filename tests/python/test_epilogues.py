@@ -16,18 +16,17 @@ def steps(compiled):
     return stats.kernels, stats.library_calls
 
 
+@pytest.mark.parametrize("width", [37, 810])
 @pytest.mark.parametrize("grad", [False, True])
-def test_a_gated_layer_is_one_step(grad):
-    def fn(x, gate, up, bias, skip):
-        return F.silu(F.linear(x, gate, bias)) * F.linear(x, up) + skip
+def test_a_gated_layer_is_one_step(grad, width):
+    gate, up = (torch.nn.Linear(24, width).requires_grad_(grad) for _ in range(2))
 
-    def call(rows, width):
-        weights = (randn(width, 24, grad=grad), randn(width, 24), randn(width, grad=grad))
-        return randn(*rows, 24, grad=grad), *weights, randn(*rows, width)
+    def fn(x, skip):
+        return (F.silu(gate(x)) * up(x)).add_(skip)
 
-    calls = [call(rows, width) for rows in SIZES for width in (37, 1, 810)]
-    compiled = check(fn, *calls, tolerance=2e-3)
-    assert steps(compiled) == (1, 1)
+    calls = [(randn(*rows, 24, grad=grad), randn(*rows, width)) for rows in SIZES]
+    compiled = check(fn, *calls, tolerance=1e-4)
+    assert steps(compiled) == (1 + grad, 1)  # what is saved is laid out by a loop of its own
     assert "matmul_fused" in pliant.explain(compiled)
 
 

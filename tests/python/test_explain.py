@@ -22,7 +22,7 @@ def test_guards_checks_kernels_and_the_cause_of_a_recapture():
     text = pliant.explain(compiled)
     assert "Sequential[1].training should be True, and is False" in text
     assert "input.size(1) == 2, else eager raises" in text
-    assert "library matmul" in text and "kernel pliant::fused_add_tanh" in text
+    assert "library matmul" in text and "kernel pliant::matmul_fused_add_tanh" in text
     assert "because it draws from torch's generator" in text
 
 
@@ -69,7 +69,7 @@ def test_a_recapture_names_the_line_what_was_expected_and_what_came(args, cause,
 
 def test_the_page_draws_each_step_and_keeps_names_as_text(tmp_path):
     name = "<script>alert('&')</script>"
-    compiled = pliant.compile(lambda d: (d[name] @ d[name]).relu().cumsum(0), name=name)
+    compiled = pliant.compile(lambda d: (d[name].relu() @ d[name]).cumsum(0), name=name)
     compiled({name: randn(3, 3)})
     pliant.explain(compiled, html=tmp_path / "page.html")
     tags, texts = [], []
@@ -102,4 +102,4 @@ def test_kernels_appear_in_the_profiler():
     with torch.profiler.profile() as profile:
         compiled(x).sum().backward()
     names = {event.name for event in profile.events()}
-    assert {"pliant::call matmul", "pliant::fused_sin_add", "pliant::fused_cos_mul"} <= names
+    assert {"pliant::matmul_fused_sin_add", "pliant::fused_cos_mul", "pliant::call matmul"} <= names
