@@ -28,6 +28,7 @@ if(PLIANT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr,function -fno-sanitize-recover=all)
   add_compile_options(${sanitizers} -O1 -gline-tables-only -fno-omit-frame-pointer)
   add_link_options(${sanitizers})
+  add_compile_definitions(PLIANT_SANITIZE)
 endif()
 
 # One library for each layer, so that a layer sees only the headers of what it links.
@@ -86,7 +87,7 @@ endif()
 if(PLIANT_DEVELOP)
   find_package(GTest REQUIRED)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
-  add_executable(pliant_tests ${test_sources})
+  add_executable(pliant_tests ${test_sources} src/runtime/arena.cpp)
   target_link_libraries(pliant_tests PRIVATE ${PLIANT_CORE} GTest::gtest_main GTest::gmock)
 endif()
 

@@ -59,7 +59,8 @@ def measure(build: Callable[[DeviceMesh], Any], mesh: DeviceMesh) -> str:
         "torch": torch.compile(program, dynamic=True, fullgraph=True),
         "pliant": pliant.compile(program, fullgraph=True),
     }
-    group, sent = mesh.get_group(), {}
+    group: Any = mesh.get_group()
+    sent = {}
     for name, function in programs.items():
         for args in calls:
             torch.testing.assert_close(waited(function(*args)), waited(program(*args)))

@@ -1,6 +1,7 @@
 """Time each entry of torch's ``op_db`` alone at a large size, and list those that lose to eager."""
 
 import argparse
+import ctypes
 import statistics
 import time
 import warnings
@@ -19,6 +20,7 @@ SAMPLES = 3
 # A shorter call is a view or the like. A longer one spends its time in a library anyway.
 SHORTEST, LONGEST = 30e-6, 0.03
 SLOW = 1.5
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def enlarged(args: Any, elements: int) -> Any:
@@ -69,6 +71,9 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="entries of the table; all by default")
     names = parser.parse_args().names
     warnings.simplefilter("ignore")
+    # Freed memory stays with the process, so that page faults decide nothing on either side.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 32 << 20)
     worst: dict[str, tuple[float, str]] = {}
     for op in op_db:
         if (names and op.full_name not in names) or not op.supports_dtype(torch.float32, "cpu"):

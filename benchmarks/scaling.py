@@ -1,4 +1,4 @@
-"""Show that a jagged batch costs what its tokens cost, and that compiling is linear in the graph."""
+"""Show that a jagged batch costs what its tokens cost, and that compile time is linear."""
 
 import torch
 

@@ -96,7 +96,9 @@ class Function::Traces {
 
   void announce(const std::string& reason) {
     if (options_.fullgraph) throw CaptureError("pliant cannot capture a function: " + reason);
-    if (!has_warned_.exchange(true)) TORCH_WARN("pliant runs a function eagerly: ", reason);
+    if (!has_warned_.exchange(true)) {
+      TORCH_WARN("pliant runs a function eagerly: ", reason);
+    }
   }
 
   Body body_;

@@ -29,7 +29,7 @@ at::Tensor admit(Recorder& recorder, const at::Tensor& tensor) {
     // Torch's C++ makes these from numbers without asking the dispatcher.
     const bool is_number = tensor.dim() == 0 && !tensor.requires_grad() &&
                            tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr;
-    const at::Tensor stand_in =
+    at::Tensor stand_in =
         is_number && (recorder.taping().is_inside_op() || recorder.facts().in_backward())
             ? at::Tensor()
             : recorder.host().stand_in_for(tensor);

@@ -99,8 +99,7 @@ int Outside::follow(Source source, handle value, std::string name) {
     return follow_nested(std::move(source), value, name);
   if (type_of(value) == distributed.dtensor)
     return follow_dtensor(std::move(source), value, name, place);
-  if (category == Category::Tensor)
-    return follow_tensor(std::move(source), value, std::move(name), place);
+  if (category == Category::Tensor) return follow_tensor(std::move(source), value, name, place);
   if (const Known* known = find(value)) {
     return record(std::move(source), {Kind::Same, known->source}, value, std::move(name),
                   "the same object as " + name_of(known->source));

@@ -76,7 +76,8 @@ void Outside::add_input(int source, const at::Tensor& traced) {
   traced_sources_[places_[source].stand_in.ptr()] = source;
 }
 
-int Outside::follow_tensor(Source source, handle value, std::string name, const Place& place) {
+int Outside::follow_tensor(Source source, handle value, const std::string& name,
+                           const Place& place) {
   if (!is_plain_input(value)) {
     record(std::move(source), instance_of(value), value, name, describe(value));
     throw Refusal(name + " is " + describe(value) + ", a kind of tensor that is not compiled",

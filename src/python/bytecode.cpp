@@ -123,7 +123,7 @@ Instruction Frame::decode(const char* bytecode) const {
     case FORMAT_VALUE: return {.action = Format, .count = (argument & 4) != 0 ? 2 : 1, .first = argument & 3};
     case CALL: return on_top(Call, peek(argument + 1) ? argument + 1 : argument);
     case CALL_FUNCTION_EX: return on_top(CallUnpacking, 1 + (argument & 1));
-    case KW_NAMES: case LOAD_CLOSURE: return {};
+    case KW_NAMES: case LOAD_CLOSURE:
 #else
     case CONVERT_VALUE: return {.action = Format, .count = 1, .first = argument};
     case FORMAT_SIMPLE: return on_top(Format, 1);
@@ -133,7 +133,7 @@ Instruction Frame::decode(const char* bytecode) const {
     case CALL_KW: return on_top(Call, argument + 2);
     case CALL_FUNCTION_EX: return {.action = CallUnpacking, .count = 1 + (argument & 1), .first = 1};
     case SET_FUNCTION_ATTRIBUTE:
-    case LOAD_FAST_LOAD_FAST: case STORE_FAST_LOAD_FAST: case STORE_FAST_STORE_FAST: return {};
+    case LOAD_FAST_LOAD_FAST: case STORE_FAST_LOAD_FAST: case STORE_FAST_STORE_FAST:
 #endif
     case NOP: case RESUME: case POP_TOP: case PUSH_NULL: case COPY: case SWAP:
     case LOAD_CONST: case LOAD_FAST: case STORE_FAST: case DELETE_FAST: case LOAD_ASSERTION_ERROR:

@@ -58,7 +58,9 @@ PyTypeObject* native_base(PyTypeObject* type) {
          !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) {
     type = type->tp_base;
   }
-  return type;
+  // From 3.12 on this one is written in C, though it adds nothing to an instance.
+  static const handle generic = import_name("typing", "Generic");
+  return type == as_type(generic) ? &PyBaseObject_Type : type;
 }
 
 Category categorize(handle value) {

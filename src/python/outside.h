@@ -162,7 +162,7 @@ class Outside {
   [[nodiscard]] Place place_of(const Source& source, handle value) const;
   int follow(Source source, handle value, std::string name);
   int follow_number(Source source, handle value, std::string name, const Place& place);
-  int follow_tensor(Source source, handle value, std::string name, const Place& place);
+  int follow_tensor(Source source, handle value, const std::string& name, const Place& place);
   std::vector<capture::DimensionSpec> dimensions_of(handle tensor, const std::string& name,
                                                     const Place& place);
   std::optional<int> follow_again(const Source& source, handle tensor, const std::string& name);

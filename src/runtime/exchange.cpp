@@ -1,6 +1,6 @@
 #include "runtime/exchange.h"
 
-#include <deque>
+#include <list>
 
 #include "ir/printer.h"
 
@@ -17,7 +17,7 @@ struct State {
   size_t cursor = 0;  // the request that the attempt under way comes to next
   std::vector<RequestPtr> queue;
   int64_t queued_bytes = 0;
-  std::deque<Transfer> in_flight;
+  std::list<Transfer> in_flight;
   int64_t transfers = 0;
   std::exception_ptr failure;  // which every later attempt meets too
 
@@ -85,7 +85,9 @@ struct State {
     }
     auto taken = batch.begin();
     std::erase_if(queue, [&](const RequestPtr& request) {
-      return taken != batch.end() && request == *taken && (++taken, true);
+      const bool is_taken = taken != batch.end() && request == *taken;
+      if (is_taken) ++taken;
+      return is_taken;
     });
 
     for (auto first = batch.begin() + (carries_first ? 1 : 0); first != batch.end();) {
@@ -184,7 +186,8 @@ at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef 
     ++state.cursor;
   }
   state.queue.push_back(request);
-  if ((state.queued_bytes += bytes) >= state.bucket_bytes) send();
+  state.queued_bytes += bytes;
+  if (state.queued_bytes >= state.bucket_bytes) send();
   return request->result;
 }
 

@@ -5,11 +5,12 @@
 
 namespace pliant::runtime {
 
-/// Keeps large blocks when they are freed, because the page faults of a fresh block cost more than
-/// most kernels. It keeps at most twice what was ever in use at once, and at most 512 MiB.
+/// Keeps the pages of large blocks when they are freed, because the page faults of a fresh block
+/// cost more than most kernels. It keeps at most twice what was ever in use at once, and at most
+/// 512 MiB.
 c10::Allocator& pool();
 
-/// Returns the kept blocks to the system.
+/// Returns the kept pages to the system.
 void empty_pool();
 
 }  // namespace pliant::runtime

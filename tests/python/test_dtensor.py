@@ -167,7 +167,7 @@ def test_a_changed_input_is_an_error_in_the_backward():
 @on_ranks(2)
 def test_misuse_raises_eagers_error():
     compiled = pliant.compile(lambda x, y: x + y, fullgraph=True)
-    with pytest.raises(RuntimeError, match="mixed torch.Tensor and DTensor"):
+    with pytest.raises(RuntimeError, match=r"mixed torch\.Tensor and DTensor"):
         compiled(spread(torch.randn(4), [Shard(0)]), torch.randn(4))
 
 

@@ -26,7 +26,7 @@ def test_a_gated_layer_is_one_step(grad, width):
 
     calls = [(randn(*rows, 24, grad=grad), randn(*rows, width)) for rows in SIZES]
     compiled = check(fn, *calls, tolerance=1e-4)
-    assert steps(compiled) == (1 + grad, 1)  # what is saved is laid out by a loop of its own
+    assert steps(compiled) == (1 + grad, 1)  # one more copies the biases
     assert "matmul_fused" in pliant.explain(compiled)
 
 

@@ -22,7 +22,7 @@ def chunk_size(size: int, ranks: int) -> int:
     return (size + ranks - 1) // ranks
 
 
-def chunk_of(size: int, ranks: int, rank: int) -> tuple[int, int]:
+def chunk_of(size: int, ranks: int, rank: int) -> tuple[Any, Any]:
     """The start and the length of a rank's shard, by one formula for even and uneven sizes."""
     each = chunk_size(size, ranks)
     start = torch.sym_min(size, each * rank)
