@@ -86,6 +86,9 @@ Swap read_getter(Outside& outside, handle owner, handle name) {
       {"__code__", offsetof(PyFunctionObject, func_code)},
       {"__name__", offsetof(PyFunctionObject, func_name)},
       {"__qualname__", offsetof(PyFunctionObject, func_qualname)},
+#if PY_MINOR_VERSION >= 12
+      {"__type_params__", offsetof(PyFunctionObject, func_typeparams)},
+#endif
       {"__defaults__", offsetof(PyFunctionObject, func_defaults)},
       {"__kwdefaults__", offsetof(PyFunctionObject, func_kwdefaults)}};
   static const Names names = {"__name__", "__qualname__", "__module__", "__doc__"};

@@ -26,6 +26,9 @@ object run_operator(NativeCall& call) {
   if (std::ranges::any_of(keys_of(call.operands), is_layer_object))
     throw capture::Refusal("it passes a jagged tensor to an operator of torch.ops");
   const Untraced untraced;
+  static const handle has_effect = import_name("pliant._operators", "has_declared_effect");
+  if (has_effect(call.callee).cast<bool>())
+    throw capture::Refusal("it calls an operator that is declared to have side effects");
   const CaptureLock::Loan loan;
   return run_op(call);
 }

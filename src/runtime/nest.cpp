@@ -12,6 +12,14 @@ using Code = kernel::Instruction::Code;
 constexpr ptrdiff_t kMaxVariants = 8;
 // A smaller nest keeps an innermost loop of one element, rather than compile for another loop.
 constexpr int64_t kLargeNest = 4096;
+// Rows this short, such as points or boxes, would leave most lanes of a vector idle. A reduction
+// pays more for each row: to add up its lanes, or to wait for the store of the row before.
+constexpr int64_t kNarrowRow = 3;
+constexpr int64_t kNarrowReducedRow = 7;
+constexpr int64_t kNarrowReducedColumns = 15;
+constexpr int64_t kFewestTurnedRows = 32;
+// So many are taken at a time, to be still in cache for their next column.
+constexpr int64_t kTurnedRows = 512;
 
 }  // namespace
 
@@ -93,7 +101,12 @@ void Nest::seal() {
     extents_[rank_] = 1;
     std::fill_n(steps_[rank_].begin(), width_, 0);
   }
-  function_ = extents_[0] == 1 ? code_->any() : code_->select(steps_[0].data());
+  // A scatter keeps its order, by which the last write wins.
+  turned_ = large_ && extents_[1] >= kFewestTurnedRows && !code_->streams().back().scatters &&
+            extents_[0] <= (reduces(1) ? kNarrowReducedColumns
+                                       : (reduces(0) ? kNarrowReducedRow : kNarrowRow));
+  const size_t along = turned_ ? 1 : 0;
+  function_ = extents_[along] == 1 ? code_->any() : code_->select(steps_[along].data());
 }
 
 void Nest::run(const Pointers& streams, int64_t rows, int64_t of) const {
@@ -108,7 +121,15 @@ void Nest::run(const Pointers& streams, int64_t rows, int64_t of) const {
 
 void Nest::run(const Pointers& streams, const Extents& extents) const {
   const auto tile = [&](const Pointers& at) {
-    function_(at.data(), steps_[1].data(), steps_[0].data(), scalars_, extents[1], extents[0]);
+    if (!turned_)
+      return function_(at.data(), steps_[1].data(), steps_[0].data(), scalars_, extents[1],
+                       extents[0]);
+    for (int64_t row = 0; row < extents[1]; row += kTurnedRows) {
+      Pointers from;
+      for (size_t s = 0; s < width_; ++s) from[s] = at[s] + row * steps_[1][s];
+      function_(from.data(), steps_[0].data(), steps_[1].data(), scalars_, extents[0],
+                std::min(kTurnedRows, extents[1] - row));
+    }
   };
   tile(streams);
   if (rank_ == 2) return;

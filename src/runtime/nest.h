@@ -94,6 +94,7 @@ class Nest {
   const int64_t* scalars_;
   size_t width_;  // the number of streams
   bool large_;
+  bool turned_ = false;  // whether vectors run along the second loop, as the first is too short
   kernel::Function function_ = nullptr;
   size_t rank_ = 0;
   size_t outermost_ = 0;

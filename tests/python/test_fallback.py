@@ -254,3 +254,22 @@ def test_a_quantized_tensor_never_reaches_a_kernel():
     quantized = torch.quantize_per_tensor(x, 0.1, 3, torch.qint8)
     with pytest.warns(pliant.FallbackWarning, match="not a plain dense one"):
         assert_same(compiled(quantized).dequantize(), quantized.relu().dequantize())
+
+
+@pytest.mark.parametrize("route", ["definition", "packet", "overload"])
+def test_an_operator_with_a_declared_effect_runs_once_for_each_call(route):
+    tickets = []
+
+    @torch.library.custom_op(f"tests::ticket_{route}", mutates_args=())
+    def ticket(x: torch.Tensor) -> torch.Tensor:
+        tickets.append(len(x))
+        return x * len(tickets)
+
+    ticket.register_effect(torch.library.EffectType.ORDERED)
+    packet = getattr(torch.ops.tests, f"ticket_{route}")
+    op = {"definition": ticket, "packet": packet, "overload": packet.default}[route]
+    compiled = pliant.compile(lambda x: op(x) + 1)
+    with pytest.warns(pliant.FallbackWarning, match="declared to have side effects"):
+        assert compiled(torch.ones(2)).tolist() == [2, 2]
+    assert compiled(torch.ones(3)).tolist() == [3, 3, 3]
+    assert tickets == [2, 3]

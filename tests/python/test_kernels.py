@@ -172,3 +172,17 @@ def test_a_loss_whose_terms_cancel_is_rounded_as_in_eager():
     calls = [((randn(n) * 5).bfloat16(), torch.rand(n).bfloat16()) for n in (3, 500)]
     loss = torch.nn.functional.binary_cross_entropy_with_logits
     check(lambda x, y: loss(x, y, reduction="none"), *calls, tolerance=0)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 7, 15])
+def test_many_narrow_rows(width):
+    def fn(x, bias, rows):
+        y = (x + bias).sin()
+        last_wins = x.new_zeros(4, x.size(2)).scatter(0, (rows % 4)[:, None].expand_as(x[0]), x[0])
+        return y, y.sum(-1), x.mean((0, 1)), x.softmax(-1), x.argmax(-1), x[:, rows], last_wins
+
+    calls = [
+        (randn(batch, n, width, grad=True), randn(width, grad=True), torch.arange(n).flip(0))
+        for batch, n in ((2, 5), (1, 4099), (3, 33), (70, 31), (3, 30_001))
+    ]
+    check(fn, *calls, tolerance=1e-4)

@@ -13,6 +13,7 @@ import itertools
 import sys
 import threading
 import types
+import typing
 import weakref
 
 import pytest
@@ -55,6 +56,21 @@ def cells_are_read_and_written():
     for step in range(4):
         bias = torch.full((1,), float(step))
         yield count
+
+
+@scenario(captures=1)
+def a_generic_object_is_read_through_a_wrapper_made_inside():
+    class Box(typing.Generic[typing.AnyStr]):
+        pass
+
+    def shift(x):
+        return x + box.bias
+
+    box = Box()
+    yield lambda x: functools.wraps(shift)(lambda y: shift(y) * 2)(x)
+    for step in range(3):
+        box.bias = torch.full((1,), float(step))
+        yield
 
 
 @scenario(captures=3)
