@@ -142,10 +142,55 @@ Expr Builder::read_number(Val x, int64_t hint, const std::string& name) {
   return symbol;
 }
 
+Builder::Mark Builder::mark() const {
+  return {graph_.nodes.size(), graph_.checks.size(), graph_.scope->symbols().size(),
+          failures_.size()};
+}
+
 bool Builder::draws_since(size_t position) const {
   return std::ranges::any_of(std::span(graph_.nodes).subspan(position), [](const ir::Node& node) {
     return node.is<ir::Library>() && node.as<ir::Library>()->callee->draws_random_numbers();
   });
+}
+
+void Builder::abandon_since(const Mark& mark) {
+  const auto is_new = [&](Expr e) {
+    return !e.is_constant() && std::cmp_greater_equal(e.term()->newest_symbol, mark.symbols);
+  };
+  const auto ties_old_to_new = [&](const ir::Check& check) {
+    bool has_old = false;
+    for_each_symbol(check.condition, [&](Expr symbol) { has_old |= !is_new(symbol); });
+    return has_old && is_new(check.condition) && !facts_.is_guarded(check.condition);
+  };
+  const std::span nodes = std::span(graph_.nodes).subspan(mark.nodes);
+  const std::span checks = std::span(graph_.checks).subspan(mark.checks);
+  if (failures_.size() != mark.failures || std::ranges::any_of(checks, ties_old_to_new) ||
+      std::ranges::any_of(nodes, [](const ir::Node& node) {
+        return node.is<ir::Input, ir::Bind>() || ir::communicates(node);
+      }))
+    return;
+
+  // The others stay, since a tensor from before may have been read through them.
+  std::unordered_set<ir::ValueId> removed;
+  std::vector<ir::Node> kept;
+  for (ir::Node& node : nodes) {
+    bool goes = node.is<ir::Library>();
+    for_each_expr(node.op, [&](Expr e) { goes |= is_new(e); });
+    for (const ir::ValueId id : node.operands) goes |= removed.contains(id);
+    for (const ir::ValueId id : node.results) goes |= std::ranges::any_of(graph_[id].sizes, is_new);
+    if (goes) {
+      removed.insert(node.results.begin(), node.results.end());
+    } else {
+      kept.push_back(std::move(node));
+    }
+  }
+  graph_.nodes.resize(mark.nodes);
+  std::ranges::move(kept, std::back_inserter(graph_.nodes));
+  const auto dropped = std::ranges::remove_if(checks, is_new, &ir::Check::condition);
+  graph_.checks.resize(graph_.checks.size() - dropped.size());
+  // No node binds their symbols any more.
+  for (const shape::Symbol& symbol : std::span(graph_.scope->symbols()).subspan(mark.symbols))
+    graph_.scope->assume(eq(symbol.expr, symbol.expr.hint()));
 }
 
 void Builder::fail_if_any(Val condition) {

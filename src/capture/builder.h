@@ -65,8 +65,17 @@ class Builder {
 
   /// The one element of `x`, as a new symbol unless it is known.
   Expr read_number(Val x, int64_t hint, const std::string& name);
+
+  /// How many of each there were at some point.
+  struct Mark {
+    size_t nodes, checks, symbols, failures;
+  };
+  [[nodiscard]] Mark mark() const;
   /// Whether any node from this position on draws random numbers.
   [[nodiscard]] bool draws_since(size_t position) const;
+  /// Nothing that was computed since will be used. Library calls would run all the same, so they
+  /// are removed, unless what was learnt from them bears on the rest.
+  void abandon_since(const Mark& mark);
 
   /// Counts the nodes that bind symbols, which gives each its origin.
   int next_producer() { return producers_++; }

@@ -39,6 +39,7 @@ class Facts {
   /// Whether the condition holds in this call. Later calls must agree to use this trace. Nothing is
   /// learnt, so that both sides of a branch that changes nothing give the same graph.
   bool guard(Expr condition);
+  [[nodiscard]] bool is_guarded(Expr condition) const { return guarded_.contains(condition); }
   /// Eager raises unless the condition holds. Throws Decline if it does not hold in this call.
   void require(Expr condition, ir::Check::Kind kind = ir::Check::Kind::Error);
   /// Fixes a number at its value in this call, and returns that as a constant.

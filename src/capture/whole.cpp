@@ -80,7 +80,7 @@ Stack pass_on(Call& call, c10::DispatchKeySet keys, bool& is_whole) {
     call.op.redispatchBoxed(keys, &stack);
     return stack;
   }
-  const size_t first_node = call.builder.graph().nodes.size();
+  const Builder::Mark mark = call.builder.mark();
   try {
     ++call.facts.tentative;
     const auto done = c10::make_scope_exit([&] { --call.facts.tentative; });
@@ -89,8 +89,9 @@ Stack pass_on(Call& call, c10::DispatchKeySet keys, bool& is_whole) {
   } catch (const Retry&) {
     throw;
   } catch (const std::exception&) {
-    if (call.recorder.eager_fails || call.builder.draws_since(first_node)) throw;
+    if (call.recorder.eager_fails || call.builder.draws_since(mark.nodes)) throw;
   }
+  call.builder.abandon_since(mark);
   call.recorder.failure = nullptr;
   is_whole = true;
   return library_call(call);

@@ -65,7 +65,7 @@ Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std:
   }
   std::vector<ir::Expr> symbols;
   for (size_t i = 0; i < joint.forward_symbols; ++i)
-    symbols.push_back(joint.graph.scope->symbols()[i].expr);
+    symbols.push_back(joint.graph.scope->simplify(joint.graph.scope->symbols()[i].expr));
   passes::Partition parts = passes::partition(joint);
   backward_ = std::make_shared<Backward>(std::move(parts.segments), std::move(trace_.stages),
                                          std::move(trace_.tape), std::move(symbols), options);

@@ -186,3 +186,18 @@ def test_many_narrow_rows(width):
         for batch, n in ((2, 5), (1, 4099), (3, 33), (70, 31), (3, 30_001))
     ]
     check(fn, *calls, tolerance=1e-4)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: F.avg_pool1d(x, 3),
+        lambda x: F.adaptive_max_pool1d(x, 2),
+        lambda x: torch.fft.hfft(x, n=7),
+    ],
+)
+@pytest.mark.parametrize("grad", [False, True])
+def test_an_op_that_is_kept_whole_does_not_also_run_in_parts(op, grad):
+    calls = [(randn(2, n, 3 * n, grad=grad),) for n in (3, 1, 5)]
+    compiled = check(lambda x: op(x.sin()) + 1, *calls)
+    assert pliant.stats(compiled).library_calls == 1, pliant.explain(compiled)
