@@ -9,7 +9,9 @@ endif()
 
 include(CheckLinkerFlag)
 check_linker_flag(CXX -fuse-ld=lld HAVE_LLD)
-if(HAVE_LLD)
+# GCC leaves unwind entries for empty code. With lld those hide the next function's, and an exception
+# that passes through it aborts the process.
+if(HAVE_LLD AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   add_link_options(-fuse-ld=lld)
 endif()
 

@@ -225,7 +225,7 @@ Tensors Backward::run_from_tape(size_t stage, const Tensors& tangents, const Con
     });
     const shape::Register result = program.add(e);
     std::vector<int64_t> registers = program.initial();
-    for (const auto [into, number] : symbols) registers[into] = context.numbers[number];
+    for (const auto& [into, number] : symbols) registers[into] = context.numbers[number];
     TORCH_CHECK(program.run(registers.data(), 0, program.size()),
                 "pliant: a size does not fit 64 bits");
     return registers[result];

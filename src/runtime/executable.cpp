@@ -65,12 +65,14 @@ Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std:
   }
   std::vector<ir::Expr> symbols;
   for (size_t i = 0; i < joint.forward_symbols; ++i)
-    symbols.push_back(joint.graph.scope->simplify(joint.graph.scope->symbols()[i].expr));
+    symbols.push_back(joint.graph.scope->symbols()[i].expr);
   passes::Partition parts = passes::partition(joint);
   backward_ = std::make_shared<Backward>(std::move(parts.segments), std::move(trace_.stages),
                                          std::move(trace_.tape), std::move(symbols), options);
   backward_reports_.begin = interface.reports.size();
-  report(backward_->numbers());
+  std::vector<ir::Expr> numbers = backward_->numbers();
+  for (ir::Expr& e : numbers) e = joint.graph.scope->simplify(e);  // some symbols were abandoned
+  report(numbers);
   backward_reports_.end = interface.reports.size();
   forward_.emplace(std::move(parts.forward), interface, options);
 }

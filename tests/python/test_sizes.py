@@ -22,9 +22,17 @@ def test_a_new_size_compiles_no_machine_code():
     compiled = check(lambda x, y: (x.sin() + y).softmax(-1), (randn(40, 20), randn(40, 20)))
     before = pliant._C.kernels_compiled()
     for rows in (0, 1, 2, 17, 3000):
-        for width in (2, 7, 64, 1001):
+        for width in (16, 17, 64, 1001) if rows > 17 else (2, 7, 64, 1001):
             compiled(randn(rows, width), randn(rows, width))
     compiled(randn(5, 1), randn(5, 1))
+    assert pliant._C.kernels_compiled() == before
+
+    # Thousands of narrow rows are one more layout, whatever their number and width.
+    compiled(randn(3000, 2), randn(3000, 2))
+    before = pliant._C.kernels_compiled()
+    for rows in (2500, 40_001):
+        for width in range(2, 16):
+            compiled(randn(rows, width), randn(rows, width))
     assert pliant._C.kernels_compiled() == before
 
 
