@@ -123,8 +123,12 @@ def run_backward(
     inputs: Sequence[Tensor],
     allow_unreachable: bool,
     accumulate_grad: bool,
+    **options: object,
 ) -> tuple[Tensor | None, ...]:
     """The engine's entry, behind both ``backward`` and ``grad``."""
+    for name, value in options.items():  # those of later releases of torch
+        if value:
+            _C.refuse(f"it calls backward with {name}")
     if accumulate_grad and create_graph:
         _C.refuse("it calls backward with create_graph")
     if not accumulate_grad and not inputs:
@@ -173,6 +177,7 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     masked._combine_input_and_mask: combine_input_and_mask,
     torch.autograd.graph._engine_run_backward: run_backward,
     torch.autograd.profiler.record_function: unlabelled,
+    torch.compiler.is_compiling: lambda: True,
     torch.optim.Optimizer._accelerator_graph_capture_health_check: lambda self: None,
     **construct.SHIMS,
     **_output.SHIMS,

@@ -13,7 +13,7 @@ object apply_function(NativeCall& call) {
   const handle type =
       PyCFunction_Check(call.callee.ptr()) ? PyCFunction_GET_SELF(call.callee.ptr()) : call[0];
   call.outside.pin(type);
-  if (const handle shim = Observer::shim_for(type))
+  if (const handle shim = call.observer.shim_for(type))
     return call.observer.call(shim, call.from(call[0].is(type) ? 1 : 0), call.keywords);
   const auto refuse_jagged = [](handle values) {
     if (std::ranges::any_of(

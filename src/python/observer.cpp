@@ -296,16 +296,9 @@ void Observer::finish_instruction(Activation& active) {
 }
 
 Swap Observer::load_global(Frame frame, handle name) {
-  static const handle compiler = PyModule_GetDict(py::module_::import("torch.compiler").ptr());
   if (!PyDict_CheckExact(frame.globals().ptr()))
     throw Refusal("a function's globals are not a plain dict");
   const handle value = get_item(frame.globals(), name);
-  // True for this thread alone, and only while it captures. An optimizer that saw it would compute
-  // its step sizes in another precision than eager's.
-  const bool for_optimizer = stack_.size() > 1 && stack_[stack_.size() - 2].code->is_optimizer;
-  if (frame.globals().is(compiler) && !for_optimizer &&
-      PyUnicode_CompareWithASCIIString(name.ptr(), "_is_compiling_flag") == 0)
-    return {borrow(value), py::bool_(true)};
   if (object stand_in = outside_->item(frame.globals(), name))
     return {borrow(value), std::move(stand_in)};
   outside_->pin(frame.builtins());

@@ -30,7 +30,7 @@ class Observer final : public capture::Host {
   /// Calls anything, following what it does. In calls.cpp.
   object call(handle callee, const py::tuple& arguments, const py::dict& keywords);
   /// What a capture runs in place of one of torch's Python functions, or null.
-  static handle shim_for(handle callee);
+  [[nodiscard]] handle shim_for(handle callee) const;
   static inline handle shims;
   /// By the qualified name of their code. Such a shim gets the wrapper as its first argument.
   static inline handle wrapper_shims;
