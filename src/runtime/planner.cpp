@@ -3,6 +3,7 @@
 #include "ir/verifier.h"
 #include "passes/fuse.h"
 #include "passes/legalize.h"
+#include "passes/narrow.h"
 #include "passes/overlap.h"
 #include "passes/products.h"
 #include "passes/reuse.h"
@@ -25,6 +26,7 @@ ir::Graph optimize(ir::Graph graph, const CompileOptions& options) {
   run("capture", std::identity());
   run("simplify", passes::simplify);
   run("skip-repeated-heads", passes::skip_repeated_heads);
+  run("narrow-to-slices", passes::narrow_to_slices);
   // After simplify, which may merge two outputs, or find that a reshape needs no copy.
   run("insert-copies", passes::insert_copies);
   run("delay-readers", passes::delay_readers);

@@ -2,6 +2,7 @@
 #include "passes/fuse.h"
 #include "passes/legalize.h"
 #include "passes/min_cut.h"
+#include "passes/narrow.h"
 #include "passes/partition.h"
 #include "passes/simplify.h"
 
@@ -91,6 +92,19 @@ TEST_F(Passes, AWriteTakesOverABufferOnlyIfNothingReadsItLater) {
   };
   EXPECT_TRUE(takes_over(false));
   EXPECT_FALSE(takes_over(true));
+}
+
+TEST_F(Passes, OnlyTheRowThatIsReadIsComputed) {
+  graph.scope->assume(ge(rows, 3));
+  const ValueId y = map(PointOp::Exp, {x});
+  IndexMap third = IndexMap::following(1, {-1, 0});
+  third.dims[0].offset = 2;
+  graph.outputs = {
+      map(PointOp::Neg, {view(map(PointOp::Sub, {y, largest(y, 1)}), third, {width})})};
+  EXPECT_THAT(to_string(narrow_to_slices(graph)),
+              HasSubstr("%1: f32[1, width] = view(%0, [2, i1])\n%2: f32[1, width] = exp(%1)"));
+  graph.outputs.push_back(y);
+  EXPECT_THAT(to_string(narrow_to_slices(graph)), HasSubstr("f32[rows, width] = exp(%0)"));
 }
 
 class Partitioning : public Passes {

@@ -22,6 +22,8 @@ STATEMENTS = [
     "{a}[:, ::2]",
     "{a}[:n, -n:]",
     "{a}[:, :1]",
+    "{a}[n][None] * 2",
+    "{a}[:, n : n + 2].cos()",
     "{a}.flip({d})",
     "{a}.contiguous()",
     "{a}.clone()",
