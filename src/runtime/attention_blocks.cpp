@@ -245,23 +245,23 @@ class Worker {
   }
   static T bias(uint8_t allowed) { return allowed != 0 ? 0 : kHidden; }
   static T bias(T number) { return number; }
+  static uint8_t shows(uint8_t allowed) { return allowed; }
+  static uint8_t shows(T number) { return number != kHidden; }
 
   /// The shortest range of the tile outside which the mask hides every key from every query.
   [[nodiscard]] std::pair<int64_t, int64_t> visible(int64_t first, int64_t keys) const {
-    int64_t begin = keys;
-    int64_t end = 0;
+    std::array<uint8_t, kMostKeys> seen{};
     with_mask(first, [&](auto mask) {
       for (int64_t i = 0; i < (mask.row_stride == 0 ? 1 : rows_); ++i) {
-        const auto hidden = [&](int64_t j) { return bias(*mask.from(i, j).data) == kHidden; };
-        int64_t left = 0;
-        while (left < begin && hidden(left)) ++left;
-        begin = left;
-        int64_t right = keys;
-        while (right > std::max(begin, end) && hidden(right - 1)) --right;
-        if (right > begin) end = right;
+        for (int64_t j = 0; j < keys; ++j) seen[j] |= shows(*mask.from(i, j).data);
+        if (seen[0] != 0 && seen[keys - 1] != 0) return;
       }
     });
-    return {begin, std::max(begin, end)};
+    int64_t begin = 0;
+    int64_t end = keys;
+    while (begin < end && seen[begin] == 0) ++begin;
+    while (begin < end && seen[end - 1] == 0) --end;
+    return {begin, end};
   }
 
   /// Calls `visit(first, keys, again)` for each tile of keys, and returns whether there was one.

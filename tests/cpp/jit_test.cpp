@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
 
 #include "guarded.h"
@@ -15,6 +16,10 @@ using ir::DType;
 using ir::PointOp;
 using kernel::Step;
 using Opcode = kernel::Instruction::Code;
+
+// Every run generates its kernels, and leaves the user's cache alone.
+// NOLINTNEXTLINE(concurrency-mt-unsafe)
+[[maybe_unused]] const int kCacheIsOff = setenv("PLIANT_CACHE_DIR", "", 1);
 
 /// Runs a body with one float stream in and one out.
 void run(const kernel::Body& body, float* in, int64_t in_step, float* out, int64_t out_step,
