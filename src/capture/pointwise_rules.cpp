@@ -81,7 +81,8 @@ class Operands {
   /// When operands differ in layout, the result's depends on which of them broadcast.
   void guard_broadcasting(const Sizes& own, Sizes& strides) const {
     for (size_t d = 0, i = sizes_.size() - own.size(); d < own.size(); ++d, ++i) {
-      if (!call.facts.guard(eq(own[d], sizes_[i]))) strides[i] = 0;
+      const Expr expanded = ne(sizes_[i], 1) && ir::is_broadcast(strides[i]);
+      if (!call.facts.guard(eq(own[d], sizes_[i])) || call.facts.guard(expanded)) strides[i] = 0;
     }
   }
 

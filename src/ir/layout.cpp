@@ -52,6 +52,17 @@ IndexMap broadcast_map(const Sizes& from, const Sizes& to) {
   return map;
 }
 
+Expr is_broadcast(Expr stride) {
+  const auto operands = stride.operands();
+  if (stride.kind() == Kind::Select && operands[1] == 0) return operands[0];
+  const bool is_sum = stride.kind() == Kind::Sum && stride.term()->coefficients.back() == 0;
+  Expr condition = Expr::boolean(is_sum);
+  if (!is_sum && stride.kind() != Kind::Product) return condition;
+  for (const Expr part : operands)
+    condition = is_sum ? condition && is_broadcast(part) : condition || is_broadcast(part);
+  return condition;
+}
+
 namespace {
 
 /// If one dimension alone differs, then its parts multiply up to it, whether or not that shows.

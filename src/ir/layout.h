@@ -37,6 +37,8 @@ IndexMap compose(const IndexMap& outer, const IndexMap& inner);
 
 /// Reads a source as if it had sizes `to`. A size that may or may not be 1 gets a run-time stride.
 IndexMap broadcast_map(const Sizes& from, const Sizes& to);
+/// The condition under which such a run-time stride makes this one 0.
+Expr is_broadcast(Expr stride);
 
 /// The map of a reshape that only splits dimensions, or adds and removes ones of size 1.
 std::optional<IndexMap> split_map(const Sizes& from, const Sizes& to);

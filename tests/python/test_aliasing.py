@@ -121,3 +121,14 @@ def test_merging_heads_costs_no_capture_at_any_size():
     shapes = [(2, 5, 8), (1, 1, 8), (3, 1, 8), (1, 4, 8)]
     heads = lambda x: x.unflatten(2, (2, 4)).transpose(1, 2).contiguous().sin()  # noqa: E731
     check(lambda x: heads(x).transpose(1, 2).flatten(2), *[(randn(*s),) for s in shapes])
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("expands", [False, True])
+def test_a_size_that_comes_to_broadcast_changes_the_layout(expands, grad):
+    def fn(x, y):
+        return (x.t().expand(y.shape) if expands else x.t()) + y
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for shape in [(4, 5), (1, 5), (4, 1), (4, 5)]:
+        assert not assert_call_matches(compiled, fn, (randn(*shape, grad=grad), randn(5, 4)))
