@@ -135,7 +135,19 @@ std::vector<ir::Expr> Backward::numbers() const {
 }
 
 std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
-                                       const std::function<at::Tensor(size_t)>& output) const {
+                                       const Forward& forward) const {
+  if (!std::ranges::all_of(stages_, &Stage::is_callout)) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const at::Tensor& input = *inputs[i];
+      at::Tensor kept = forward.overwritten(i);
+      if (!kept.defined()) kept = is_wrapper(input) ? input : alias_of(input);
+      context.inputs.push_back(std::move(kept));
+    }
+    std::ranges::transform(context.inputs, std::back_inserter(context.versions), version_of);
+    context.received = exchange::results();
+    std::ranges::transform(context.received, std::back_inserter(context.received_versions),
+                           version_of);
+  }
   const auto shared = std::make_shared<const Context>(std::move(context));
   const int64_t* size = shared->numbers.data() + interface_.given.size();
   std::vector<NodePtr> nodes;
@@ -146,7 +158,7 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
     } else {
       auto compiled = c10::make_intrusive<Node>(shared_from_this(), nodes.size(), shared);
       for (const auto [is_input, index] : segments_[stage.index].kept)
-        is_input ? compiled->keep(*inputs[index]) : compiled->keep(output(index));
+        is_input ? compiled->keep(*inputs[index]) : compiled->keep(forward.output(index));
       node = std::move(compiled);
     }
     for (const auto& entrance : stage.entrances) {

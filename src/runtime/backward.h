@@ -30,9 +30,16 @@ class Backward : public std::enable_shared_from_this<Backward> {
     at::Tensor generator_state;
   };
 
+  /// A run of the forward plan.
+  struct Forward {
+    std::function<at::Tensor(size_t)> output;
+    /// A copy of an input as it was before the run. Undefined if the run does not write it.
+    std::function<at::Tensor(size_t)> overwritten;
+  };
+
   /// Makes the node of each stage.
   [[nodiscard]] std::vector<NodePtr> connect(Inputs inputs, Context context,
-                                             const std::function<at::Tensor(size_t)>& output) const;
+                                             const Forward& forward) const;
 
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
   /// A segment's plan for all tangents and all gradients.

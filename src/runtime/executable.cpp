@@ -124,19 +124,12 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, at::Ten
   Backward::Context context{.generator_state = std::move(generator_state)};
   for (size_t i = backward_reports_.begin; i < backward_reports_.end; ++i)
     context.numbers.push_back(plan.report(frame, i));
-  if (!std::ranges::all_of(backward_->stages(), &Stage::is_callout)) {
-    for (const at::Tensor* input : inputs)
-      context.inputs.push_back(is_wrapper(*input) ? *input : alias_of(*input));
-    context.received = exchange::results();
-    std::ranges::transform(context.received, std::back_inserter(context.received_versions),
-                           version_of);
-    for (const Trace::Store& store : trace_.stores)
-      context.inputs[store.input] = context.inputs[store.input].clone();
-    std::ranges::transform(context.inputs, std::back_inserter(context.versions), version_of);
-  }
-
+  const auto overwritten = [&](size_t input) {
+    const auto store = std::ranges::find(trace_.stores, input, &Trace::Store::input);
+    return store != trace_.stores.end() ? inputs[input]->variable_data().clone() : at::Tensor();
+  };
   Nodes nodes = backward_->connect(inputs, std::move(context),
-                                   [&](size_t i) { return plan.output(frame, i); });
+                                   {[&](size_t i) { return plan.output(frame, i); }, overwritten});
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Stage& stage = backward_->stages()[i];
     if (!stage.is_callout) continue;
