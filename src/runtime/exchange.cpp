@@ -153,6 +153,10 @@ void commit() {
   state.stop_retrying();
 }
 
+size_t position() { return state.cursor; }
+
+void skip(size_t count) { state.cursor += count; }
+
 Tensors results() {
   Tensors list;
   for (size_t i = state.innermost != nullptr ? state.first_request() : 0; i < state.cursor; ++i)

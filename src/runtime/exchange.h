@@ -38,6 +38,12 @@ void rewind();
 /// Begins its last attempt.
 void commit();
 
+/// How many collectives the attempts so far have come to.
+size_t position();
+
+/// Passes over the collectives of code that this attempt does not run again.
+void skip(size_t count);
+
 /// The results of that call's collectives so far, unless it is in its last attempt.
 Tensors results();
 
