@@ -1,5 +1,6 @@
 // The two places where capture enters torch's dispatcher.
 #include "capture/collectives.h"
+#include "capture/effects.h"
 #include "capture/entrance.h"
 #include "capture/global.h"
 #include "capture/library.h"
@@ -9,15 +10,7 @@
 namespace pliant::capture {
 namespace {
 
-/// Replaces each tensor in a value, which may be a list.
-c10::IValue map_tensors(const c10::IValue& value,
-                        const std::function<at::Tensor(const at::Tensor&)>& change) {
-  if (value.isTensor() && value.toTensor().defined()) return change(value.toTensor());
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, change));
-  return list;
-}
+using runtime::map_tensors;
 
 /// Leaves only this capture's tensors and wrapped numbers among the arguments.
 at::Tensor admit(Recorder& recorder, const at::Tensor& tensor) {
@@ -107,8 +100,9 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
     if (op.schema().name() != "aten::lift_fresh") {
       Call call(*recorder, op, admit_arguments(*recorder, op, *stack));
-      push(*stack,
-           recorder->taping().record(call, [&] { return call_above_autograd(call, keys); }));
+      push(*stack, recorder->taping().record(call, [&] {
+        return run_on_examples(call, [&] { return call_above_autograd(call, keys); });
+      }));
     } else if (Traced::of(stack->back().toTensor()) == nullptr) {
       stack->back() = record_constant(*recorder, stack->back().toTensor());
     }
@@ -165,17 +159,12 @@ const Rule* find_rule(const Call& call) {
 }
 
 Stack record(Call& call) {
-  const Rule* rule = find_rule(call);
+  const Rule* rule = spares_elements_of_input(call) ? nullptr : find_rule(call);
   if (rule == nullptr) refuse_hidden_effects(call);
-  if (call.op.hasTag(at::Tag::inplace_view)) {
-    if (call.recorder.is_input(call[0].toTensor()))
-      throw Refusal(call.name() + "_ changes the shape of an input");
-  } else {
-    for (const size_t i : call.written()) {
-      runtime::for_each_tensor(call[i], [&](const at::Tensor& target) {
-        call.recorder.prepare_write(*Traced::of(target));
-      });
-    }
+  if (!call.op.hasTag(at::Tag::inplace_view)) {
+    prepare_effects(call);
+  } else if (call.recorder.is_input(call[0].toTensor())) {
+    throw Refusal(call.name() + "_ changes the shape of an input");
   }
   call.run_example();
   if (!call.op.hasTag(at::Tag::inplace_view)) call.separate_writes_from_reads();
@@ -190,8 +179,8 @@ Stack record(Call& call) {
     call.forget_results();
     refuse_hidden_effects(call);
   }
-  record_library_call(call, rule != nullptr ? "its rule does not cover these arguments"
-                                            : "there is no rule for it");
+  record_library_call(call, find_rule(call) != nullptr ? "its rule does not cover these arguments"
+                                                       : "there is no rule for it");
   return call.results();
 }
 

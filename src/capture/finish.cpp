@@ -2,6 +2,7 @@
 #include "capture/global.h"
 #include "capture/stages.h"
 #include "passes/simplify.h"
+#include "runtime/aliasing.h"
 
 namespace pliant::capture {
 
@@ -38,32 +39,31 @@ class Finisher {
 
   void store_inputs() {
     const std::vector<Recorder::Input>& inputs = recorder_.inputs_;
+    std::vector<size_t> written;
     for (size_t i = 0; i < inputs.size(); ++i) {
       const at::Tensor& traced = inputs[i].traced;
-      const Memory& memory = *memory_of(traced);
+      Memory& memory = *Traced::of(traced)->window().memory;
       const bool has_history = !recorder_.stages().is_untouched(traced);
       if (has_history ? !memory.written
                       : traced.requires_grad() != inputs[i].real.requires_grad()) {
         throw Refusal("it changes the autograd history of an input");
       }
       if (!memory.written) continue;
-      for (size_t other = 0; other < inputs.size(); ++other) {
-        if (other != i && runtime::may_overlap(inputs[i].real, inputs[other].real))
-          recorder_.refuse_overlap(inputs[i].real, inputs[other].real);
-      }
+      written.push_back(i);
+      if (inputs[i].resident.id != inputs[i].first.id) recorder_.write_back(memory);
       if (has_history) add_root(traced, true, trace_.stores.size());
       trace_.stores.push_back(
           {i, graph_.outputs.size(), !traced.is_inference() && traced._version() > 0});
       graph_.outputs.push_back(memory.contents.id);
     }
-    for (const ir::Node& node : graph_.nodes) {
-      const auto* input = node.as<ir::Input>();
-      if (input != nullptr && inputs[input->index].backup.defined())
-        trace_.joint.overwritten.push_back(node.results[0]);
-    }
+    for (const size_t i : written) trace_.joint.overwritten.push_back(inputs[i].first.id);
+    refuse_overlap(written);
   }
 
   void trace_backward() {
+    // No later attempt repeats what happens here.
+    const runtime::OutsideCall outside;
+    const runtime::Transaction transaction(runtime::Transaction::Kind::Capture);
     const std::vector<runtime::Link> links = recorder_.stages().trace(roots_, trace_);
     for (size_t i = 0; i < links.size(); ++i) {
       const auto [is_store, position] = owners_[i];
@@ -74,6 +74,40 @@ class Finisher {
  private:
   static const Memory* memory_of(const at::Tensor& tensor) {
     return Traced::of(tensor)->window().memory.get();
+  }
+
+  void refuse_overlap(std::span<const size_t> written) const {
+    std::vector<const at::Tensor*> inputs;
+    for (const Recorder::Input& input : recorder_.inputs_) inputs.push_back(&input.real);
+    const auto clash = runtime::find_overlap(inputs, written);
+    if (!clash) return;
+    if (inputs[clash->first]->is_same(*inputs[clash->second]) && !recorder_.caution().tie_inputs)
+      throw Retry(&Caution::tie_inputs);
+    throw Refusal("it writes to an input that overlaps another", true);
+  }
+
+  /// Torch has no name for a version counter, so this sees whether one moves with the other.
+  static bool count_together(const at::Tensor& a, const at::Tensor& b) {
+    c10::VariableVersion counter = a.unsafeGetTensorImpl()->version_counter();
+    const int64_t before = b._version();
+    const uint32_t version = counter.current_version();
+    counter.set_version(version + 1);
+    const bool has_moved = b._version() != before;
+    counter.set_version(version);
+    return has_moved;
+  }
+
+  /// For the next handout, if it does not count its versions with its memory's input or output.
+  std::optional<size_t> own_counter(const at::Tensor& tensor) {
+    const Memory& memory = *memory_of(tensor);
+    std::vector<std::pair<at::Tensor, std::optional<size_t>>>& known = counters_[&memory];
+    if (known.empty())
+      known.emplace_back(memory.input >= 0 ? recorder_.input(memory.input) : tensor, std::nullopt);
+    for (const auto& [other, first] : known) {
+      if (other.is_inference() || tensor.is_inference() || count_together(other, tensor))
+        return first;
+    }
+    return known.emplace_back(tensor, trace_.handouts.size()).second;
   }
 
   void add_root(const at::Tensor& tensor, bool is_store, size_t position) {
@@ -150,6 +184,8 @@ class Finisher {
     if (handout.kind != Kind::Input && tensor.grad_fn())
       add_root(tensor, false, trace_.handouts.size());
     handout.is_inference = tensor.is_inference();
+    if (handout.kind != Kind::View && handout.kind != Kind::Global)
+      handout.counts_with = own_counter(tensor);
     trace_.handouts.push_back(std::move(handout));
     return positions_[Traced::of(tensor)] = trace_.handouts.size() - 1;
   }
@@ -161,6 +197,8 @@ class Finisher {
       viewers_;  // that the caller has
   std::unordered_map<const Traced*, size_t> positions_;
   std::unordered_map<const Memory*, size_t> outputs_;
+  std::unordered_map<const Memory*, std::vector<std::pair<at::Tensor, std::optional<size_t>>>>
+      counters_;
   runtime::Tensors roots_;
   std::vector<std::pair<bool, size_t>> owners_;  // of each root: a store or else a handout
 };
@@ -200,8 +238,11 @@ runtime::Trace Recorder::entry_conditions() {
   graph.outputs.clear();
   std::erase_if(graph.nodes, [](const ir::Node& node) { return !node.is<ir::Input>(); });
   graph.nodes.resize(inputs_.size());  // any others are tangents
-  std::erase_if(graph.checks,
-                [](const ir::Check& check) { return !is_known_on_entry(check.condition); });
+  std::erase_if(graph.checks, [&](const ir::Check& check) {
+    if (is_known_on_entry(check.condition)) return false;
+    trace.omits_branches |= check.kind == ir::Check::Kind::Branch;
+    return true;
+  });
   return trace;
 }
 

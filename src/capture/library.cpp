@@ -132,6 +132,14 @@ std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir:
 
 void record_library_call(Call& call, const char* why) {
   Recorder& recorder = call.recorder;
+  // A view that no index map describes may show any of the storage, so that must be the real one.
+  for (const at::Tensor& tensor :
+       call.written().empty() ? LibraryArguments(call, false).tensors : Tensors()) {
+    const Traced& operand = *Traced::of(tensor);
+    const auto is_view = [&](const at::Tensor& x) { return x.is_alias_of(operand.example()); };
+    if (std::ranges::any_of(call.examples(), is_view))
+      recorder.write_back(*operand.window().memory);
+  }
   const LibraryArguments split(call);
   Tensors examples;
   Prediction sizes;
@@ -159,6 +167,11 @@ void record_library_call(Call& call, const char* why) {
   if (call.has_opaque_dtype()) routine->why = "kernels do not compute in its dtype";
   if (routine->draws_random_numbers()) routine->why = "it draws from torch's generator";
   if (!call.op.schema().name().starts_with("aten::")) routine->why = "it is a custom operator";
+  if (runtime::is_custom(call.op)) {
+    Tensors targets;
+    for (const size_t i : split.written) targets.push_back(split.tensors[i]);
+    routine->needs_undo = recorder.needs_undo(targets);
+  }
   const std::vector<Val> results = record_routine(recorder, call.name(), {routine, split.numbers},
                                                   split.operands, examples, sizes);
   size_t next = 0;

@@ -35,6 +35,8 @@ DType dtype_of(const at::Tensor& example) {
         c10::str("a tensor is on ", example.device(), ", and pliant compiles for the CPU"));
   if (!runtime::is_plain(example))
     throw Refusal(c10::str("a tensor is not a plain dense one: it has ", example.key_set()));
+  if (std::cmp_greater(example.dim(), ir::kMaxRank))
+    throw Refusal(c10::str("a tensor has more than ", ir::kMaxRank, " dimensions"));
   const auto dtype = runtime::from_torch(example.scalar_type());
   if (!dtype) throw Refusal(c10::str("a tensor has the dtype ", example.scalar_type()));
   return *dtype;
@@ -62,20 +64,18 @@ Recorder::Recorder(const Host& host, Caution caution)
       autocast_depth_(autocast_depth()),
       outer_(std::exchange(current_recorder, this)) {
   add_capture();
+  runtime::journal_draws();
   runtime::exchange::rewind();
   // Otherwise the backward of a write to a view is written with as_strided.
   c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): it copies between tensors of one shape
+// NOLINTNEXTLINE(bugprone-exception-escape): the CPU has autocast
 Recorder::~Recorder() {
   while (!inference_modes_.empty()) leave_inference_mode();
   {
     const Pause pause;
-    const runtime::BelowAutograd below;
-    for (const Input& input : inputs_) {
-      if (input.backup.defined()) input.real.copy_(input.backup);
-    }
+    transaction_.roll_back();
     at::autocast::clear_cache();  // it may hold traced tensors
   }
   at::autocast::set_autocast_dtype(at::kCPU, autocast_dtype_);
@@ -132,6 +132,13 @@ Window Recorder::window_on(Val root) {
 }
 
 at::Tensor Recorder::make_tensor(Window window, at::Tensor example) {
+  if (in_checkpoint() && window.memory->input < 0 && !window.memory->aliases &&
+      window.memory->first >= open_checkpoints_.front().first_value)
+    examples_.add_releasable(example);
+  // Some derivatives compute their examples without an op that could pass this on.
+  if (facts().in_inner_backward && examples_.has_made_up() && window.steps.empty() &&
+      window.memory->input < 0)
+    examples_.add_made_up(example);
   return at::detail::make_tensor<Traced>(owner_, std::move(window), std::move(example));
 }
 
@@ -197,7 +204,7 @@ at::Tensor Recorder::add_input(const at::Tensor& real, const at::Tensor& example
     }
   }
   taping_->add_input(traced, index);
-  inputs_.push_back({real, traced});
+  inputs_.push_back({real, traced, root, root});
   for (size_t d = 0; d < fixed.size(); ++d) {
     // Not learnt, so that a marked tensor and an unmarked one give the same graph.
     if (const auto& range = dims[d].range) {
@@ -207,11 +214,6 @@ at::Tensor Recorder::add_input(const at::Tensor& real, const at::Tensor& example
     }
   }
   return traced;
-}
-
-bool Recorder::has_effects() const {
-  return generator_.has_drawn() ||
-         std::ranges::any_of(inputs_, [](const Input& input) { return input.backup.defined(); });
 }
 
 bool Recorder::is_input(const at::Tensor& traced) const {
@@ -239,6 +241,15 @@ void Recorder::end_checkpoint(bool repeats_draws) {
   open_checkpoints_.pop_back();
   if (!repeats_draws && builder_.draws_since(first))
     throw Refusal("a checkpoint draws random numbers, and does not preserve the generator");
+}
+
+void Recorder::release_examples(const runtime::Tensors& results) {
+  if (in_checkpoint() || caution_.keeps_examples || facts().is_distributed) return;
+  runtime::Tensors kept;
+  for (const at::Tensor& result : results) {
+    if (const Traced* traced = Traced::of(result)) kept.push_back(traced->example());
+  }
+  examples_.release(kept);
 }
 
 void Recorder::enter_inference_mode(bool enabled) {
@@ -270,31 +281,27 @@ void Recorder::prepare_write(const Traced& target) {
         "a checkpoint writes to an older tensor, which eager would do again in the backward");
   settle(memory);
   memory.written = true;
-  if (memory.input < 0 || inputs_[memory.input].backup.defined()) return;
-  Input& input = inputs_[memory.input];
-  const auto& spacing = builder_.graph()[memory.contents.id].packing.spacing;
-  if (std::ranges::any_of(spacing, [](ir::Spacing s) {
-        return s == ir::Spacing::Repeated || s == ir::Spacing::Overlapping;
-      })) {
-    throw Refusal("it writes to an input whose elements share memory");
-  }
-  for (const Input& other : inputs_) {
-    if (other.backup.defined() && runtime::may_overlap(other.real, input.real))
-      refuse_overlap(other.real, input.real);
-  }
-  const Pause pause;
-  const runtime::BelowAutograd below;
-  input.backup = input.real.clone();
-}
-
-void Recorder::refuse_overlap(const at::Tensor& a, const at::Tensor& b) const {
-  if (a.is_same(b) && !caution_.tie_inputs) throw Retry(&Caution::tie_inputs);
-  throw Refusal("it writes to an input that overlaps another", true);
 }
 
 void Recorder::write(Traced& target, Val value) {
   const Window& window = target.window();
-  Val& contents = window.memory->contents;
+  Memory& memory = *window.memory;
+  Val& contents = memory.contents;
+  std::vector<ir::Node>& nodes = builder_.graph().nodes;
+  const bool scatters = nodes.back().is<ir::Scatter>() && nodes.back().results[0] == value.id;
+  if (memory.input >= 0) {
+    if (std::ranges::any_of(builder_.graph()[inputs_[memory.input].first.id].packing.spacing,
+                            [](ir::Spacing s) {
+                              return s == ir::Spacing::Repeated || s == ir::Spacing::Overlapping;
+                            })) {
+      throw Refusal("it writes to an input whose elements share memory");
+    }
+    if (scatters) {  // its indices are tested first, so that a bad one writes nothing
+      const size_t position = nodes.size() - 1;
+      builder_.test_failures();
+      std::rotate(nodes.begin() + position, nodes.begin() + position + 1, nodes.end());
+    }
+  }
   if (window.steps.empty()) {
     const ir::Order order = builder_.graph()[contents.id].packing.order;
     contents = builder_.copy(builder_.expand(value, window.sizes), contents.dtype(), order);
@@ -304,6 +311,31 @@ void Recorder::write(Traced& target, Val value) {
     throw Refusal("it writes through expand or unfold");
   contents = builder_.write(contents, target.read(),
                             builder_.expand(value.to(contents.dtype()), window.sizes));
+}
+
+void Recorder::write_back(Memory& memory) {
+  if (memory.input < 0) return;
+  Val& resident = inputs_[memory.input].resident;
+  if (resident.id != memory.contents.id)
+    resident = memory.contents = builder_.write(resident, resident, memory.contents);
+}
+
+void Recorder::write_back_inputs() {
+  for (const Input& input : inputs_) write_back(*Traced::of(input.traced)->window().memory);
+}
+
+void Recorder::touch(const Memory& memory) {
+  if (memory.input >= 0) inputs_[memory.input].is_touched = true;
+}
+
+bool Recorder::needs_undo(const runtime::Tensors& targets) const {
+  // A second derivative starts again from the inputs as they were.
+  const auto has_gradient = [](const Input& input) { return input.real.requires_grad(); };
+  return (autograd_.get_grad_mode() && std::ranges::any_of(inputs_, has_gradient)) ||
+         std::ranges::any_of(targets, [&](const at::Tensor& target) {
+           const Memory& memory = *Traced::of(target)->window().memory;
+           return memory.input >= 0 && inputs_[memory.input].is_touched;
+         });
 }
 
 }  // namespace pliant::capture

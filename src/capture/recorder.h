@@ -1,10 +1,11 @@
 // One capture: the graph being recorded, and the transaction that undoes the run.
 #pragma once
 
+#include "capture/examples.h"
 #include "capture/traced.h"
-#include "runtime/generator.h"
 #include "runtime/tensors.h"
 #include "runtime/trace.h"
+#include "runtime/transaction.h"
 
 namespace pliant::capture {
 
@@ -31,6 +32,8 @@ struct Caution {
   bool exact_aliasing = false;  // `reshape` and `contiguous` alias whenever eager's do
   bool tie_inputs = false;      // a tensor that arrives twice is one input
   bool plain_numbers = false;   // the host's numbers are constants, since some op needs that
+  bool writes_inputs = false;   // and not copies of them, since a custom operator may look
+  bool keeps_examples = false;  // of a checkpoint, since something depends on their values
 };
 
 struct Retry : std::runtime_error {
@@ -44,8 +47,8 @@ struct DimensionSpec {
   std::optional<shape::Range> range;
 };
 
-/// While it lives, the ops of this thread are recorded. Its destructor restores written inputs, the
-/// random generator and torch's thread-local state.
+/// While it lives, the ops of this thread are recorded. Its destructor rolls back their effects,
+/// and restores torch's thread-local state.
 class Recorder {
  public:
   Recorder(const Host& host, Caution caution);
@@ -85,15 +88,19 @@ class Recorder {
   /// A trace with no results that holds only what is checked on entry so far.
   runtime::Trace entry_conditions();
 
-  /// Whether the run has written an input or drawn a random number.
-  [[nodiscard]] bool has_effects() const;
+  /// Whether the run has written an input, drawn a random number or called a custom operator.
+  [[nodiscard]] bool has_effects() const {
+    return transaction_.has_effects() || examples_.has_copies();
+  }
   /// What was drawn so far was drawn for real, and is not to be undone.
-  void keep_random_state() { generator_.mark(); }
+  void keep_random_state() { transaction_.commit(); }
 
   /// The ops in between are to be computed again by the backward, which eager does by running the
   /// program again. So they may write nothing older, and draw only if eager would draw the same.
   void begin_checkpoint();
   void end_checkpoint(bool repeats_draws);
+  /// After a checkpoint, frees what eager would: all that it has made but its results.
+  void release_examples(const runtime::Tensors& results);
 
   [[nodiscard]] bool in_checkpoint() const { return !open_checkpoints_.empty(); }
 
@@ -101,6 +108,8 @@ class Recorder {
   void enter_inference_mode(bool enabled);
   void leave_inference_mode();
 
+  runtime::Transaction& transaction() { return transaction_; }
+  Examples& examples() { return examples_; }
   Stages& stages() { return *stages_; }
   Taping& taping() { return *taping_; }
   Builder& builder() { return builder_; }
@@ -130,6 +139,13 @@ class Recorder {
   /// To be called before eager writes to the tensor's example.
   void prepare_write(const Traced& target);
   void write(Traced& target, Val value);
+  /// Has the plan put an input's present contents in its memory, for an op that may look there.
+  void write_back(Memory& memory);
+  void write_back_inputs();
+  /// Notes that an op has read or written this memory, and would do so again in another attempt.
+  void touch(const Memory& memory);
+  /// Whether what a custom operator writes to these must be undone for another attempt.
+  [[nodiscard]] bool needs_undo(const runtime::Tensors& targets) const;
   /// Turns the guesses about this memory's aliases into guards.
   void settle(const Memory& memory);
 
@@ -147,13 +163,14 @@ class Recorder {
   struct Input {
     at::Tensor real;
     at::Tensor traced;
-    at::Tensor backup;  // of its contents, once they are written
+    Val first;     // its contents on entry
+    Val resident;  // the latest version that has been written back
+    bool is_touched = false;
   };
 
   at::Tensor add_input(const at::Tensor& real, const at::Tensor& example, const std::string& name,
                        std::span<const DimensionSpec> dims);
   runtime::Trace start_trace();
-  [[noreturn]] void refuse_overlap(const at::Tensor& a, const at::Tensor& b) const;
 
   const Host& host_;
   Caution caution_;
@@ -169,7 +186,8 @@ class Recorder {
   };
   std::vector<Checkpoint> open_checkpoints_;
   std::vector<passes::JointGraph::Span> checkpoints_;
-  runtime::GeneratorRollback generator_;
+  Examples examples_;
+  runtime::Transaction transaction_{runtime::Transaction::Kind::Capture};
   c10::impl::ForceDispatchKeyGuard keys_;
   c10::AutogradState autograd_;
   at::ScalarType autocast_dtype_;

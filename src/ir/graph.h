@@ -26,6 +26,9 @@ struct Value {
   Sizes declared;
   /// A library result that shares memory with an operand, in a way that no index map describes.
   bool is_alias = false;
+  /// For a version of an input that is written in place: the position of the operand whose memory
+  /// it takes. Otherwise -1.
+  int lies_in = -1;
 };
 
 /// What a library call runs. The runtime defines the kinds.
@@ -36,6 +39,8 @@ class Callee {
   [[nodiscard]] virtual std::string print(std::span<const std::string> tensors,
                                           std::span<const std::string> numbers) const = 0;
   [[nodiscard]] virtual bool draws_random_numbers() const { return false; }
+  /// The operands of which its first results are new versions.
+  [[nodiscard]] virtual std::span<const size_t> written() const { return {}; }
   /// Whether it is attention on its first three operands, in which the heads of the query may be a
   /// multiple of the others'.
   [[nodiscard]] virtual bool groups_heads() const { return false; }
@@ -86,7 +91,9 @@ struct Scatter {
   std::vector<int> dims;
 };
 /// Operands: a base, a view of it, and a value. Yields the base with the value in that view.
-struct Write {};
+struct Write {
+  bool is_done = false;  // the value was made in place, and is in the view already
+};
 /// `[..., m, k] x [..., k, n]`, or `[..., k] x [k, n]`. The second form may have several right
 /// operands, and a result for each.
 struct Matmul {};
@@ -145,6 +152,8 @@ struct Graph {
               std::string where = {});
   /// The same graph with no nodes, for a pass to fill.
   [[nodiscard]] Graph without_nodes() const;
+  /// The value of each input, by its index.
+  [[nodiscard]] std::vector<ValueId> inputs() const;
   /// For each value, the position of its node, or -1.
   [[nodiscard]] std::vector<int> producers() const;
 };
@@ -158,11 +167,30 @@ struct Placement {
   Affine layout;
 };
 
-/// The placement of a result of `node`, given its first operand's. A reshape may have none.
+/// The operand in whose memory a result lies, if it does, and else the first or kNoValue.
+ValueId placing_operand(const Graph& graph, const Node& node, ValueId result);
+/// The placement of a result of `node`, given that operand's. A reshape may have none.
 std::optional<Placement> place(const Graph& graph, const Node& node, ValueId result,
                                const Placement& operand);
 /// The placement of every value of a graph in which each reshape has one.
 std::vector<Placement> place_all(const Graph& graph);
+
+/// For each value, the one that it is a view of, or itself.
+std::vector<ValueId> view_bases(const Graph& graph);
+
+/// Whether a node writes in the memory of an input.
+bool writes_in_place(const Graph& graph, const Node& node);
+inline bool is_done_write(const Node& node) {
+  return node.is<Write>() && node.as<Write>()->is_done;
+}
+/// For each version of an input, the position of the node that overwrites it. For any other value,
+/// kNever.
+std::vector<size_t> in_place_writes(const Graph& graph);
+constexpr size_t kNever = SIZE_MAX;
+
+/// For each dimension of a scatter's base, the coordinate that it follows, or -1 where an index
+/// takes its place. Nothing if its map does more than that.
+std::optional<std::vector<int>> coordinates_of(const Scatter& scatter);
 
 /// Whether a node must run even if nothing reads its results: it may raise, draw or bind.
 inline bool has_effect(const Node& node) { return node.is<Input, Library, Bind>(); }

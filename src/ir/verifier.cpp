@@ -187,6 +187,9 @@ void verify(const Graph& graph) {
         expect(
             std::ranges::is_permutation(value.packing.order, contiguous_order(value.sizes.size())),
             "the order is not a permutation");
+        expect(value.lies_in < 0 || (node.is<Write, Scatter, Library, Map>() &&
+                                     value.lies_in < std::ssize(node.operands)),
+               "it cannot write in place");
       }
       Op op = node.op;
       for_each_expr(op, owned);

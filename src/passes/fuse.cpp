@@ -29,6 +29,7 @@ int row_dimension(const Access& access, size_t loop) {
 struct Group {
   std::vector<Loop> loops;
   size_t shared = 0;
+  std::optional<size_t> in_place;
 
   /// How many outer loops would still be shared if `next` joined.
   [[nodiscard]] size_t shared_with(const Loop& next) const {
@@ -91,7 +92,10 @@ class Fuser {
  private:
   void add(size_t n) {
     const Node& node = graph_.nodes[n];
-    if (node.is<Input>()) return;  // all are there from the start
+    if (node.is<Input>()) {
+      allocated_.insert(node.results[0]);  // all are there from the start
+      return;
+    }
     if (node.is<Matmul, Library, Bind>()) {
       for (const ValueId id : node.results) written_at_[id] = last() + 1;
       steps_.emplace_back(Unfused{n});
@@ -170,23 +174,24 @@ class Fuser {
     const ValueId id = node.results[0];
     const Sizes& domain = graph_[node.operands[1]].sizes;
     const Affine address = replay_views(node.operands[1], id);
+    if (is_done_write(node)) return;
     add_update(n, Loop(analysis_, {.domain = domain,
                                    .order = pointwise_order(domain, {address.strides}),
                                    .source = node.operands[2],
-                                   .buffer = id,
+                                   .buffer = analysis_.places[id].root,
                                    .address = address}));
   }
 
   void add_scatter(size_t n, const Scatter& scatter) {
     const Node& node = graph_.nodes[n];
     const Sizes& domain = graph_[node.operands[1]].sizes;
-    const Affine& layout = analysis_.places[node.results[0]].layout;
+    const auto& [buffer, layout] = analysis_.places[node.results[0]];
     add_update(
         n, Loop(analysis_,
                 {.domain = domain,
                  .order = contiguous_order(domain.size()),
                  .source = node.operands[1],
-                 .buffer = node.results[0],
+                 .buffer = buffer,
                  .address = compose(layout, scatter.map),
                  .combine = scatter.op == PointOp::Copy ? std::nullopt : std::optional(scatter.op),
                  .indices = indices_of(node, scatter.dims, layout)}));
@@ -196,28 +201,40 @@ class Fuser {
   void add_update(size_t n, const Loop& update) {
     const ValueId base = graph_.nodes[n].operands[0];
     const ValueId id = graph_.nodes[n].results[0];
-    if (can_overwrite(base, n, update)) {
+    const bool in_place = graph_[id].lies_in >= 0;
+    if (in_place) {
+      if (!reads_in_step(analysis_.places[id].root, n, update))
+        throw std::logic_error("a write in place reads what it has written");
+    } else if (can_overwrite(base, n, update)) {
       taken_over_[id] = base;
     } else {
       schedule(Loop(analysis_, whole(id, base)));
     }
     open_group(update);
+    if (in_place) std::get<Group>(steps_.back()).in_place = n;
     barrier_ = last();  // the loop reads one name of its buffer and writes another
   }
 
   /// Whether node `n` may write in the memory of `base`: it is the plan's own and is not read
-  /// again, and the update reads no element of it but the one that it writes.
+  /// again.
   [[nodiscard]] bool can_overwrite(ValueId base, size_t n, const Loop& update) const {
     const Realization& realization = analysis_.realization;
     if (!realization.is_realized[base] || realization.last_read[base] > n ||
-        analysis_.producer(base).is<Input, Library>() ||
+        analysis_.producer(analysis_.places[base].root).is<Input, Library>() ||
         graph_[base].packing.order != graph_[graph_.nodes[n].results[0]].packing.order) {
       return false;
     }
+    const auto is_alias = [&](const Access& read) {
+      return read.stream.buffer != kNoValue && graph_[read.stream.buffer].is_alias;
+    };
+    return std::ranges::none_of(update.accesses(), is_alias) && reads_in_step(base, n, update);
+  }
+
+  /// Whether the update of node `n` reads no element of a buffer but the one that it writes.
+  [[nodiscard]] bool reads_in_step(ValueId buffer, size_t n, const Loop& update) const {
     return std::ranges::all_of(update.accesses(), [&](const Access& read) {
-      if (read.stream.buffer != kNoValue && graph_[read.stream.buffer].is_alias) return false;
-      return read.stream.buffer != base ||
-             (graph_.nodes[n].is<Write>() && read.coordinates &&
+      return read.writes || read.stream.buffer != buffer ||
+             (graph_.nodes[n].is<Write>() && !read.is_indexed &&
               read.stream.address == update.accesses().back().stream.address);
     });
   }
@@ -270,7 +287,7 @@ class Fuser {
   }
 
   Kernel finish(const Group& group) {
-    Kernel kernel{.shared = group.loops.size() > 1 ? group.shared : 0};
+    Kernel kernel{.shared = group.loops.size() > 1 ? group.shared : 0, .in_place = group.in_place};
     std::unordered_map<ValueId, Affine> scratch_layouts;
     for (const Loop& loop : group.loops) {
       for (const Access& access : loop.accesses()) {

@@ -1,5 +1,6 @@
 #include "passes/legalize.h"
 
+#include <algorithm>
 #include <unordered_set>
 
 namespace pliant::passes {
@@ -19,7 +20,7 @@ Graph insert_copies(const Graph& graph) {
   for (Node node : graph.nodes) {
     for (const ValueId result : node.results) {
       const auto attempt = [&] {
-        return place(out, node, result, places[node.operands.empty() ? 0 : node.operands[0]]);
+        return place(out, node, result, places[std::max(placing_operand(out, node, result), 0)]);
       };
       auto found = attempt();
       while (!found) {
@@ -39,7 +40,7 @@ Graph insert_copies(const Graph& graph) {
     return out.nodes[producers[id]].is<Input>();
   };
   for (ValueId& id : out.outputs) {
-    if (is_alias_of_input(id)) continue;
+    if (is_alias_of_input(id) || out[id].lies_in >= 0) continue;
     const Placement& at = places[id];
     const Order order = pointwise_order(out[id].sizes, {at.layout.strides});
     const bool whole = id == at.root || (is_packed(at.layout, out[id].sizes, order).is_true() &&

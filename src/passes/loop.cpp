@@ -129,10 +129,11 @@ int Loop::compute(ValueId id, const IndexMap& map) {
 int Loop::gather(const Node& node, const IndexMap& map) {
   const Gather& op = *node.as<Gather>();
   const Placement& source = analysis_->places[node.operands[0]];
-  return stream({.code = Code::Load,
-                 .dtype = analysis_->graph[node.results[0]].dtype,
-                 .operands = offset(indices_of(node, op.dims, source.layout), map)},
-                {{source.root, compose(source.layout, compose(op.map, map))}});
+  return stream(
+      {.code = Code::Load,
+       .dtype = analysis_->graph[node.results[0]].dtype,
+       .operands = offset(indices_of(node, op.dims, source.layout), map)},
+      {.stream = {source.root, compose(source.layout, compose(op.map, map))}, .is_indexed = true});
 }
 
 std::vector<int> Loop::offset(const Indices& indices, const IndexMap& map) {

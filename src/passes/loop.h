@@ -29,6 +29,7 @@ struct Access {
   Stream stream;
   std::optional<ir::IndexMap> coordinates;
   bool writes = false;
+  bool is_indexed = false;  // a gather adds indices to its address
 };
 
 /// Values that are added to an address, each with its stride.

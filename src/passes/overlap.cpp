@@ -20,8 +20,10 @@ Graph delay_readers(const Graph& graph) {
   for (const Node& node : graph.nodes) {
     const bool waits =
         std::ranges::any_of(node.operands, [&](ValueId id) { return pending.contains(id); });
-    if (waits && has_effect(node)) release();
-    const bool is_delayed = waits && !has_effect(node);
+    // What is delayed may read the version that a write replaces.
+    const bool overwrites = writes_in_place(graph, node);
+    if ((waits && has_effect(node)) || (overwrites && (waits || !delayed.empty()))) release();
+    const bool is_delayed = waits && !has_effect(node) && !overwrites;
     (is_delayed ? delayed : out.nodes).push_back(node);
     if (is_delayed || communicates(node)) pending.insert(node.results.begin(), node.results.end());
   }

@@ -94,8 +94,8 @@ bool is_epilogue(const Kernel& kernel, const Node& products, const Graph& graph)
   const auto is_new = [&](const auto& result) {
     return result.second == kNoValue || is_product(result.second);
   };
-  if (kernel.stages.size() != 1 || graph[products.operands[1]].sizes.size() != 2 ||
-      sizes.back() == 1 ||
+  if (kernel.stages.size() != 1 || kernel.in_place ||
+      graph[products.operands[1]].sizes.size() != 2 || sizes.back() == 1 ||
       !std::ranges::all_of(products.results,
                            [&](ValueId id) { return graph[id].sizes == sizes; }) ||
       !std::ranges::all_of(kernel.results, is_new))

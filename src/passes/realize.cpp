@@ -53,7 +53,8 @@ std::vector<Demand> demands(const Graph& graph) {
         // `x * x` reads `x` once.
         operand.readers += i > 0 && node.operands[i - 1] == node.operands[i] ? 0 : 1;
         operand.in_memory |=
-            node.is<Reshape, Matmul, Library, Bind>() || (node.is<Gather>() && i == 0);
+            node.is<Reshape, Matmul, Library, Bind>() || (node.is<Gather>() && i == 0) ||
+            (node.is<Scatter>() && i > 1 && writes_in_place(graph, node));  // to undo it by
       }
     }
   }
@@ -68,6 +69,61 @@ bool is_worth_storing(const Node& node, const Demand& demand, const Weight& weig
   const bool moves = node.is<Map>() && node.operands.size() == 1 &&
                      info(node.as<Map>()->op).signature == Signature::Move;
   return !(cheap && weight.loads == 0) && !(moves && weight.ops == 1);
+}
+
+/// For each value, the position of the node that is to write its next version over it, or kNever.
+std::vector<size_t> plan_overwrites(const Graph& graph, const std::vector<ValueId>& bases,
+                                    const std::vector<bool>& is_realized) {
+  std::vector<size_t> positions = in_place_writes(graph);
+  std::vector<bool> is_read_later(graph.values.size());
+  for (const ValueId id : graph.outputs) is_read_later[bases[id]] = true;
+  for (const ValueId id : graph.saved) is_read_later[bases[id]] = true;
+  for (size_t n = graph.nodes.size(); n-- > 0;) {
+    const Node& node = graph.nodes[n];
+    if (node.is<Write, Scatter>() && !writes_in_place(graph, node)) {
+      const ValueId base = node.operands[0];
+      if (is_realized[base] && !is_read_later[base] && positions[base] == kNever)
+        positions[base] = n;
+    }
+    for (const ValueId id : node.operands) is_read_later[bases[id]] = true;
+  }
+  return positions;
+}
+
+/// Finds when each value is last read, and realizes whatever would otherwise be inlined into a loop
+/// that comes too late for the version that it reads.
+void read_before_overwrites(const Graph& graph, Realization& result) {
+  const std::vector<ValueId> bases = view_bases(graph);
+  const std::vector<size_t> overwritten_at = plan_overwrites(graph, bases, result.is_realized);
+  // Whether a value goes only to writes, element by element. Those may read their own target.
+  std::vector<bool> in_step(graph.values.size(), true);
+  for (const ValueId id : graph.outputs) result.last_read[id] = graph.nodes.size();
+  for (const ValueId id : graph.saved) result.last_read[id] = graph.nodes.size();
+  for (size_t n = graph.nodes.size(); n-- > 0;) {
+    const Node& node = graph.nodes[n];
+    if (is_done_write(node)) continue;
+    size_t when = n;
+    for (const ValueId id : node.results) {
+      if (!result.is_realized[id] || graph[id].is_alias)
+        when = std::max(when, result.last_read[id]);
+    }
+    const bool is_inlined = node.is<Map, Gather>() && !result.is_realized[node.results[0]];
+    const bool keeps_step = is_inlined && node.is<Map>() && in_step[node.results[0]];
+    const auto is_too_late = [&](ValueId id) {
+      const size_t write = overwritten_at[bases[id]];
+      if (write != when) return write < when;
+      return !keeps_step || !graph.nodes[write].is<Write>() || graph.nodes[write].operands[1] != id;
+    };
+    if (is_inlined && std::ranges::any_of(node.operands, is_too_late)) {
+      result.is_realized[node.results[0]] = true;
+      when = n;
+    }
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const ValueId id = node.operands[i];
+      result.last_read[id] = std::max(result.last_read[id], when);
+      if (!keeps_step && !(node.is<Write>() && i == 2)) in_step[id] = false;
+    }
+  }
 }
 
 }  // namespace
@@ -92,19 +148,7 @@ Realization choose_realized(const Graph& graph) {
       weights[id] = result.is_realized[id] ? Weight{.loads = 1, .streams = 1} : weight;
     }
   }
-
-  for (const ValueId id : graph.outputs) result.last_read[id] = graph.nodes.size();
-  for (const ValueId id : graph.saved) result.last_read[id] = graph.nodes.size();
-  for (size_t n = graph.nodes.size(); n-- > 0;) {
-    const Node& node = graph.nodes[n];
-    size_t when = n;
-    for (const ValueId id : node.results) {
-      if (!result.is_realized[id] || graph[id].is_alias)
-        when = std::max(when, result.last_read[id]);
-    }
-    for (const ValueId id : node.operands)
-      result.last_read[id] = std::max(result.last_read[id], when);
-  }
+  read_before_overwrites(graph, result);
   return result;
 }
 

@@ -12,6 +12,7 @@ struct Usage {
   size_t last_step = 0;
   int writes = 0;
   bool is_held = false;  // by the caller or a library, or under another name
+  bool has_alias = false;
 };
 
 std::vector<Usage> usage_of(const Schedule& schedule, const Graph& graph) {
@@ -25,7 +26,8 @@ std::vector<Usage> usage_of(const Schedule& schedule, const Graph& graph) {
     for (const ValueId id : node.results) usage[id].is_held = true;
     if (std::ranges::none_of(node.results, [&](ValueId id) { return graph[id].is_alias; }))
       continue;
-    for (const ValueId id : node.operands) usage[places[id].root].is_held = true;
+    for (const ValueId id : node.operands)
+      usage[places[id].root].is_held = usage[places[id].root].has_alias = true;
   }
 
   for (size_t step = 0; step < schedule.size(); ++step) {
@@ -64,12 +66,22 @@ bool have_one_type(const Value& a, const Value& b) {
   return a.dtype == b.dtype && a.sizes == b.sizes && a.packing.order == b.packing.order;
 }
 
-}  // namespace
+/// A buffer that one store of a one-stage kernel fills.
+struct NewResult {
+  size_t step;
+  const Stage& stage;
+  const kernel::Instruction& store;
+  ValueId id;
+  ValueId& takes_over;
 
-void reuse_operands(Schedule& schedule, const Graph& graph) {
-  std::vector<Usage> usage = usage_of(schedule, graph);
-  const std::vector<int> producers = graph.producers();
-  for (size_t step = 0; step < schedule.size(); ++step) {
+  [[nodiscard]] bool can_replace(const Graph& graph, ValueId buffer) const {
+    return have_one_type(graph[buffer], graph[id]) && is_read_in_step(stage, buffer, store);
+  }
+};
+
+void for_each_new_result(Schedule& schedule, size_t first, const std::vector<Usage>& usage,
+                         const std::function<void(const NewResult&)>& visit) {
+  for (size_t step = first; step < schedule.size(); ++step) {
     auto* kernel = std::get_if<Kernel>(&schedule[step]);
     if (kernel == nullptr || kernel->stages.size() != 1) continue;
     const Stage& stage = kernel->stages[0];
@@ -77,17 +89,49 @@ void reuse_operands(Schedule& schedule, const Graph& graph) {
       if (store.code != Code::Store || store.index() >= 0) continue;
       const ValueId id = stage.streams[store.slot].buffer;
       const auto result = std::ranges::find(kernel->results, std::pair(id, kNoValue));
-      if (result == kernel->results.end() || usage[id].writes != 1) continue;
-      ValueId& newest = result->second;  // the likeliest to be in cache
-      for (const auto& [operand, address] : stage.streams) {
-        if (operand == kNoValue || usage[operand].is_held || usage[operand].last_step != step ||
-            !have_one_type(graph[operand], graph[id]) || !is_read_in_step(stage, operand, store))
-          continue;
-        if (newest == kNoValue || producers[operand] > producers[newest]) newest = operand;
-      }
-      if (newest != kNoValue) usage[newest].is_held = true;
+      if (result != kernel->results.end() && usage[id].writes == 1)
+        visit({step, stage, store, id, result->second});
     }
   }
+}
+
+}  // namespace
+
+void reuse_operands(Schedule& schedule, const Graph& graph) {
+  std::vector<Usage> usage = usage_of(schedule, graph);
+  const std::vector<int> producers = graph.producers();
+  for_each_new_result(schedule, 0, usage, [&](const NewResult& result) {
+    ValueId& newest = result.takes_over;  // the likeliest to be in cache
+    for (const auto& [operand, address] : result.stage.streams) {
+      if (operand == kNoValue || usage[operand].is_held ||
+          usage[operand].last_step != result.step || !result.can_replace(graph, operand))
+        continue;
+      if (newest == kNoValue || producers[operand] > producers[newest]) newest = operand;
+    }
+    if (newest != kNoValue) usage[newest].is_held = true;
+  });
+}
+
+std::vector<size_t> overwrite_inputs(Schedule& schedule, const Graph& graph,
+                                     std::span<const WrittenInput> written, size_t first) {
+  const std::vector<Usage> usage = usage_of(schedule, graph);
+  const std::vector<ValueId> inputs = graph.inputs();
+  std::unordered_map<ValueId, WrittenInput> last_versions;
+  for (const WrittenInput& pair : written) last_versions[graph.outputs[pair.output]] = pair;
+
+  std::vector<size_t> outputs;
+  for_each_new_result(schedule, first, usage, [&](const NewResult& result) {
+    const auto version = last_versions.find(result.id);
+    if (version == last_versions.end()) return;
+    const ValueId input = inputs[version->second.input];
+    if (usage[result.id].has_alias || usage[input].has_alias ||
+        usage[input].last_step > result.step || !graph[input].packing.is_dense() ||
+        !result.can_replace(graph, input))
+      return;
+    result.takes_over = input;
+    outputs.push_back(version->second.output);
+  });
+  return outputs;
 }
 
 }  // namespace pliant::passes

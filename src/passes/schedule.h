@@ -34,6 +34,8 @@ struct Kernel {
   std::vector<Scratch> scratch;
   /// The buffers that it is first to write, each with a dead one to take over, or kNoValue.
   std::vector<std::pair<ir::ValueId, ir::ValueId>> results;
+  /// If it is a Write or a Scatter in the memory of an input, the position of that node.
+  std::optional<size_t> in_place;
 };
 
 /// A node that is not fused: a matmul, a library call or a bind.

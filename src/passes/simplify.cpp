@@ -14,7 +14,7 @@ using namespace ir;  // NOLINT(google-build-using-namespace)
 std::vector<Expr> fingerprint(const Graph& graph, Node node) {
   const Value& result = graph[node.results[0]];
   std::vector<Expr> key = {static_cast<int64_t>(node.op.index()),
-                           static_cast<int64_t>(result.dtype)};
+                           static_cast<int64_t>(result.dtype), result.lies_in};
   const auto append = [&](const auto& list) {
     key.emplace_back(static_cast<int64_t>(list.size()));
     key.insert(key.end(), list.begin(), list.end());
@@ -115,6 +115,7 @@ class Simplifier {
 
   [[nodiscard]] bool is_identity(const Node& node) const {
     if (node.operands.size() != 1) return false;
+    if (node.is<Map>() && out_[node.results[0]].lies_in >= 0) return true;
     const Sizes& sizes = out_[node.results[0]].sizes;
     if (sizes != out_[node.operands[0]].sizes) return false;
     if (const auto* map = node.as<Map>())
@@ -129,7 +130,7 @@ class Simplifier {
   [[nodiscard]] bool is_idle_copy(const Node& node) const {
     const Value& source = out_[node.operands[0]];
     return out_.nodes[producers_[node.operands[0]]].is<Scatter, Write, Library>() &&
-           !source.is_alias && source.packing.is_dense() &&
+           !source.is_alias && source.lies_in < 0 && source.packing.is_dense() &&
            source.packing.order == out_[node.results[0]].packing.order;
   }
 

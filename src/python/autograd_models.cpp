@@ -84,6 +84,27 @@ object differentiate(NativeCall& call) {
   return std::move(pairs);
 }
 
+/// The tensors in a result that is one, or is made of tuples, lists and dicts.
+runtime::Tensors tensors_within(const object& result) {
+  runtime::Tensors tensors;
+  std::unordered_set<PyObject*> seen;
+  for (std::vector<object> pending = {result}; !pending.empty();) {
+    const object value = std::move(pending.back());
+    pending.pop_back();
+    if (!seen.insert(value.ptr()).second) continue;
+    if (is_tensor(value)) {
+      tensors.push_back(THPVariable_Unpack(value.ptr()));
+    } else if (PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) {
+      for (Py_ssize_t i = 0; i < Py_SIZE(value.ptr()); ++i)
+        pending.push_back(borrow(PySequence_Fast_GET_ITEM(value.ptr(), i)));
+    } else if (PyDict_Check(value.ptr())) {
+      for (const auto& item : py::reinterpret_borrow<py::dict>(value))
+        pending.push_back(borrow(item.second));
+    }
+  }
+  return tensors;
+}
+
 /// `run_checkpoint(function, arguments, keywords, repeats_draws)`
 object run_checkpoint(NativeCall& call) {
   capture::Recorder& recorder = call.observer.recorder();
@@ -91,6 +112,7 @@ object run_checkpoint(NativeCall& call) {
   recorder.begin_checkpoint();
   object result = call.observer.call(call[0], borrow(call[1]), borrow(call[2]));
   recorder.end_checkpoint(call[3].cast<bool>());
+  recorder.release_examples(tensors_within(result));
   const auto same = [](const Outside::Effect& a, const Outside::Effect& b) {
     return a.target.is(b.target) && identical(a.contents, b.contents);
   };

@@ -5,6 +5,7 @@
 #include "python/parts.h"
 #include "runtime/exchange.h"
 #include "runtime/pool.h"
+#include "runtime/transaction.h"
 
 namespace pliant::python {
 namespace {
@@ -141,6 +142,7 @@ Function::Verdict Function::try_entries(const Invocation& call, const runtime::M
 object Function::call(const Invocation& call) {
   ++counters_.calls;
   const runtime::exchange::Call exchange(options_.bucket_bytes);
+  const runtime::JournalScope journal;
   const auto count = c10::make_scope_exit([&] { counters_.collectives = exchange.transfers(); });
   const runtime::Mode mode = runtime::Mode::current();
   object result;

@@ -2,8 +2,10 @@
 
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
+#include "runtime/aliasing.h"
 #include "runtime/exchange.h"
 #include "runtime/generator.h"
+#include "runtime/transaction.h"
 
 namespace pliant::runtime {
 
@@ -26,31 +28,16 @@ at::Tensor as_inference(const at::Tensor& tensor) {
   return result;
 }
 
-/// An input that shares memory with another, where one of the two is written.
-std::optional<size_t> find_overlap(Inputs inputs, const std::vector<Trace::Store>& stores) {
-  c10::SmallVector<bool, 16> is_written(inputs.size(), false);
-  for (const Trace::Store& store : stores) is_written[store.input] = true;
-  c10::SmallVector<std::pair<std::pair<intptr_t, intptr_t>, size_t>, 16> spans;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (has_elements(*inputs[i])) spans.emplace_back(span_of(*inputs[i]), i);
-  }
-  std::ranges::sort(spans);
-  intptr_t any_end = 0;
-  intptr_t written_end = 0;
-  for (const auto& [span, i] : spans) {
-    if (span.first < (is_written[i] ? any_end : written_end)) return i;
-    any_end = std::max(any_end, span.second);
-    if (is_written[i]) written_end = span.second;
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 // The plan reports the number results, then each handout's geometry, then what the backward needs.
 Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std::move(trace)) {
   const passes::JointGraph joint = std::move(trace_.joint);
   Plan::Interface interface{.given = trace_.number_inputs, .reports = trace_.number_results};
+  for (const Trace::Store& store : trace_.stores) {
+    interface.written.push_back({store.input, store.output});
+    written_.push_back(store.input);
+  }
   const auto report = [&](const ir::Sizes& list) {
     std::ranges::copy(list, std::back_inserter(interface.reports));
   };
@@ -85,32 +72,49 @@ std::optional<Miss> Executable::admit(Inputs inputs) const {
         has_tangent(*inputs[i]))
       return refuse(i);
   }
-  const auto clash = trace_.stores.empty() ? std::nullopt : find_overlap(inputs, trace_.stores);
-  return clash ? std::optional(refuse(*clash)) : std::nullopt;
+  const auto clash = written_.empty() ? std::nullopt : find_overlap(inputs, written_);
+  return clash ? std::optional(refuse(clash->second)) : std::nullopt;
+}
+
+std::optional<Miss> Executable::prepare_stores(Inputs inputs) const {
+  for (const Trace::Store& store : trace_.stores) {
+    const at::Tensor& input = *inputs[store.input];
+    if (has_elements(input)) std::ignore = input.mutable_data_ptr();  // it may be copy-on-write
+    if (store.history.kind == Link::Kind::None) continue;
+    try {
+      const at::AutoGradMode mode(true);
+      torch::autograd::check_inplace(input, true);  // it may be a leaf this time
+    } catch (const c10::Error&) {
+      return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception()};
+    }
+  }
+  return std::nullopt;
 }
 
 std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Frame& frame,
                                     Results& results) const {
   if (auto miss = admit(inputs)) return miss;
   const Plan& plan = forward();
-  if (auto miss = plan.enter(frame, inputs, numbers)) return miss;
+  std::optional<Miss> miss = prepare_stores(inputs);
+  if (auto unfit = plan.enter(frame, inputs, numbers)) return unfit;
+  if (miss) return miss;
+
+  Tensors overwritten(backward_ && !written_.empty() ? inputs.size() : 0);
+  for (const size_t i : backward_ ? std::span(written_) : std::span<const size_t>())
+    overwritten[i] = inputs[i]->variable_data().clone();
+  at::Tensor generator =
+      backward_ && plan.draws_random_numbers() ? generator_state() : at::Tensor();
   exchange::rewind();
-  std::optional<GeneratorRollback> generator;
-  if (plan.draws_random_numbers()) generator.emplace();
-  if (auto miss = plan.run(frame)) return miss;
-  for (const Trace::Store& store : trace_.stores) {
-    if (store.history.kind == Link::Kind::None) continue;
-    try {
-      const at::AutoGradMode mode(true);
-      torch::autograd::check_inplace(*inputs[store.input], true);  // it may be a leaf this time
-    } catch (const c10::Error&) {
-      return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception()};
-    }
+  {
+    std::optional<Transaction> transaction;
+    if (plan.library_calls() > 0 || !written_.empty())
+      frame.transaction = &transaction.emplace(Transaction::Kind::Plan);
+    if ((miss = plan.run(frame))) return miss;
+    if (transaction) transaction->commit();
   }
-  at::Tensor generator_state = generator ? generator->keep() : at::Tensor();
 
   const Nodes nodes =
-      backward_ ? connect(inputs, frame, std::move(generator_state), results) : Nodes();
+      backward_ ? connect(inputs, frame, std::move(generator), overwritten, results) : Nodes();
   store(inputs, frame, nodes);
   for (size_t i = 0; i < trace_.number_results.size(); ++i)
     results.numbers.push_back(plan.report(frame, i));
@@ -119,17 +123,17 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
 }
 
 Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, at::Tensor generator_state,
-                                      Results& results) const {
+                                      const Tensors& overwritten, Results& results) const {
   const Plan& plan = forward();
   Backward::Context context{.generator_state = std::move(generator_state)};
   for (size_t i = backward_reports_.begin; i < backward_reports_.end; ++i)
     context.numbers.push_back(plan.report(frame, i));
-  const auto overwritten = [&](size_t input) {
-    const auto store = std::ranges::find(trace_.stores, input, &Trace::Store::input);
-    return store != trace_.stores.end() ? inputs[input]->variable_data().clone() : at::Tensor();
+  const auto output = [&](size_t i) {
+    const at::Tensor tensor = plan.output(frame, i);
+    return plan.is_in_place(i) ? tensor.variable_data().clone() : tensor;
   };
-  Nodes nodes = backward_->connect(inputs, std::move(context),
-                                   {[&](size_t i) { return plan.output(frame, i); }, overwritten});
+  const auto before = [&](size_t i) { return overwritten.empty() ? at::Tensor() : overwritten[i]; };
+  Nodes nodes = backward_->connect(inputs, std::move(context), {output, before});
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Stage& stage = backward_->stages()[i];
     if (!stage.is_callout) continue;
@@ -140,21 +144,29 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, at::Ten
 }
 
 void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) const {
-  for (const auto& [input, output, bumps_version, history] : trace_.stores) {
+  for (const auto& [index, output, bumps_version, history] : trace_.stores) {
+    const at::Tensor& input = *inputs[index];
     const bool has_history = history.kind != Link::Kind::None;
-    if (has_history && inputs[input]->is_view()) {  // torch must give its base a history too
+    if (has_history && input.is_view()) {  // torch must give its base a history too
       const at::Tensor contents = alias_of(forward().output(frame, output));
       set_history(contents, history, nodes);
       const at::AutoGradMode mode(true);
-      inputs[input]->copy_(contents);
+      input.copy_(contents);
+      // The function's later uses are uses of the view, for whoever asks for its gradient.
+      const Edge written(nodes[history.index], history.entrance);
+      for (const NodePtr& node : nodes) {
+        std::ranges::replace(node->next_edges(), written,
+                             torch::autograd::impl::gradient_edge(input));
+      }
       continue;
     }
-    const BelowAutograd below;
-    inputs[input]->copy_(forward().output(frame, output));
-    if (bumps_version) inputs[input]->unsafeGetTensorImpl()->bump_version();
+    if (!forward().is_in_place(output)) {
+      const BelowAutograd below;
+      input.copy_(forward().output(frame, output));
+    }
+    if (bumps_version) input.unsafeGetTensorImpl()->bump_version();
     if (has_history)
-      torch::autograd::impl::rebase_history(*inputs[input],
-                                            Edge(nodes[history.index], history.entrance));
+      torch::autograd::impl::rebase_history(input, Edge(nodes[history.index], history.entrance));
   }
 }
 
@@ -192,6 +204,12 @@ void Executable::hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes,
       if (handout.kind != Kind::Output)
         tensor = alias_of(tensor, sizes, strides, tensor.storage_offset() + offset);
       if (handout.is_inference && !tensor.is_inference()) tensor = as_inference(tensor);
+      if (const auto first = handout.counts_with; first && !tensor.is_inference()) {
+        tensor.unsafeGetTensorImpl()->set_version_counter(
+            *first < results.tensors.size()
+                ? results.tensors[*first].unsafeGetTensorImpl()->version_counter()
+                : c10::VariableVersion(0));
+      }
     }
     set_history(tensor, handout.history, nodes);
     results.tensors.push_back(std::move(tensor));

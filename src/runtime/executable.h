@@ -11,8 +11,7 @@ struct Results {
       callouts;  // those that no result reaches are left out, or null
 };
 
-/// A compiled trace. A run is a transaction: inputs are written only after the last check, and a
-/// miss puts the random generator back.
+/// A compiled trace. A run is a transaction, which a miss rolls back.
 class Executable {
  public:
   Executable(Trace trace, const CompileOptions& options);
@@ -39,12 +38,14 @@ class Executable {
   using Nodes = std::vector<NodePtr>;
 
   [[nodiscard]] std::optional<Miss> admit(Inputs inputs) const;
+  [[nodiscard]] std::optional<Miss> prepare_stores(Inputs inputs) const;
   [[nodiscard]] Nodes connect(Inputs inputs, const Frame& frame, at::Tensor generator_state,
-                              Results& results) const;
+                              const Tensors& overwritten, Results& results) const;
   void store(Inputs inputs, const Frame& frame, const Nodes& nodes) const;
   void hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes, Results& results) const;
 
   Trace trace_;
+  std::vector<size_t> written_;  // the inputs of its stores
   std::optional<Plan> forward_;
   std::shared_ptr<const Backward> backward_;
   passes::JointGraph::Span backward_reports_;

@@ -4,6 +4,8 @@
 
 namespace pliant::runtime {
 
+class Transaction;
+
 /// The memory of one value. An input is borrowed, because copying a tensor that Python also holds
 /// takes the GIL.
 struct Slot {
@@ -25,7 +27,7 @@ struct Slot {
   }
 
  private:
-  // Kernels write only to buffers that the plan has just made.
+  // An input that a kernel writes has been made unique, if it was copy-on-write.
   static char* address_of(const at::Tensor& tensor) {
     return static_cast<char*>(const_cast<void*>(tensor.unsafeGetTensorImpl()->data()));
   }
@@ -35,8 +37,11 @@ struct Slot {
 struct Frame {
   c10::SmallVector<int64_t, 128> registers;
   c10::SmallVector<Slot, 8> slots;
+  /// That of a forward, if it has effects.
+  Transaction* transaction = nullptr;
   /// Called once, before the first step that is worth letting other threads run for.
   std::function<void()> before_long_work;
+  bool is_long = false;  // such a step has come
 
   /// From now on each input lives only until the plan has last read it.
   void take_inputs() {
@@ -46,6 +51,7 @@ struct Frame {
   }
 
   void starting_long_work() {
+    is_long = true;
     if (before_long_work) std::exchange(before_long_work, nullptr)();
   }
 };

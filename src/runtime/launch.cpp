@@ -11,6 +11,7 @@ namespace {
 // A block of rows has about this many elements in its widest stage, so that it stays in L1.
 constexpr int64_t kBlockElements = 2048;
 constexpr int64_t kCacheLine = 64;
+constexpr int64_t kBoundless = int64_t{1} << 56;  // elements
 
 /// The steps along the innermost loop in the call that was captured, or what they are likely to be
 /// if that loop was too short to tell.
@@ -33,7 +34,7 @@ Steps expected_steps(const passes::Stage& stage, const StageCode& code) {
 
 Launch::Launch(const passes::Kernel& kernel, const ir::Graph& graph, shape::Program& program,
                const std::function<int(ir::ValueId)>& slot_of, const CompileClock& clock)
-    : shared_(kernel.shared) {
+    : shared_(kernel.shared), in_place_(kernel.in_place.has_value()) {
   std::unordered_map<ir::ValueId, std::optional<ir::PointOp>> accumulates;
   for (const passes::Stage& from : kernel.stages) {
     Stage& stage = stages_.emplace_back(Stage{std::make_unique<StageCode>(from.body, clock),
@@ -302,10 +303,13 @@ void Launch::compute(Frame& frame) const {
   nest.seal();
   Pointers streams;
   locate(stage, frame, streams);
+  if (threads == 1) return nest.run(streams);
+  // Threads that each scatter into a target of their own add up all of it in the end, which would
+  // touch more of an input than the program does.
   const Stream& written = stage.streams.back();
-  threads > 1 ? nest.run_on_threads(streams, threads,
-                                    frame.slots[written.slot].tensor().numel() - r[written.offset])
-              : nest.run(streams);
+  nest.run_on_threads(
+      streams, threads,
+      in_place_ ? kBoundless : frame.slots[written.slot].tensor().numel() - r[written.offset]);
 }
 
 }  // namespace pliant::runtime

@@ -60,6 +60,7 @@ class Launch {
   static void push_loops(const Stage& stage, size_t outermost, const int64_t* r, Nest& nest);
 
   size_t shared_;
+  bool in_place_;
   std::vector<Stage> stages_;
   std::vector<Result> results_;
   std::vector<Scratch> scratch_;

@@ -1,6 +1,8 @@
 #include "runtime/plan.h"
 
 #include "runtime/exchange.h"
+#include "runtime/host.h"
+#include "runtime/transaction.h"
 
 namespace pliant::runtime {
 namespace {
@@ -27,6 +29,25 @@ class TileClock {
   const jit::Costs& tiles_ = jit::tile_costs();
   double seconds_ = tiles_.seconds;
   int64_t hits_ = tiles_.cache_hits;
+};
+
+/// Lets the host handle its signals, as it does between eager's ops. That may mean a wait for its
+/// lock, so it is asked only now and then.
+class InterruptTimer {
+ public:
+  void poll() {
+    constexpr std::chrono::milliseconds kPeriod(50);
+    const Clock::time_point now = Clock::now();
+    if (!last_) last_ = now;
+    if (now - *last_ < kPeriod || host.check_interrupt == nullptr) return;
+    const OutsideCall outside;
+    host.check_interrupt();
+    last_ = Clock::now();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  std::optional<Clock::time_point> last_;
 };
 
 }  // namespace
@@ -75,8 +96,21 @@ std::optional<Miss> Plan::run(Frame& frame) const {
   runs_.store(runs + 1, std::memory_order_relaxed);
   const bool is_watched = runs < kFirstRuns || runs % kPeriod == 0 ||
                           at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
-  for (size_t i = entry_steps_; i < steps_.size(); ++i) {
-    if (auto miss = is_watched ? watch_step(i, frame) : run_step(i, frame)) return miss;
+  const auto step = [&](size_t i) {
+    return is_watched ? watch_step(i, frame) : run_step(i, frame);
+  };
+  InterruptTimer timer;
+  size_t i = entry_steps_;
+  for (; i < point_of_no_return_; ++i) {
+    if (frame.is_long) timer.poll();
+    try {
+      if (auto miss = step(i)) return miss;
+    } catch (const std::exception&) {
+      return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception(), .step = i};
+    }
+  }
+  for (; i < steps_.size(); ++i) {
+    if (auto miss = step(i)) return miss;  // only the first can, before it writes
   }
   if (!sizes_.run(frame.registers.data(), evaluated_by(steps_.size()), sizes_.size()))
     return Miss{Miss::Cause::Overflow};
@@ -101,6 +135,7 @@ std::optional<Miss> Plan::run_step(size_t index, Frame& frame) const {
   if (const auto* test = std::get_if<Test>(&step.work)) {
     if (r[test->condition] == 0) return Miss{.cause = Miss::Cause::Check, .check = test->check};
   } else if (const auto* launch = std::get_if<Launch>(&step.work)) {
+    if (step.saves) frame.transaction->save(region_of(*step.saves, frame));
     launch->run(frame);
   } else if (const auto* read = std::get_if<Read>(&step.work)) {
     r[read->into] = read_number(materialize(read->operand, frame));
@@ -114,6 +149,20 @@ std::optional<Miss> Plan::run_step(size_t index, Frame& frame) const {
   }
   for (const int slot : step.dead) frame.slots[slot].owned.reset();
   return std::nullopt;
+}
+
+Region Plan::region_of(const Target& target, const Frame& frame) const {
+  Region region{materialize(target.view, frame)};
+  const Dims loops = values_of(target.loops, frame.registers.data());
+  for (const auto& index : target.indices) {
+    const int* loop = std::get_if<int>(&index);
+    if (loop == nullptr) {
+      region.indices.emplace_back(materialize(std::get<Operand>(index), frame));
+    } else {
+      region.indices.emplace_back(*loop >= 0 ? coordinate(loops, *loop) : coordinate({1}, 0)[0]);
+    }
+  }
+  return region;
 }
 
 void Plan::multiply(const Multiply& step, Frame& frame) const {
@@ -144,16 +193,16 @@ std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
   for (const Operand& operand : call.operands) operands.push_back(materialize(operand, frame));
   // Released first, so that the routine may write in an operand that nothing else holds.
   for (const int slot : step.dead) frame.slots[slot].owned.reset();
-  Tensors results;
   const TileClock tiles(clock_);
-  try {
-    const BelowAutograd below;
-    results =
-        call.routine->run(std::move(operands), values_of(call.numbers, frame.registers.data()));
-    if (call.sends) exchange::send();
-  } catch (const std::exception&) {
-    return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception()};
-  }
+  const BelowAutograd below;
+  const Dims numbers = values_of(call.numbers, frame.registers.data());
+  const Tensors results =
+      call.in_place.empty() ? call.routine->run(std::move(operands), numbers)
+                            : call.routine->run_in_place(
+                                  std::move(operands), numbers, call.in_place, [&](Region region) {
+                                    frame.transaction->save(std::move(region));
+                                  });
+  if (call.sends) exchange::send();
   if (results.size() != call.results.size()) return Miss{Miss::Cause::Result};
   for (size_t i = 0; i < results.size(); ++i) {
     if (receive(call.results[i], results[i], frame) != Arrival::Fit::Yes)

@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "passes/in_place.h"
 #include "runtime/launch.h"
 #include "runtime/routine.h"
 #include "runtime/tensors.h"
@@ -15,7 +16,7 @@ struct CompileOptions {
   CompileClock clock = std::make_shared<jit::Costs>();
 };
 
-/// Why a plan did not serve a call. Nothing that the caller can see has changed.
+/// Why a plan did not serve a call. Its transaction undoes what it has done.
 struct Miss {
   enum class Cause : uint8_t {
     Input,     // `input` is not of the kind that was captured
@@ -55,6 +56,7 @@ class Plan {
     std::vector<ir::Expr> given;    // symbols whose values the caller passes
     std::vector<ir::Expr> reports;  // expressions whose values the caller reads afterwards
     bool conforms = false;          // copy a tensor that has another layout, and do not miss
+    std::vector<passes::WrittenInput> written;
   };
 
   /// Runs the passes, and compiles the kernels.
@@ -84,6 +86,10 @@ class Plan {
   [[nodiscard]] int kernels() const { return kernels_; }
   [[nodiscard]] int library_calls() const { return library_calls_; }
   [[nodiscard]] bool draws_random_numbers() const { return draws_random_numbers_; }
+  /// Whether an output that is an input's last version is left in that input.
+  [[nodiscard]] bool is_in_place(size_t output) const {
+    return output < in_place_.size() && in_place_[output];
+  }
 
  private:
   friend class Planner;
@@ -106,7 +112,8 @@ class Plan {
     std::vector<Operand> operands;
     Registers numbers;
     std::vector<Received> results;
-    bool sends = false;  // it is the last collective before a wait
+    std::vector<bool> in_place;  // by operand; empty if none is
+    bool sends = false;          // it is the last collective before a wait
   };
   struct Multiply {
     std::vector<Operand> operands;
@@ -122,10 +129,18 @@ class Plan {
     const ir::Check* check;
   };
   struct Wait {};  // for every collective so far
+  /// The elements of an input that a kernel is about to write.
+  struct Target {
+    Operand view;
+    // For a scatter: the loops, and for each dimension an index, or a loop, or neither.
+    Registers loops;
+    std::vector<std::variant<Operand, int>> indices;
+  };
   struct Step {
     size_t evaluated;  // how much of the size program runs before it
     std::variant<Test, Launch, Call, Multiply, Read, Wait> work;
     std::vector<int> dead;  // slots that no later step reads
+    std::optional<Target> saves;
   };
 
   [[nodiscard]] at::Tensor materialize(const Operand& operand, const Frame& frame) const;
@@ -133,6 +148,7 @@ class Plan {
     return steps == 0 ? evaluated_before_inputs_ : steps_[steps - 1].evaluated;
   }
   [[nodiscard]] std::optional<Miss> run_step(size_t index, Frame& frame) const;
+  [[nodiscard]] Region region_of(const Target& target, const Frame& frame) const;
   [[nodiscard]] std::optional<Miss> watch_step(size_t index, Frame& frame) const;
   [[nodiscard]] std::optional<Miss> call(const Step& step, Frame& frame) const;
   void multiply(const Multiply& step, Frame& frame) const;
@@ -149,7 +165,10 @@ class Plan {
   size_t evaluated_before_inputs_ = 0;
   std::vector<Step> steps_;
   size_t entry_steps_ = 0;
+  /// The first step that writes an input without saving it. No step from there on can miss.
+  size_t point_of_no_return_ = 0;
   std::vector<Operand> outputs_;
+  std::vector<bool> in_place_;  // by output
   size_t slots_ = 0;
   std::vector<Note> notes_;  // by step
   std::unordered_map<ir::Expr, shape::Register> checked_symbols_;

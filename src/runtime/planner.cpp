@@ -14,7 +14,8 @@
 namespace pliant::runtime {
 namespace {
 
-ir::Graph optimize(ir::Graph graph, const CompileOptions& options) {
+ir::Graph optimize(ir::Graph graph, const Plan::Interface& interface,
+                   const CompileOptions& options) {
   const auto run = [&](const char* name, const std::function<ir::Graph(const ir::Graph&)>& pass) {
     graph = pass(graph);
     try {
@@ -24,9 +25,14 @@ ir::Graph optimize(ir::Graph graph, const CompileOptions& options) {
     }
   };
   run("capture", std::identity());
+  if (!interface.written.empty() && !options.reference) {
+    run("write-inputs-in-place",
+        [&](const ir::Graph& g) { return passes::write_inputs_in_place(g, interface.written); });
+  }
   run("simplify", passes::simplify);
   run("skip-repeated-heads", passes::skip_repeated_heads);
   run("narrow-to-slices", passes::narrow_to_slices);
+  run("copy-before-writes", passes::copy_before_writes);
   // After simplify, which may merge two outputs, or find that a reshape needs no copy.
   run("insert-copies", passes::insert_copies);
   run("delay-readers", passes::delay_readers);
@@ -61,8 +67,14 @@ class Planner {
     plan_.entry_steps_ = plan_.steps_.size();
 
     passes::Schedule schedule = passes::fuse(graph_);
+    const size_t first_certain = first_that_cannot_miss(schedule);
+    for (const ir::ValueId id : graph_.outputs) plan_.in_place_.push_back(graph_[id].lies_in >= 0);
+    for (const size_t output :
+         passes::overwrite_inputs(schedule, graph_, interface.written, first_certain))
+      plan_.in_place_[output] = true;
     passes::reuse_operands(schedule, graph_);
     for (size_t i = 0; i < schedule.size(); ++i) {
+      can_miss_later_ = i < first_certain;
       const auto* unfused = std::get_if<passes::Unfused>(&schedule[i]);
       if (unfused == nullptr || !graph_.nodes[unfused->node].is<ir::Matmul>()) {
         std::visit([&](const auto& work) { add(work); }, schedule[i]);
@@ -82,6 +94,10 @@ class Planner {
       for (const ir::ValueId id : *list) plan_.outputs_.push_back(operand(id));
     }
     for (const ir::Expr e : interface.reports) plan_.reports_.push_back(sizes_.add(e));
+    plan_.point_of_no_return_ = first_unsaved_write_.value_or(plan_.steps_.size());
+    // A size may overflow, so all are computed by then.
+    for (Plan::Step& step : std::span(plan_.steps_).subspan(plan_.point_of_no_return_))
+      step.evaluated = sizes_.size();
     plan_.slots_ = last_use_.size();
     plan_.seconds_ = std::vector<std::atomic<double>>(plan_.steps_.size());
     for (size_t slot = 0; slot < last_use_.size(); ++slot) {
@@ -91,6 +107,28 @@ class Planner {
   }
 
  private:
+  /// Checks follow library calls and reads. Collectives may be waited for at the very end.
+  [[nodiscard]] size_t first_that_cannot_miss(const passes::Schedule& schedule) const {
+    if (std::ranges::any_of(graph_.nodes, ir::communicates)) return schedule.size();
+    const auto can_miss = [&](const auto& work) {
+      const auto* unfused = std::get_if<passes::Unfused>(&work);
+      return unfused != nullptr && !graph_.nodes[unfused->node].template is<ir::Matmul>();
+    };
+    return std::find_if(schedule.rbegin(), schedule.rend(), can_miss).base() - schedule.begin();
+  }
+
+  /// What a Write or a Scatter changes.
+  Plan::Target target_of(const ir::Node& node) {
+    const auto* scatter = node.as<ir::Scatter>();
+    if (scatter == nullptr) return {operand(node.operands[1])};
+    Plan::Target target{operand(node.operands[0]), sizes_.add(graph_[node.operands[1]].sizes)};
+    const std::vector<int> loops = coordinates_of(*scatter).value();
+    for (const int loop : loops) target.indices.emplace_back(loop);
+    for (size_t k = 0; k < scatter->dims.size(); ++k)
+      target.indices[scatter->dims[k]] = operand(node.operands[k + 2]);
+    return target;
+  }
+
   /// The slot of a buffer, which the step being built uses.
   int slot_of(ir::ValueId buffer) {
     const int slot = slots_.try_emplace(buffer, slots_.size()).first->second;
@@ -163,11 +201,24 @@ class Planner {
     if (kernel.stages.empty()) return;
     wait_for(kernel);
     const ir::ValueId last = kernel.stages.back().streams.back().buffer;
+    std::optional<Plan::Target> saves;
+    const auto takes_input = [&](const auto& result) {
+      return result.second != ir::kNoValue &&
+             graph_.nodes[producers_[result.second]].template is<ir::Input>();
+    };
+    if (kernel.in_place && can_miss_later_) {
+      saves = target_of(graph_.nodes[*kernel.in_place]);
+    } else if (kernel.in_place || std::ranges::any_of(kernel.results, takes_input)) {
+      first_unsaved_write_ = first_unsaved_write_.value_or(plan_.steps_.size());
+    }
     append(launch_of(kernel),
            {.kind = Note::Kind::Kernel,
             .name = "pliant::" + name_of(kernel),
             .text = to_string(kernel, names_),
-            .where = last != ir::kNoValue ? graph_.nodes[producers_[last]].where : ""});
+            .where = kernel.in_place        ? graph_.nodes[*kernel.in_place].where
+                     : last != ir::kNoValue ? graph_.nodes[producers_[last]].where
+                                            : ""});
+    plan_.steps_.back().saves = std::move(saves);
   }
 
   void add(const passes::Unfused& unfused) {
@@ -206,7 +257,12 @@ class Planner {
     Plan::Call call{.routine = std::static_pointer_cast<const Routine>(callee),
                     .numbers = sizes_.add(numbers)};
     for (const ir::ValueId id : node.operands) call.operands.push_back(operand(id));
-    for (const ir::ValueId id : node.results) call.results.push_back(receive(id));
+    for (const ir::ValueId id : node.results) {
+      call.results.push_back(receive(id));
+      if (graph_[id].lies_in < 0) continue;
+      call.in_place.resize(node.operands.size());
+      call.in_place[graph_[id].lies_in] = true;
+    }
     if (communicates(node)) {
       arriving_.insert(node.results[0]);
       last_collective_ = plan_.steps_.size();
@@ -232,12 +288,14 @@ class Planner {
   std::vector<const ir::Check*> untested_;
   std::set<ir::ValueId> arriving_;  // the results of collectives since the last wait
   size_t last_collective_ = 0;
+  bool can_miss_later_ = false;  // than the step being built
+  std::optional<size_t> first_unsaved_write_;
   std::unordered_map<ir::ValueId, int> slots_;
   std::vector<size_t> last_use_;  // by slot
 };
 
 Plan::Plan(ir::Graph graph, const Interface& interface, const CompileOptions& options)
-    : graph_(optimize(std::move(graph), options)),
+    : graph_(optimize(std::move(graph), interface, options)),
       conforms_(interface.conforms),
       clock_(options.clock) {
   Planner(*this, options).build(interface);

@@ -20,13 +20,16 @@ constexpr bool kIsSanitized = true;
 constexpr bool kIsSanitized = false;
 #endif
 
+// Each deleter takes the data's own address, as torch's copy-on-write requires. What else it needs
+// lies just before that.
 c10::DataPtr from_malloc(size_t bytes) {
   const size_t total = bytes + kAlignment;
   auto* const memory = static_cast<char*>(total > bytes ? std::malloc(total) : nullptr);
   TORCH_CHECK(memory != nullptr, "pliant: can't allocate memory: you tried to allocate ", bytes,
               " bytes");
-  return {memory + (-reinterpret_cast<uintptr_t>(memory) % kAlignment), memory, std::free,
-          c10::kCPU};
+  char* const data = memory + kAlignment - reinterpret_cast<uintptr_t>(memory) % kAlignment;
+  reinterpret_cast<void**>(data)[-1] = memory;
+  return {data, data, [](void* freed) { std::free(static_cast<void**>(freed)[-1]); }, c10::kCPU};
 }
 
 class Pool final : public c10::Allocator {
@@ -41,7 +44,9 @@ class Pool final : public c10::Allocator {
     const bool is_kept = !kIsSanitized && bytes >= kSmallestKept && bytes < kMostKept;
     char* const block = is_kept ? take(bytes + (-bytes % kAlignment) + kAlignment) : nullptr;
     if (block == nullptr) return from_malloc(bytes);
-    return {block + kAlignment, block, [](void* freed) { instance().give(freed); }, c10::kCPU};
+    return {block + kAlignment, block + kAlignment,
+            [](void* freed) { instance().give(static_cast<char*>(freed) - kAlignment); },
+            c10::kCPU};
   }
 
   void copy_data(void* to, const void* from, size_t count) const override {

@@ -1,6 +1,7 @@
 #include "runtime/routine.h"
 
 #include "ir/printer.h"
+#include "runtime/operator_runs.h"
 #include "runtime/tensors.h"
 
 namespace pliant::runtime {
@@ -67,6 +68,21 @@ void for_each_tensor(const c10::IValue& value,
   for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
 }
 
+c10::IValue map_tensors(const c10::IValue& value,
+                        const std::function<at::Tensor(const at::Tensor&)>& change) {
+  if (value.isTensor() && value.toTensor().defined()) return change(value.toTensor());
+  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) list.push_back(map_tensors(item, change));
+  return list;
+}
+
+bool is_written(const c10::Argument& argument) {
+  const c10::AliasInfo* alias = argument.alias_info();
+  return alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(),
+                                                                      &c10::AliasInfo::isWrite));
+}
+
 at::Tensor resolved(const at::Tensor& result) {
   const bool is_lazy = result.is_conj() || result.is_neg();
   return is_lazy && result.storage().use_count() == 1 ? result.resolve_conj().resolve_neg()
@@ -80,10 +96,19 @@ torch::jit::Stack OperatorCall::arguments(const Tensors& operands, at::IntArrayR
   return stack;
 }
 
-Tensors OperatorCall::run(Tensors operands, at::IntArrayRef numbers) const {
+Tensors OperatorCall::run_in_place(Tensors operands, at::IntArrayRef numbers,
+                                   const std::vector<bool>& in_place,
+                                   const std::function<void(Region)>& save) const {
   Tensors results;
-  for (const size_t i : written_) results.push_back(operands[i] = writable(operands[i]));
+  for (const size_t i : written_) {
+    const bool stays = !in_place.empty() && in_place[i];
+    results.push_back(operands[i] = stays ? alias_of(operands[i]) : writable(operands[i]));
+  }
   torch::jit::Stack stack = arguments(operands, numbers);
+  for (const size_t i : written_) {
+    if (needs_undo && !in_place.empty() && in_place[i])
+      save(region_written(op_, stack, operands[i]));
+  }
   op_.callBoxed(stack);
   const auto take = [&](const at::Tensor& result) {
     const bool is_view = !operands.empty() && result.has_storage() &&
@@ -101,9 +126,7 @@ Tensors OperatorCall::run(Tensors operands, at::IntArrayRef numbers) const {
 }
 
 bool OperatorCall::draws_random_numbers() const {
-  const std::string& name = op_.schema().name();
-  // Nothing says whether the user's own operator draws any.
-  if (!name.starts_with("aten::") && !name.starts_with("pliant::")) return true;
+  if (is_custom(op_)) return true;  // nothing says whether it does
   if (!op_.hasTag(at::Tag::nondeterministic_seeded)) return false;
   const std::optional<int> dropout = op_.schema().argumentIndexWithName("dropout_p");
   return !dropout || arguments_[*dropout].constant != c10::IValue(0.0);

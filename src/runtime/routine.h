@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ir/graph.h"
-#include "runtime/torch.h"
+#include "runtime/undo.h"
 
 namespace pliant::runtime {
 
@@ -12,6 +12,14 @@ class Routine : public ir::Callee {
  public:
   /// Never changes an operand that something else holds. Called below autograd.
   [[nodiscard]] virtual Tensors run(Tensors operands, at::IntArrayRef numbers) const = 0;
+
+  /// As `run`, but an operand for which `in_place` holds is written where it is. `save` is
+  /// told first what may change of it.
+  [[nodiscard]] virtual Tensors run_in_place(Tensors operands, at::IntArrayRef numbers,
+                                             const std::vector<bool>& /*in_place*/,
+                                             const std::function<void(Region)>& /*save*/) const {
+    return run(std::move(operands), numbers);
+  }
 
   /// Why it is not part of a fused kernel.
   const char* why = "it is one of pliant's own routines";
@@ -61,7 +69,13 @@ class OperatorCall final : public Routine {
   OperatorCall(c10::OperatorHandle op, std::vector<Argument> arguments, std::vector<size_t> written)
       : op_(std::move(op)), arguments_(std::move(arguments)), written_(std::move(written)) {}
 
-  [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override;
+  [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override {
+    return run_in_place(std::move(operands), numbers, {}, nullptr);
+  }
+  [[nodiscard]] Tensors run_in_place(Tensors operands, at::IntArrayRef numbers,
+                                     const std::vector<bool>& in_place,
+                                     const std::function<void(Region)>& save) const override;
+  [[nodiscard]] std::span<const size_t> written() const override { return written_; }
   [[nodiscard]] bool draws_random_numbers() const override;
   [[nodiscard]] bool groups_heads() const override {
     return op_.schema().name() == "pliant::_attention";
@@ -73,6 +87,10 @@ class OperatorCall final : public Routine {
   /// The operator's arguments, with the holes filled.
   [[nodiscard]] torch::jit::Stack arguments(const Tensors& operands, at::IntArrayRef numbers) const;
 
+  /// False for a custom operator that is the first in its call to touch what it writes. Nothing
+  /// before it could tell that its writes were left in place, and it does not run again.
+  bool needs_undo = true;
+
  private:
   c10::OperatorHandle op_;
   std::vector<Argument> arguments_;
@@ -81,6 +99,13 @@ class OperatorCall final : public Routine {
 
 /// Calls `visit` on each defined tensor in a value, which may be a list.
 void for_each_tensor(const c10::IValue& value, const std::function<void(const at::Tensor&)>& visit);
+
+/// Replaces each of them.
+c10::IValue map_tensors(const c10::IValue& value,
+                        const std::function<at::Tensor(const at::Tensor&)>& change);
+
+/// Whether an operator's schema says that it writes this argument.
+bool is_written(const c10::Argument& argument);
 
 /// A result with torch's lazy conjugation or negation carried out, unless it is a view.
 at::Tensor resolved(const at::Tensor& result);

@@ -24,6 +24,8 @@ struct Handout {
   ir::Affine layout;
   Link history;
   bool is_inference = false;
+  /// If it has a version counter of its own, as `.data` has: the first handout with that counter.
+  std::optional<size_t> counts_with;
   ShardingPtr sharding;
 };
 
@@ -39,6 +41,7 @@ struct Trace {
   std::string global_text;     // the same before its global tensors are cut up, if it has any
   std::vector<InputKind> inputs;
   std::vector<ir::Expr> number_inputs;
+  bool omits_branches = false;  // of entry conditions: some calls that meet them take another path
 
   std::vector<Handout> handouts;
   std::vector<ir::Expr> number_results;

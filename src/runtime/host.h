@@ -1,0 +1,19 @@
+// What the runtime needs from the language that calls it.
+#pragma once
+
+#include <exception>
+
+namespace pliant::runtime {
+
+struct HostHooks {
+  /// Called now and then between the steps of a long plan. It throws to end the call.
+  void (*check_interrupt)() = nullptr;
+  /// Throws an exception that may have been thrown to the host before.
+  void (*rethrow)(const std::exception_ptr&) = [](const std::exception_ptr& error) {
+    std::rethrow_exception(error);
+  };
+};
+
+inline constinit HostHooks host;
+
+}  // namespace pliant::runtime
