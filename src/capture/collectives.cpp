@@ -22,7 +22,6 @@ Sizes result_sizes(Facts& facts, const Communication& op, Sizes sizes) {
   if (kind == Kind::Broadcast && (op.what.argument < 0 || op.what.argument >= ranks))
     throw Decline();
   if (kind == Kind::AllReduce || kind == Kind::Broadcast) return sizes;
-  if (sizes.empty() && kind == Kind::AllGather) return {ranks};
   if (sizes.empty()) throw Decline();
 
   if (kind == Kind::AllGather) {

@@ -164,7 +164,8 @@ Tensors results() {
   return list;
 }
 
-at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef splits) {
+at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef splits,
+                Timeout timeout) {
   const BelowAutograd below;
   if (auto& replayed = state.replayed) {
     TORCH_CHECK(!replayed->empty(), "pliant: a backward that is being captured communicates");
@@ -177,6 +178,7 @@ at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef 
                 .copy_(input);
   const auto bytes = static_cast<int64_t>(input.nbytes());
   const auto request = std::make_shared<Request>(what, std::move(group), std::move(input), splits);
+  request->timeout = timeout;
 
   if (state.cursor < state.journal.size()) {
     const Request& earlier = *state.journal[state.cursor];

@@ -48,7 +48,8 @@ void skip(size_t count);
 Tensors results();
 
 /// Queues a collective. The result may not be read before `wait`, nor written at all.
-at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef splits = {});
+at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef splits = {},
+                Timeout timeout = kGroupTimeout);
 
 /// Sends all that is queued.
 void send();

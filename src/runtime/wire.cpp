@@ -10,6 +10,10 @@ using Work = c10::intrusive_ptr<c10d::Work>;
 
 constexpr std::array kReductions = {"sum", "avg", "product", "min", "max", "band", "bor", "bxor"};
 static_assert(c10d::ReduceOp::SUM == 0 && c10d::ReduceOp::BXOR + 1 == kReductions.size());
+static_assert(kGroupTimeout == c10d::kUnsetTimeout);
+
+constexpr std::array kGlooTypes = {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kBool,
+                                   at::kByte,  at::kChar,   at::kInt,  at::kLong};
 
 // Every rank receives every rank's opening.
 constexpr int64_t kMostOpeningBytes = int64_t{128} << 10;
@@ -37,17 +41,22 @@ Work launch(const Request& request) {
   std::vector<at::Tensor> in = {request.input.view(-1)};
   std::vector<at::Tensor> out = {request.result.view(-1)};
   const auto op = [&] { return static_cast<c10d::ReduceOp::RedOpType>(request.what.argument); };
+  const Timeout timeout = request.timeout;
   switch (request.what.kind) {
-    case Kind::AllReduce: return group.allreduce(out, {.reduceOp = op()});
-    case Kind::Broadcast: return group.broadcast(out, {.rootRank = request.what.argument});
-    case Kind::AllGather: return group.all_gather_single_coalesced(out, in);
+    case Kind::AllReduce: return group.allreduce(out, {.reduceOp = op(), .timeout = timeout});
+    case Kind::Broadcast:
+      return group.broadcast(out, {.rootRank = request.what.argument, .timeout = timeout});
+    case Kind::AllGather:  // the coalesced form takes no timeout
+      return timeout == kGroupTimeout
+                 ? group.all_gather_single_coalesced(out, in)
+                 : group.all_gather_single(out[0], in[0], {.timeout = timeout});
     case Kind::ReduceScatter:
-      return group.reduce_scatter_single_coalesced(out, in, {.reduceOp = op()});
+      return group.reduce_scatter_single_coalesced(out, in, {.reduceOp = op(), .timeout = timeout});
     case Kind::AllToAll: break;
   }
   std::vector<int64_t> sent(request.sent.begin(), request.sent.end());
   std::vector<int64_t> received(request.received.begin(), request.received.end());
-  return group.all_to_all_single(out[0], in[0], received, sent);
+  return group.all_to_all_single(out[0], in[0], received, sent, {.timeout = timeout});
 }
 
 /// Visits the blocks of one side of a bucket as the merged tensor has them: rank by rank.
@@ -75,6 +84,7 @@ Request merge(const std::vector<RequestPtr>& bucket) {
     std::ranges::transform(merged.received, request->received, merged.received.begin(),
                            std::plus());
   }
+  merged.timeout = bucket.back()->timeout;  // one with a timeout is waited for at once
   const at::ScalarType type = merged.result.scalar_type();
   merged.input = flat(total(merged.sent), type);
   merged.result = is_in_place(merged.what.kind) ? merged.input : flat(total(merged.received), type);
@@ -140,7 +150,7 @@ Request::Request(Collective what, Group group, at::Tensor input, at::IntArrayRef
     result = x;
     return;
   }
-  Dims sizes = x.dim() > 0 ? Dims(x.sizes().begin(), x.sizes().end()) : Dims{1};
+  Dims sizes(x.sizes().begin(), x.sizes().end());
   const int64_t row = c10::multiply_integers(sizes.begin() + 1, sizes.end());
   if (what.kind == Kind::AllGather) {
     received.assign(ranks, x.numel());
@@ -178,6 +188,7 @@ Transfer start_bucket(std::vector<RequestPtr> bucket) {
 bool fits_opening(const Request& request) {
   const auto [kind, argument] = request.what;
   if (kind == Kind::AllToAll) return false;  // its size differs by rank
+  if (std::ranges::count(kGlooTypes, request.result.scalar_type()) == 0) return false;
   if (reduces(kind) && (argument != c10d::ReduceOp::SUM || request.result.dtype() == at::kBool))
     return false;
   return total(request.sent) * request.result.element_size() * request.group.size <=
@@ -197,7 +208,8 @@ Transfer start_opening(const RequestPtr& first, int64_t offer, int64_t* agreed) 
   if (payload > 0) std::memcpy(bytes_of(message) + kHeader, first->input.const_data_ptr(), payload);
   if (carries) first->input.reset();
 
-  const Request opening({Kind::AllGather}, first->group, message, {});
+  Request opening({Kind::AllGather}, first->group, message, {});
+  opening.timeout = first->timeout;
   return [=, work = launch(opening)] {
     work->wait();
     char* const all = bytes_of(opening.result);

@@ -29,6 +29,10 @@ struct Collective {
   friend bool operator==(const Collective&, const Collective&) = default;
 };
 
+/// How long to wait for the other ranks. Negative means the group's own limit.
+using Timeout = std::chrono::milliseconds;
+constexpr Timeout kGroupTimeout(-1);
+
 struct Request {
   /// `input` must be contiguous, and the request's own. For an all-to-all, `splits` has the rows to
   /// receive from each rank, and then those to send to each.
@@ -41,6 +45,7 @@ struct Request {
   at::Tensor input;  // dropped once it is sent
   at::Tensor result;
   Dims sent, received;  // the elements in each block: there is one, or one for each rank
+  Timeout timeout = kGroupTimeout;
 };
 
 using RequestPtr = std::shared_ptr<Request>;
@@ -51,7 +56,8 @@ using Transfer = std::function<void()>;
 /// Starts requests that can be merged, as one operation. One alone is sent just as torch sends it.
 Transfer start_bucket(std::vector<RequestPtr> bucket);
 
-/// Whether a request is small enough to travel inside its opening, and so to cost no second trip.
+/// Whether a request can travel inside its opening, and so cost no second trip. It must be small,
+/// and one that the backend would not refuse.
 bool fits_opening(const Request& request);
 
 /// Tells the group that this rank can merge `offer` requests, of which `first` is the first. The

@@ -1,5 +1,6 @@
 """Questions about groups and meshes, and the collectives that write to their arguments."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -62,11 +63,26 @@ def name_of(op: Any) -> str:
     return name.lower()
 
 
+def require(fits: object) -> None:
+    """Comes before anything is sent, since torch is then left to do what it does with the rest."""
+    if not fits:
+        _C.refuse("the tensors of a collective do not fit each other")
+
+
+def require_joins(whole: Tensor, count: int, part: Tensor) -> None:
+    require(whole.dtype == part.dtype and whole.dim() == part.dim() > 0)
+    require(whole.size(0) == count * part.size(0) and whole.shape[1:] == part.shape[1:])
+
+
+def elements_by_rank(x: Tensor, rows: list[int] | None, ranks: int) -> list[int]:
+    require(x.dim() > 0 and x.is_contiguous())
+    rows = rows or [x.size(0) // ranks] * ranks
+    require(len(rows) == ranks and sum(rows) == x.size(0))
+    return [count * math.prod(x.shape[1:]) for count in rows]
+
+
 def deliver(outputs: Sequence[Tensor], result: Tensor, async_op: bool) -> Finished | None:
     """Torch's collectives write behind autograd's back, and so does this."""
-    for output in outputs:
-        if output.dtype != result.dtype or output.numel() * len(outputs) != result.numel():
-            raise ValueError("the output of a collective does not fit its result")
     rows = result.view(len(outputs), outputs[0].numel())
     for i, output in enumerate(outputs):
         output.data.copy_(rows[i].view(output.shape))
@@ -96,20 +112,27 @@ def all_gather(
     tensor_list: list[Tensor], tensor: Tensor, group: Group = None, async_op: bool = False
 ) -> Finished | None:
     group = resolve(group)
-    result = ops.all_gather_into_tensor(tensor.detach(), group.size(), group.group_name)
+    require(isinstance(tensor_list, list) and len(tensor_list) == group.size())
+    for output in tensor_list:
+        require(output.dtype == tensor.dtype and output.shape == tensor.shape)
+    result = ops.all_gather_into_tensor(tensor.detach().flatten(), group.size(), group.group_name)
     return deliver(tensor_list, result, async_op)
 
 
 def all_gather_single(
     output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False
 ) -> Finished | None:
-    return all_gather([output_tensor], input_tensor, group, async_op)
+    group = resolve(group)
+    require_joins(output_tensor, group.size(), input_tensor)
+    result = ops.all_gather_into_tensor(input_tensor.detach(), group.size(), group.group_name)
+    return deliver([output_tensor], result, async_op)
 
 
 def reduce_scatter_single(
     output: Tensor, input: Tensor, op: Any = SUM, group: Group = None, async_op: bool = False
 ) -> Finished | None:
     group = resolve(group)
+    require_joins(input, group.size(), output)
     flat = input.detach().flatten()
     result = ops.reduce_scatter_tensor(flat, name_of(op), group.size(), group.group_name)
     return deliver([output], result, async_op)
@@ -124,9 +147,10 @@ def all_to_all_single(
     async_op: bool = False,
 ) -> Finished | None:
     group = resolve(group)
-    received = output_split_sizes or [output.size(0) // group.size()] * group.size()
-    sent = input_split_sizes or [input.size(0) // group.size()] * group.size()
-    result = ops.all_to_all_single(input.detach(), received, sent, group.group_name)
+    received = elements_by_rank(output, output_split_sizes, group.size())
+    sent = elements_by_rank(input, input_split_sizes, group.size())
+    require(output.dtype == input.dtype and received[group.rank()] == sent[group.rank()])
+    result = ops.all_to_all_single(input.detach().flatten(), received, sent, group.group_name)
     return deliver([output], result, async_op)
 
 
@@ -147,11 +171,9 @@ QUESTIONS: tuple[Callable[..., Any], ...] = (
 SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{question: asked(question) for question in QUESTIONS},
     c10d.all_gather: all_gather,
-    c10d.all_gather_into_tensor: all_gather_single,
     c10d.all_gather_single: all_gather_single,
     c10d.all_reduce: all_reduce,
     c10d.all_to_all_single: all_to_all_single,
     c10d.broadcast: broadcast,
     c10d.reduce_scatter_single: reduce_scatter_single,
-    c10d.reduce_scatter_tensor: reduce_scatter_single,
 }

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import Shard, _redistribute
+from torch.distributed.tensor import Partial, Shard, _redistribute
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.distributed.tensor.placement_types import _MaskPartial
 
 from pliant import _C
@@ -46,18 +47,32 @@ class Axis:
         x = pad(x, dim, chunk_size(self.shape[dim], self.ranks))
         return move_parts(ops.all_gather_into_tensor(x, self.ranks, self.group), self.ranks, 0, dim)
 
-    def scatter_sum(self, x: Tensor, source: Any, dim: int) -> Tensor:
-        if isinstance(source, _MaskPartial):
+    def reduce_scatter(self, x: Tensor, op: str, dim: int) -> Tensor:
+        parts = move_parts(self.pad_evenly(x, dim), self.ranks, dim, 0)
+        total: Tensor = ops.reduce_scatter_tensor(parts, op, self.ranks, self.group)
+        return total.narrow(dim, 0, self.own(x.size(dim))[1])
+
+    def shard_partial(self, x: Tensor, source: Any, target: Shard) -> Tensor:
+        """Each class of partial placement reduces in its own way. One that is not known here is
+        left to do so, at the price of guards on the sizes."""
+        shard: Tensor
+        if type(source) is _NormPartial:
+            powers = source._pre_reduce_transform(x)
+            shard = source._post_reduce_transform(self.reduce_scatter(powers, "sum", target.dim))
+        elif type(source) is _MaskPartial:
             source.mask_buffer.apply_mask(x)
             source.mask_buffer.release_mask()
-        parts = move_parts(self.pad_evenly(x, dim), self.ranks, dim, 0)
-        total: Tensor = ops.reduce_scatter_tensor(parts, source.reduce_op, self.ranks, self.group)
-        return total.narrow(dim, 0, self.own(x.size(dim))[1])
+            shard = self.reduce_scatter(x, source.reduce_op, target.dim)
+        elif type(source) is Partial:
+            shard = self.reduce_scatter(x, source.reduce_op, target.dim)
+        else:
+            shard = source._reduce_shard_value(x, self.mesh, self.index, target)
+        return shard
 
     def move(self, x: Tensor, source: Any, target: Any) -> Tensor:
         moved: Tensor
         if source.is_partial() and isinstance(target, Shard):
-            moved = self.scatter_sum(x, source, target.dim)
+            moved = self.shard_partial(x, source, target)
         elif source.is_partial() and target.is_replicate():
             moved = source._reduce_value(x, self.mesh, self.index)
         elif source.is_replicate() and isinstance(target, Shard):
@@ -74,7 +89,7 @@ class Axis:
             moved = moved.clone(memory_format=torch.contiguous_format)
             moved = moved.narrow(source.dim, 0, self.shape[source.dim])
             moved = moved.narrow(target.dim, 0, self.own(x.size(target.dim))[1])
-        elif isinstance(source, Shard) and target.reduce_op == "sum":
+        elif isinstance(source, Shard) and type(target) is Partial and target.reduce_op == "sum":
             moved = source._to_partial_tensor(x, self.mesh, self.index, list(self.shape))
         else:
             raise NotImplementedError(f"a DTensor is redistributed from {source} to {target}")
@@ -86,7 +101,8 @@ def redistribute(x: Tensor, source: DTensorSpec, target: DTensorSpec) -> Tensor:
         raise NotImplementedError("a DTensor is redistributed to another mesh")
     if source.placements == target.placements and source.shard_order == target.shard_order:
         return x
-    _redistribute.assert_no_mixed_partial_types(target.placements)  # type: ignore[attr-defined]
+    for spec in (source, target):
+        _redistribute.assert_no_mixed_partial_types(spec.placements)  # type: ignore[attr-defined]
     plan = _redistribute._gen_transform_infos_non_cached(source, target)
     steps = _redistribute._optimize_transform_infos(
         plan, source.mesh, source.placements, target.placements
