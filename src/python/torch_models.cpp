@@ -3,6 +3,8 @@
 #include "python/lock.h"
 #include "python/native.h"
 #include "python/numbers.h"
+#include "python/settings.h"
+#include "runtime/mode.h"
 
 namespace pliant::python {
 namespace {
@@ -64,7 +66,8 @@ object to_list(Observer& observer, handle tensor) {
 
 object tolist(NativeCall& call) {
   constexpr int64_t kMostNumbers = 4096;  // each becomes a symbol
-  if (traced_receiver(call).example().numel() > kMostNumbers)
+  const Expr count = product(traced_receiver(call).window().sizes);
+  if (call.observer.recorder().facts().guard(gt(count, kMostNumbers)))
     throw capture::Refusal("it calls tolist() on a large tensor");
   return to_list(call.observer, call[0]);
 }
@@ -100,15 +103,13 @@ object new_tensor(NativeCall& call) {
   return call.observer.call(tensor, call.from(1), keywords);
 }
 
-/// A getter of a global setting. The guard calls it again.
-object setting(NativeCall& call) {
-  const auto starts = [&](const char* prefix) { return call.name.starts_with(prefix); };
-  const bool is_getter = starts("_get_") || starts("get_") || starts("_is_") || starts("is_") ||
-                         starts("_has_") || starts("_are_");
-  if (!is_getter || !call.keywords.empty() || !is_constant(call.operands)) refuse(call);
-  const Recorder::Pause pause;
-  if (!is_constant(call.run())) refuse(call);
-  return call.outside.query(call.callee, call.operands);
+/// A call that starts without gradients is captured whatever would watch them.
+object set_grad_enabled(NativeCall& call) {
+  const object result = call.run();
+  const runtime::Mode mode = runtime::Mode::current();
+  if (mode.grad && mode.autograd_obstacle() != nullptr)
+    throw capture::Refusal(mode.autograd_obstacle());
+  return result;
 }
 
 }  // namespace
@@ -159,32 +160,32 @@ void add_torch_models(Models& models) {
   add("torch._C.TensorBase", {"stride", "is_contiguous"}, read_layout);
   models["torch._C.TensorBase.tolist"] = tolist;
   models["torch._C.TensorBase.new_tensor"] = new_tensor;
+  models["torch._C._VariableFunctionsClass._nested_tensor_from_mask_left_aligned"] =
+      [](NativeCall& call) {
+        static const handle shim = import_name("pliant._layers", "is_left_aligned");
+        return call.observer.call(shim, call.operands, call.keywords);
+      };
   add("torch._C._VariableFunctionsClass", {"tensor", "as_tensor"}, make_tensor);
 
-  models["torch._C.*"] = setting;
+  models["torch._C.*"] = ChangedSettings::read;
+  const auto add_setter = [&](const std::string& setter, const std::string& getter) {
+    const handle read = import_name("torch._C", getter.c_str());
+    models["torch._C." + setter] = [read](NativeCall& call) {
+      return ChangedSettings::write(call, read);
+    };
+  };
+  add_setter("set_autocast_dtype", "get_autocast_dtype");
+  for (const std::string backend : {"cudnn", "flash", "math", "mem_efficient", "overrideable"})
+    add_setter("_set_sdp_use_" + backend, "_get_" + backend + "_sdp_enabled");
+  models["torch._C._set_grad_enabled"] = set_grad_enabled;
   // The mode that a call starts in is guarded, and the recorder undoes changes to it.
   add("torch._C",
-      {"is_grad_enabled",
-       "_set_grad_enabled",
-       "is_inference_mode_enabled",
-       "get_default_dtype",
-       "is_autocast_enabled",
-       "set_autocast_enabled",
-       "set_autocast_dtype",
-       "set_autocast_cache_enabled",
-       "autocast_increment_nesting",
-       "autocast_decrement_nesting",
-       "clear_autocast_cache",
-       "_is_any_autocast_enabled",
-       "get_autocast_dtype",
-       "is_autocast_cache_enabled",
-       "_get_tracing_state",
-       "_is_tracing",
-       "_are_functorch_transforms_active",
-       "_is_torch_function_mode_enabled",
-       "_len_torch_function_stack",
-       "_len_torch_dispatch_stack",
-       "_log_api_usage_once"},
+      {"is_grad_enabled", "is_inference_mode_enabled", "get_default_dtype", "is_autocast_enabled",
+       "set_autocast_enabled", "set_autocast_cache_enabled", "autocast_increment_nesting",
+       "autocast_decrement_nesting", "clear_autocast_cache", "_is_any_autocast_enabled",
+       "is_autocast_cache_enabled", "_get_tracing_state", "_is_tracing",
+       "_are_functorch_transforms_active", "_is_torch_function_mode_enabled",
+       "_len_torch_function_stack", "_len_torch_dispatch_stack", "_log_api_usage_once"},
       just_run);
   add("torch._C",
       {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"},
