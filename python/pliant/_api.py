@@ -13,7 +13,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from torch import nn
 
 from pliant import _C, _hooks, _shims
-from pliant._module import CompiledModule, wrap_module
+from pliant._module import CompiledModule, dress, wrap_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -133,8 +133,7 @@ def compile(  # spelt out, for `help`
     )
     if isinstance(model, nn.Module):
         return wrap_module(model, function, again)
-    vars(function)["_pliant_rebuild"] = again
-    return functools.update_wrapper(function, model, updated=())
+    return dress(function, model, again)
 
 
 def reduce_function(function: Any) -> str | tuple[Any, ...]:
@@ -152,7 +151,7 @@ def allow_compiling(allowed: bool) -> None:
     While they are forbidden, a call that fits no trace runs eagerly with one `FallbackWarning`,
     or raises `CaptureError` under ``fullgraph=True``.
     """
-    _hooks.compiling_is_allowed = bool(allowed)
+    _C.allow_compiling(bool(allowed))
 
 
 def stats(compiled: Callable[..., Any]) -> Stats:

@@ -3,7 +3,6 @@
 import inspect
 import logging
 import os
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,6 @@ from pliant._marks import read_marks
 __all__ = ["CaptureError", "MarkError", "read_marks"]
 
 logger = logging.getLogger("pliant")
-compiling_is_allowed = True
 
 
 def start_logging(setting: str) -> None:
@@ -36,17 +34,6 @@ def start_logging(setting: str) -> None:
 def warn_of_fallback(name: str, reason: str) -> None:
     logger.info("runs %s eagerly: %s", name, reason)
     warnings.warn(f"pliant runs {name} eagerly: {reason}", FallbackWarning, stacklevel=2)
-
-
-def compiling_ban() -> bool | None:
-    """None if a call may be captured, and else whether one that needs it must raise."""
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    stance = getattr(getattr(dynamo, "_stance", None), "stance", "default")
-    if stance == "fail_on_recompile":
-        return True
-    if stance in ("eager_on_recompile", "force_eager") or not compiling_is_allowed:
-        return False
-    return None
 
 
 def identify(model: Callable[..., Any]) -> tuple[str, str, list[str]]:

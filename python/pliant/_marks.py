@@ -40,14 +40,19 @@ def read_marks(x: Tensor, name: str) -> list[Mark]:
     marks = [Mark(dim, is_static=True) for dim in attributes.get("_dynamo_static_indices", ())]
     for kind in ("weak_dynamic", "dynamic", "unbacked", "strict_unbacked"):
         marks += [Mark(dim) for dim in attributes.get(f"_dynamo_{kind}_indices", ())]
+    ours = [Mark(*fields) for fields in attributes.get("_pliant_marks", {}).values()]
     ranges = [(r.dim, r.min, r.max) for r in attributes.get("_dynamo_dynamic_range", ())]
     ranges += [(dim, *r) for dim, r in attributes.get("_dynamo_unbacked_bounds", {}).items()]
-    marks += [Mark(dim, low=low or 0, high=high) for dim, low, high in ranges]
-    marks += [Mark(*fields) for fields in attributes.get("_pliant_marks", {}).values()]
-    marks = [m._replace(dim=m.dim % x.dim()) for m in marks if -x.dim() <= m.dim < x.dim()]
-    for mark in marks:
+    theirs = [Mark(dim, low=low or 0, high=high) for dim, low, high in ranges]
+    # Torch's ranges are about the marked tensor alone, so no trace keeps them.
+    marks += [Mark(mark.dim) for mark in theirs] + ours
+    for mark in _within(x, theirs + ours):
         _check(x, mark, name)
-    return marks
+    return _within(x, marks)
+
+
+def _within(x: Tensor, marks: list[Mark]) -> list[Mark]:
+    return [m._replace(dim=m.dim % x.dim()) for m in marks if -x.dim() <= m.dim < x.dim()]
 
 
 def _wrap(x: Tensor, dim: int) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.masked import _ops as masked
 from torch.utils import checkpoint
 
-from pliant import _C, _output
+from pliant import _C, _layers, _module, _output
 from pliant._autograd import Handle
 from pliant._jagged import construct
 
@@ -96,6 +96,7 @@ class InferenceMode:
 
     def __enter__(self) -> None:
         _C.enter_inference_mode(self.enabled)
+        torch._C._set_grad_enabled(not self.enabled)  # so already, but this looks for obstacles
 
     def __exit__(self, *_: object) -> None:
         _C.leave_inference_mode()
@@ -131,6 +132,8 @@ def run_backward(
             _C.refuse(f"it calls backward with {name}")
     if accumulate_grad and create_graph:
         _C.refuse("it calls backward with create_graph")
+    if accumulate_grad and not torch._C._is_grad_layout_enforcement_enabled():
+        _C.refuse("it calls backward while the layout of gradients is not enforced")
     if not accumulate_grad and not inputs:
         raise ValueError("`inputs` argument to `grad()` cannot be empty.")
     found = _C.differentiate((*outputs,), (*tangents,), retain_graph, create_graph, (*inputs,))
@@ -179,7 +182,9 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.autograd.profiler.record_function: unlabelled,
     torch.compiler.is_compiling: lambda: True,
     torch.optim.Optimizer._accelerator_graph_capture_health_check: lambda self: None,
+    _module.compiled_forward: lambda module: module._pliant_original.forward,
     **construct.SHIMS,
+    **_layers.SHIMS,
     **_output.SHIMS,
 }
 # By name, so that their modules need not be imported.

@@ -13,6 +13,7 @@ struct Compiled {
   PyObject* dict;
   PyObject* weak_references;
   Function* function;
+  PyObject* lender;  // the object that owns `function`, if this one does not
 };
 
 PyTypeObject* compiled_type = nullptr;
@@ -46,6 +47,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   const auto& compiled = *reinterpret_cast<Compiled*>(self);
   Py_VISIT(compiled.wrapped);
   Py_VISIT(compiled.dict);
+  Py_VISIT(compiled.lender);
   Py_VISIT(Py_TYPE(self));
   return 0;
 }
@@ -55,11 +57,28 @@ void deallocate(PyObject* self) {
   auto& compiled = *reinterpret_cast<Compiled*>(self);
   PyObject_GC_UnTrack(self);
   if (compiled.weak_references != nullptr) PyObject_ClearWeakRefs(self);
-  delete compiled.function;
+  if (compiled.lender == nullptr) delete compiled.function;
+  Py_XDECREF(compiled.lender);
   Py_XDECREF(compiled.wrapped);
   Py_XDECREF(compiled.dict);
   PyObject_GC_Del(self);
   Py_DECREF(compiled_type);
+}
+
+object allocate(handle wrapped) {
+  object self = steal(PyType_GenericAlloc(compiled_type, 0));
+  unpack(self).vectorcall = vectorcall;
+  unpack(self).wrapped = wrapped.inc_ref().ptr();
+  return self;
+}
+
+/// Compiles another callable, with the options, the counters and the limit of `lender`.
+object share_compiled(handle lender, handle wrapped) {
+  Function* const function = unpack(lender).function;
+  object self = allocate(wrapped);
+  unpack(self).function = function;
+  unpack(self).lender = lender.inc_ref().ptr();
+  return self;
 }
 
 object make_compiled(const object& wrapped, std::string name, std::string home,
@@ -68,11 +87,8 @@ object make_compiled(const object& wrapped, std::string name, std::string home,
   auto function = std::make_unique<Function>(Function::Options{std::move(name), std::move(home),
                                                                std::move(argument_names), fullgraph,
                                                                dynamic, trace_limit, bucket_bytes});
-  object self = steal(PyType_GenericAlloc(compiled_type, 0));
-  Compiled& compiled = unpack(self);
-  compiled.vectorcall = vectorcall;
-  compiled.wrapped = wrapped.inc_ref().ptr();
-  compiled.function = function.release();
+  object self = allocate(wrapped);
+  unpack(self).function = function.release();
   return self;
 }
 
@@ -108,6 +124,7 @@ void define_compiled_function(py::module_& module) {
   compiled_type = as_type(steal(PyType_FromSpec(&spec)).release());
   module.attr("CompiledFunction") = as_object(compiled_type);
   module.def("compile", make_compiled);
+  module.def("share", share_compiled);
   module.def("stats", [](handle self) { return unpack(self).function->stats(); });
   module.def("explain", [](handle self) { return to_text(unpack(self).function->report()); });
   module.def("draw", [](handle self) { return to_html(unpack(self).function->report()); });

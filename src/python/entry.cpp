@@ -48,34 +48,44 @@ std::string Entry::describe_miss(const Miss& miss, runtime::Inputs inputs,
   return (where.empty() ? label.where : where) + ": " + text;
 }
 
-std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime::Mode& current,
-                                          handle read_marks, object& result,
-                                          std::string* why) const {
+/// Tests all but the tensors.
+std::optional<Entry::Mismatch> Entry::match(const Invocation& call, const runtime::Mode& current,
+                                            bool explains, Values& values) const {
+  const auto because = [&](Mismatch mismatch, const auto& why) {
+    if (explains) mismatch.why = why();
+    return mismatch;
+  };
   if (current != mode) {
-    if (why != nullptr)
-      *why = home + ": the mode should be (" + mode.to_string() + "), and is (" +
+    return because({Stage::Mode}, [&] {
+      return home + ": the mode should be (" + mode.to_string() + "), and is (" +
              current.to_string() + ")";
-    return Mismatch{Stage::Mode};
+    });
   }
   if (call.positional != positional || !same_names(call.keywords, keywords.ptr())) {
-    if (why != nullptr)
-      *why = home + ": the arguments should be " + signature(positional, keywords) + ", and are " +
+    return because({Stage::Signature}, [&] {
+      return home + ": the arguments should be " + signature(positional, keywords) + ", and are " +
              signature(call.positional, call.keywords);
-    return Mismatch{Stage::Signature};
+    });
   }
   if (shardings && shardings->count != shardings_learnt) {
-    if (why != nullptr) *why = home + ": a gradient had other placements than were expected";
-    return Mismatch{.stage = Stage::Signature, .is_spent = true};
+    return because({.stage = Stage::Signature, .is_spent = true},
+                   [&] { return home + ": a gradient had other placements than were expected"; });
   }
+  const int failed = guards.check(call, values);
+  if (failed < 0) return std::nullopt;
+  return because(
+      {.stage = Stage::Guard, .guard = failed, .is_spent = guards.is_spent(failed, values)}, [&] {
+        const Label& label = guards.label(failed);
+        return label.where + ": " + label.name + " should be " + label.expected + ", and is " +
+               guards.describe_failure(failed, values);
+      });
+}
+
+std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime::Mode& current,
+                                          handle read_marks, bool explains, object& result,
+                                          std::optional<runtime::Findings>& findings) const {
   Values values;
-  if (const int failed = guards.check(call, values); failed >= 0) {
-    const Label& label = guards.label(failed);
-    if (why != nullptr)
-      *why = label.where + ": " + label.name + " should be " + label.expected + ", and is " +
-             guards.describe_failure(failed, values);
-    return Mismatch{
-        .stage = Stage::Guard, .guard = failed, .is_spent = guards.is_spent(failed, values)};
-  }
+  if (auto mismatch = match(call, current, explains, values)) return mismatch;
   if (!executable) return std::nullopt;
 
   Running running;
@@ -101,8 +111,11 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
     if (dtensor != dtensor_inputs.end() && *dtensor + 1 == inputs.size()) {
       inputs.push_back(&unwrapped.emplace_front(local_input(*inputs[*dtensor++], values[source])));
     } else if (Py_TYPE(values[source]) == distributed.awaited) {
-      if (executable->gives_history_to(inputs.size()))  // which only eager can do to a wrapper
-        return Mismatch{.stage = Stage::Plan, .miss = Miss{Miss::Cause::Raised}};
+      if (executable->gives_history_to(inputs.size())) {  // which only eager can do to a wrapper
+        return Mismatch{.stage = Stage::Plan,
+                        .miss = Miss{Miss::Cause::Raised},
+                        .why = home + ": it gives a history to the awaited result of a collective"};
+      }
       inputs.push_back(&unwrapped.emplace_front(arrived(values[source])));
     } else {
       inputs.push_back(&THPVariable_Unpack(values[source]));
@@ -122,11 +135,14 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
     miss = executable->run(inputs, numbers, frame, results);
   }
   if (miss) {
-    if (why != nullptr) *why = describe_miss(*miss, inputs, frame);
     // A tensor that brings marks of its own is not bound by those of an earlier one.
     const bool remarked =
         marked && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range;
-    return Mismatch{.stage = Stage::Plan, .miss = remarked ? std::nullopt : miss};
+    if (!findings) findings.emplace();
+    return Mismatch{.stage = Stage::Plan,
+                    .miss = remarked ? std::nullopt : miss,
+                    .has_worked = branches.learn(*miss, frame, *findings),
+                    .why = explains || miss->is_error() ? describe_miss(*miss, inputs, frame) : ""};
   }
   frame.slots.clear();  // so that each result has one owner when Python takes it
   if (refusal.empty()) result = recipe.cook(values, results);

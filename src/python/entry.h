@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python/recipe.h"
+#include "runtime/branches.h"
 #include "runtime/mode.h"
 
 namespace pliant::python {
@@ -27,20 +28,28 @@ struct Entry {
   size_t shardings_learnt = 0;
   /// Why the entries before it did not serve.
   std::string cause;
+  runtime::Branches branches;
+  int64_t serial = 0;         // later captures have greater ones
+  mutable int64_t calls = 0;  // that it has matched
 
   struct Mismatch {
     enum class Stage : uint8_t { Mode, Signature, Guard, Plan };
     Stage stage;
     int guard = -1;
     std::optional<runtime::Miss> miss;
-    bool is_spent = false;  // no later call can match either
+    bool is_spent = false;    // no later call can match either
+    bool has_worked = false;  // the plan ran in vain, and there are findings
+    std::string why;
   };
 
-  /// Serves the call, or says why not. With `why`, also in words.
+  /// Serves the call, or says why not: in words if it `explains`, or if it expects an error.
   std::optional<Mismatch> run(const Invocation& call, const runtime::Mode& current,
-                              handle read_marks, object& result, std::string* why) const;
+                              handle read_marks, bool explains, object& result,
+                              std::optional<runtime::Findings>& findings) const;
 
  private:
+  std::optional<Mismatch> match(const Invocation& call, const runtime::Mode& current, bool explains,
+                                Values& values) const;
   [[nodiscard]] std::string describe_miss(const runtime::Miss& miss, runtime::Inputs inputs,
                                           const runtime::Frame& frame) const;
 };

@@ -43,10 +43,9 @@ runtime::Report Function::report() const {
       announced_};
   const auto add = [&](const Function& function, const std::string& of) {
     int number = 0;
-    for (size_t i = function.entries_.size(); i-- > 0;) {
-      const Entry& entry = *function.entries_[i];
-      if (entry.refusal.empty())
-        report.traces.push_back(describe_trace(entry, c10::str("trace ", ++number, of)));
+    for (const EntryPtr& entry : function.entries_.in_order_of_capture()) {
+      if (entry->refusal.empty())
+        report.traces.push_back(describe_trace(*entry, c10::str("trace ", ++number, of)));
     }
   };
   add(*this, "");

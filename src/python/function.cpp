@@ -1,21 +1,21 @@
 #include "python/function.h"
 
-#include "python/jagged.h"
 #include "python/lock.h"
-#include "python/parts.h"
+#include "python/stance.h"
 #include "runtime/exchange.h"
 #include "runtime/pool.h"
 
 namespace pliant::python {
 namespace {
 
+using Effort = Entries::Effort;
 using Outcome = Captured::Outcome;
+using Verdict = Search::Verdict;
 
-constexpr size_t kMaxWarnings = 64;
 // Layers of one class may each need a trace, if each reads its own entry of a cache.
 constexpr size_t kPartTraceLimit = 256;
-constexpr int kDebug = 10;      // logging's level
-constexpr int kMaxWarmUps = 8;  // any more are reported as fallbacks
+constexpr int64_t kCallsWorthACapture = 64;
+constexpr int kDebug = 10;  // logging's level
 
 std::unordered_set<Function*>& all_functions() {
   static auto* const functions = new std::unordered_set<Function*>;  // guarded by the GIL
@@ -39,12 +39,6 @@ class Stopwatch {
   double before_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
-
-[[noreturn]] void throw_capture_error(const std::string& name, const std::string& reason) {
-  PyErr_SetString(Function::hooks.capture_error.ptr(),
-                  ("cannot capture " + name + ": " + reason).c_str());
-  throw py::error_already_set();
-}
 
 }  // namespace
 
@@ -70,7 +64,7 @@ std::shared_ptr<Function> Function::part_for(handle module) {
 }
 
 void Function::reset() {
-  const std::vector<EntryPtr> dropped = std::exchange(entries_, {});
+  const Entries dropped = std::exchange(entries_, {});
   const std::vector<Part> dropped_parts = std::exchange(parts_, {});
   ran_last_.reset();
   history_ = {};
@@ -79,6 +73,8 @@ void Function::reset() {
   has_announced_limit_ = has_announced_ban_ = false;
   counters_ = {};
   warm_ups_ = 0;
+  failures_.clear();
+  short_lived_ = {};
   clock_->seconds = 0;
   clock_->cache_hits = 0;
 }
@@ -103,93 +99,103 @@ py::dict Function::stats() const {
                   "compile_seconds"_a = clock_->seconds.load());
 }
 
-Function::Verdict Function::try_entries(const Invocation& call, const runtime::Mode& mode,
-                                        object& result, std::string* why) {
-  std::optional<std::string> out_of_range;
-  std::pair<int, int> furthest(-1, 0);  // the trace that comes closest gives the reason
-  // By position, and holding each entry: another thread may change the list while a plan runs.
-  for (size_t i = 0; i < entries_.size(); ++i) {
-    if (CaptureLock::is_observing()) return Verdict::Missed;
-    const EntryPtr entry = entries_[i];
-    std::string reason;
-    const auto mismatch =
-        entry->run(call, mode, hooks.read_marks, result, why != nullptr ? &reason : nullptr);
-    if (!mismatch && !entry->refusal.empty()) {
-      announce(entry->refusal, entry->has_started);
-      return entry->has_started ? Verdict::InParts : Verdict::Eager;
-    }
-    if (!mismatch) {
-      if (owner_.ran_last_ != entry) owner_.ran_last_ = entry;
-      return Verdict::Served;
-    }
-    const std::pair progress(static_cast<int>(mismatch->stage), mismatch->guard);
-    if (why != nullptr && progress > furthest) {
-      furthest = progress;
-      *why = std::move(reason);
-    }
-    if (mismatch->is_spent && why != nullptr) i -= std::erase(entries_, entry);
-    const std::optional<runtime::Miss>& miss = mismatch->miss;
-    if (miss && miss->is_error()) return Verdict::Eager;
-    if (miss && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range)
-      out_of_range = to_string(miss->check->condition);
-  }
-  if (out_of_range)
-    throw py::value_error("a size is outside the range that it was marked with: " + *out_of_range);
-  return Verdict::Missed;
-}
-
 object Function::call(const Invocation& call) {
   ++counters_.calls;
   const runtime::exchange::Call exchange(options_.bucket_bytes);
   const auto count = c10::make_scope_exit([&] { counters_.collectives = exchange.transfers(); });
+  if (current_stance() == Stance::ForceEager) {
+    warn({options_.home + ": the stance is force_eager"});
+    return run_eagerly(call);
+  }
   const runtime::Mode mode = runtime::Mode::current();
-  object result;
-  const Verdict verdict = try_entries(call, mode, result, nullptr);
-  if (verdict == Verdict::Served) return result;
-  return verdict == Verdict::Missed ? call_slowly(call, mode)
-                                    : run_eagerly(call, verdict == Verdict::InParts);
+  Search search = entries_.search(call, mode, hooks.read_marks,
+                                  options_.fullgraph ? Effort::Pruned : Effort::Bounded);
+  return search.verdict == Verdict::Missed ? call_slowly(call, mode) : conclude(call, search);
+}
+
+object Function::conclude(const Invocation& call, Search& search) {
+  if (search.verdict == Verdict::Served) {
+    if (owner_.ran_last_ != search.entry) owner_.ran_last_ = search.entry;
+    return std::move(search.result);
+  }
+  if (search.verdict == Verdict::Refused) {
+    const bool has_started = search.entry->has_started;
+    return fall_back(
+        call,
+        {.reason = search.entry->refusal, .in_parts = has_started, .has_started = has_started});
+  }
+  const bool raises = search.verdict == Verdict::Raises;
+  return fall_back(call, {.reason = search.why, .may_raise = raises, .in_parts = !raises});
 }
 
 object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) {
-  // Python that a capture runs for real, such as an import, or a debugger's prompt.
-  if (!CaptureLock::can_take()) return run_eagerly(call);
-  const auto is_full = [&] { return entries_.size() >= options_.trace_limit; };
-  if (is_full() && owner_.has_announced_limit_ && !CaptureLock::is_observing())
-    return run_eagerly(call, true);
-  const object ban = hooks.compiling_ban();
-  object result;
-  Captured captured;
-  std::string why;
-  Verdict verdict = Verdict::Missed;
-  {
-    const CaptureLock lock;
-    // Another thread may have captured this very call. And a first call may set up state lazily,
-    // for real, so that its own guards fail: hence two tries.
-    for (int tries = 0;; ++tries) {
-      why.clear();
-      verdict = try_entries(call, mode, result, &why);
-      if (verdict != Verdict::Missed || is_full() || !ban.is_none()) break;
-      if (tries == 2) {
-        captured = {Outcome::Refused, why + ", though the trace was made from this very call"};
-        break;
-      }
-      captured = capture(call, why);
-      if (captured.outcome != Outcome::Traced) break;
-    }
+  if (!CaptureLock::can_take()) {
+    warn({options_.home + ": it is called from a debugger, or by an import during a capture"});
+    return run_eagerly(call);
   }
-  if (verdict == Verdict::Served) return result;
-  if (verdict != Verdict::Missed) return run_eagerly(call, verdict == Verdict::InParts);
-  if (captured.outcome != Outcome::Traced) return fall_back(call, captured);
-  if (ban.is_none()) {
-    announce_once(owner_.has_announced_limit_,
-                  c10::str(why, "; the recompile_limit of ", options_.trace_limit, " is reached"));
+  if (keeps_falling_back()) return run_eagerly(call, !options_.fullgraph);  // its caller will warn
+
+  const Stance stance = current_stance();
+  const bool is_banned = stance != Stance::Default || !compiling_is_allowed;
+  const bool ban_raises =
+      stance == Stance::FailOnRecompile || (stance == Stance::Default && options_.fullgraph);
+  const size_t kind = kind_of(call);
+  // Once the user has been told why, these cost no second search.
+  if (!CaptureLock::is_observing()) {
+    if (is_banned && !ban_raises && owner_.has_announced_ban_) return run_eagerly(call);
+    if (!is_banned && is_full() && owner_.has_announced_limit_) return run_eagerly(call, true);
+    if (auto result = is_banned ? std::nullopt : skip_capture(call, kind)) return *result;
+  }
+
+  Captured captured;
+  Search search = search_or_capture(call, mode, !is_banned, captured);
+  if (search.verdict == Verdict::Served) failures_.erase(kind);
+  if (search.verdict != Verdict::Missed) return conclude(call, search);
+  if (captured.outcome != Outcome::Traced) return fall_back_from(call, kind, captured);
+  if (!is_banned) {
+    announce(
+        {c10::str(search.why, "; the recompile_limit of ", options_.trace_limit, " is reached")});
+    owner_.has_announced_limit_ = true;
     return run_eagerly(call, true);
   }
   const std::string reason =
-      (why.empty() ? options_.home + ": it has no trace yet" : why) + "; compiling is forbidden";
-  if (ban.cast<bool>()) throw_capture_error(options_.name, reason);
-  announce_once(owner_.has_announced_ban_, reason);
+      (search.why.empty() ? options_.home + ": it has no trace yet" : search.why) +
+      "; compiling is forbidden";
+  if (ban_raises) throw_capture_error(reason);
+  if (!std::exchange(owner_.has_announced_ban_, true)) warn({reason});
   return run_eagerly(call);
+}
+
+/// Another thread may have captured this very call. And a first call may set up state lazily, for
+/// real, so that its own guards fail: hence two tries.
+Search Function::search_or_capture(const Invocation& call, const runtime::Mode& mode,
+                                   bool may_capture, Captured& captured) {
+  const CaptureLock lock;
+  for (Entries::List made;; made.push_back(captured.entry)) {
+    Search search = entries_.search(call, mode, hooks.read_marks, Effort::Thorough);
+    drop_spent_entries(search.why);
+    if (search.verdict != Verdict::Missed || is_full() || !may_capture) return search;
+    if (made.size() == 2) {
+      for (const EntryPtr& entry : made) entries_.remove(entry);
+      captured = {Outcome::Refused, search.why + ", though the trace was made from this very call"};
+      return search;
+    }
+    captured = capture(call, search.why);
+    if (captured.outcome != Outcome::Traced) return search;
+  }
+}
+
+/// They leave room for others, so the limit on traces does not bound how often this happens.
+void Function::drop_spent_entries(const std::string& why) {
+  for (const EntryPtr& entry : entries_.take_spent()) {
+    if (entry->calls >= kCallsWorthACapture) {
+      short_lived_ = {};
+      continue;
+    }
+    short_lived_.backoff.fail(options_.trace_limit);
+    if (!short_lived_.last.reason.empty()) continue;
+    short_lived_.last = {.reason = why + "; its traces keep going out of date", .in_parts = true};
+  }
 }
 
 Captured Function::capture(const Invocation& call, const std::string& cause) {
@@ -229,6 +235,7 @@ void Function::install(Captured& captured) {
   Entry& entry = *captured.entry;
   entry.refusal = captured.reason;
   entry.has_started = captured.has_started;
+  entry.serial = owner_.counters_.captures;
   if (captured.trace) {
     // How torch spreads a DTensor's intermediates may change with its sizes, and counts as layout.
     std::vector<size_t> digests = {std::hash<std::string>()(captured.trace->canonical_text)};
@@ -239,6 +246,7 @@ void Function::install(Captured& captured) {
       entry.executable.emplace(
           std::move(*captured.trace),
           runtime::CompileOptions{debug_options.verify, debug_options.reference, owner_.clock_});
+      entry.branches = runtime::Branches(entry.executable->forward());
     }
     if (entry.refusal.empty()) {
       const auto is_known = [&](size_t digest) { return owner_.graphs_.contains(digest); };
@@ -246,50 +254,7 @@ void Function::install(Captured& captured) {
       owner_.graphs_.insert(digests.begin(), digests.end());
     }
   }
-  entries_.insert(entry.refusal.empty() ? entries_.begin() : entries_.end(), captured.entry);
-}
-
-object Function::run_eagerly(const Invocation& call, bool in_parts) {
-  ++counters_.eager_calls;
-  runtime::exchange::commit();
-  const LayerInFallback layer(call, options_.argument_names);
-  const PartsInFallback parts(in_parts ? &owner_ : nullptr,
-                              &owner_ == this ? call.function : call.arguments[0]);
-  return steal(PyObject_Vectorcall(call.function, call.arguments, call.positional, call.keywords));
-}
-
-object Function::fall_back(const Invocation& call, Captured& captured) {
-  if (captured.outcome == Outcome::WarmUp && ++warm_ups_ <= kMaxWarmUps) {
-    hooks.logger.attr("info")("runs %s eagerly this once: %s", options_.name, captured.reason);
-    return run_eagerly(call);
-  }
-  // If something raised, eager may raise too, and then its error is the one to show.
-  const object result = captured.outcome != Outcome::Refused ? run_eagerly(call) : object();
-  if (captured.entry && !options_.fullgraph) install(captured);
-  announce(captured.reason, captured.has_started);
-  return result ? result : run_eagerly(call, captured.entry && captured.has_started);
-}
-
-void Function::announce(const std::string& reason, bool has_started) {
-  if (options_.fullgraph) throw_capture_error(options_.name, reason);
-  // A part meets its owner's causes again, and may name the values otherwise.
-  const bool is_part = &owner_ != this;
-  const std::string_view place = std::string_view(reason).substr(0, reason.find(": ") + 2);
-  const auto is_same = [&](const std::string& earlier) {
-    return is_part ? earlier.starts_with(place) : earlier == reason;
-  };
-  std::vector<std::string>& announced = owner_.announced_;
-  if ((is_part && !has_started) || announced.size() >= kMaxWarnings ||
-      std::ranges::any_of(announced, is_same))
-    return;
-  announced.push_back(reason);
-  hooks.warn(options_.name, reason);
-}
-
-void Function::announce_once(bool& done, const std::string& reason) {
-  if (done) return;
-  announce(reason, true);
-  done = true;
+  entries_.add(captured.entry);
 }
 
 }  // namespace pliant::python

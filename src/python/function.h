@@ -1,7 +1,9 @@
-// A compiled function: its traces, and the decision between them, a capture and eager.
+// A compiled function: the decision between its traces, a capture and eager.
 #pragma once
 
 #include "python/attempt.h"
+#include "python/backoff.h"
+#include "python/entries.h"
 #include "runtime/report.h"
 
 namespace pliant::python {
@@ -13,7 +15,6 @@ struct Hooks {
   handle read_marks;
   handle warn;
   handle logger;
-  handle compiling_ban;
   handle identify;
 };
 
@@ -59,30 +60,63 @@ class Function {
 
   static inline Hooks hooks;
   static inline DebugOptions debug_options;
+  static inline bool compiling_is_allowed = true;
+  /// For the tests: the calls of any function that have run eagerly, and have not raised.
+  static inline int64_t eager_returns = 0;
 
  private:
-  using EntryPtr = std::shared_ptr<const Entry>;
-  enum class Verdict : uint8_t { Served, Eager, InParts, Missed };
   struct Part {
     py::weakref type;
     std::shared_ptr<Function> function;
   };
 
-  Verdict try_entries(const Invocation& call, const runtime::Mode& mode, object& result,
-                      std::string* why);
+  /// Why a call runs eagerly, and how.
+  struct Fallback {
+    std::string reason;
+    /// Eager may raise too, and then its error is the one to show. So the warning comes afterwards.
+    bool may_raise = false;
+    bool in_parts = false;
+    bool has_started = true;  // as in Captured
+  };
+
+  /// The captures of one kind of call that have left no entry, and the last of them.
+  struct Failures {
+    Backoff backoff;
+    Fallback last;
+    bool eager_raised = false;
+  };
+
+  object conclude(const Invocation& call, Search& search);
   object call_slowly(const Invocation& call, const runtime::Mode& mode);
+  Search search_or_capture(const Invocation& call, const runtime::Mode& mode, bool may_capture,
+                           Captured& captured);
+  void drop_spent_entries(const std::string& why);
   Captured capture(const Invocation& call, const std::string& cause);
   void install(Captured& captured);
+  [[nodiscard]] bool is_full() const { return entries_.size() >= options_.trace_limit; }
+  [[nodiscard]] bool is_part() const { return &owner_ != this; }
+
+  // In fallback.cpp.
   object run_eagerly(const Invocation& call, bool in_parts = false);
-  object fall_back(const Invocation& call, Captured& captured);
-  void announce(const std::string& reason, bool has_started);
-  void announce_once(bool& done, const std::string& reason);
+  /// Whether this thread is deep in the function's own fallbacks, as in a recursion.
+  [[nodiscard]] bool keeps_falling_back() const;
+  object fall_back(const Invocation& call, const Fallback& fallback);
+  object fall_back_from(const Invocation& call, size_t kind, Captured& captured);
+  /// Runs the call eagerly, if captures of its kind have been of no use and are paused.
+  std::optional<object> skip_capture(const Invocation& call, size_t kind);
+  /// Raises under `fullgraph`, and else warns.
+  void announce(const Fallback& fallback);
+  /// Once for each cause.
+  void warn(const Fallback& fallback);
+  [[noreturn]] void throw_capture_error(const std::string& reason) const;
 
   Options options_;
-  Function& owner_;                // itself, unless it is a part
-  std::vector<EntryPtr> entries_;  // those that compile come first, newest first
+  Function& owner_;  // itself, unless it is a part
+  Entries entries_;
   History history_;
   int warm_ups_ = 0;
+  std::unordered_map<size_t, Failures> failures_;  // by the kind of call
+  Failures short_lived_;                           // traces that were soon out of date
   // The owner keeps these for its parts too.
   std::vector<Part> parts_;
   EntryPtr ran_last_;

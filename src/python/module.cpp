@@ -25,11 +25,11 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   define_distributed(module);
   define_compiled_function(module);
   module.def("reset", Function::reset_all);
+  module.def("allow_compiling", [](bool allowed) { Function::compiling_is_allowed = allowed; });
   module.def("set_hooks", [](handle from) {
     const auto get = [&](const char* name) { return object(from.attr(name)).release(); };
     Function::hooks = {get("CaptureError"),     get("MarkError"), get("read_marks"),
-                       get("warn_of_fallback"), get("logger"),    get("compiling_ban"),
-                       get("identify")};
+                       get("warn_of_fallback"), get("logger"),    get("identify")};
   });
   module.def("set_shims", [](py::dict shims, py::dict wrapper_shims) {
     Observer::shims = shims.release();
@@ -47,6 +47,7 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   // For the tests and the benchmarks.
   module.def("size_rules", size_rules);
   module.def("empty_pool", runtime::empty_pool);
+  module.def("eager_returns", [] { return Function::eager_returns; });
   module.def("kernels_compiled", jit::compiled_count);
   module.def(
       "set_debug_options",

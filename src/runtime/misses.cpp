@@ -13,6 +13,15 @@ std::string failed_check(const Plan& plan, ir::Expr condition, const Frame& fram
   return to_string(condition) + " should hold, and " + ir::join(values, " and ");
 }
 
+std::string first_line_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& thrown) {
+    const std::string_view text = thrown.what();
+    return std::string(text.substr(0, text.find('\n')));
+  }
+}
+
 std::string unfit_input(const Miss& miss, const ir::Graph& graph, const InputKind& kind,
                         const at::Tensor& tensor) {
   const auto node = std::ranges::find_if(graph.nodes, [&](const ir::Node& candidate) {
@@ -54,8 +63,10 @@ std::pair<std::string, std::string> Executable::describe(const Miss& miss, Input
     case Miss::Cause::Result:
       return {plan.notes()[miss.step].where,
               plan.notes()[miss.step].text + " gives another rank, dtype or layout"};
-    case Miss::Cause::Overflow: return {"", "a size does not fit 64 bits"};
-    case Miss::Cause::Raised: return {"", "a library call raised"};
+    case Miss::Cause::Overflow: return {"", "a size or a number does not fit 64 bits"};
+    case Miss::Cause::Raised:
+      return {miss.step < plan.notes().size() ? plan.notes()[miss.step].where : "",
+              "its plan raised an error: " + first_line_of(miss.error)};
     case Miss::Cause::Input: break;
   }
   return {"",
