@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import pliant
+import served
 
 os.environ["PLIANT_CACHE_DIR"] = ""  # so that every run generates its kernels
 
@@ -12,6 +13,12 @@ os.environ["PLIANT_CACHE_DIR"] = ""  # so that every run generates its kernels
 def _seeded_and_verified():
     torch.manual_seed(0)
     pliant._C.set_debug_options(verify=True, reference=False)
+
+
+@pytest.fixture(autouse=True)
+def _served_by_plans():
+    with served.by_plans():
+        yield
 
 
 @pytest.fixture(params=["fused", "aten"])

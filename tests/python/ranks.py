@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 import pliant
+import served
 from harness import assert_same, strides
 
 SECONDS = 60
@@ -28,6 +29,7 @@ def serve(rank, count, store, timeout, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", pliant.FallbackWarning)
     pliant._C.set_debug_options(verify=True, reference=False)
     limit = datetime.timedelta(seconds=timeout)
     dist.init_process_group("gloo", f"file://{store}", limit, count, rank)
@@ -35,7 +37,8 @@ def serve(rank, count, store, timeout, pipe):
         function, kwargs = pipe.recv()
         torch.manual_seed(0)
         try:
-            inspect.unwrap(function)(**kwargs)
+            with served.by_plans(), warnings.catch_warnings():
+                inspect.unwrap(function)(**kwargs)
             pipe.send(None)
         except BaseException:
             pipe.send(f"rank {rank}: {traceback.format_exc()}")
@@ -91,6 +94,11 @@ def on_ranks(count):
         return test
 
     return decorate
+
+
+def may_fall_back():
+    """For a call that falls back on some ranks or in some rounds. Its counters say which."""
+    return warnings.catch_warnings(action="ignore", category=pliant.FallbackWarning)
 
 
 @functools.cache

@@ -187,6 +187,14 @@ def test_a_size_outside_its_marked_range_raises():
             fn(bad)
 
 
+def test_a_range_of_torchs_is_about_the_marked_tensor_alone():
+    x, y = randn(3), randn(9)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=4)
+    compiled = pliant.compile(torch.sin, fullgraph=True)
+    assert_same([compiled(x), compiled(y), compiled(y[:0])], [x.sin(), y.sin(), y[:0]])
+    assert pliant.stats(compiled).captures == 1
+
+
 @pytest.mark.parametrize(
     ("action", "error", "text"),
     [

@@ -1,5 +1,6 @@
 """Collectives on plain tensors: their values, their merging, and agreement among ranks."""
 
+import datetime
 import os
 import time
 import warnings
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pliant
 from harness import assert_same
-from ranks import Pool, check, mesh_of, on_ranks, outcome, own_randn, seen, sent_by
+from ranks import Pool, check, may_fall_back, mesh_of, on_ranks, outcome, own_randn, seen, sent_by
 
 
 def world():
@@ -243,6 +244,91 @@ def test_a_second_derivative_sends_no_forward_again():
         assert_same(sent_by(derivatives, compiled, x), sent_by(derivatives, fn, x))
 
 
+def filled(collective, shape, *options):
+    def fn(x, refuses):
+        output = x.new_zeros(shape)
+        if refuses:
+            os.getpid()
+        collective(output, x, *options)
+        return output
+
+    return fn
+
+
+def gather_list(output, x):
+    dist.all_gather(list(output.unbind()), x)
+
+
+def in_place(collective, dtype, *options):
+    return lambda output, x: collective(x.to(dtype), *options)
+
+
+@on_ranks(2)
+def test_all_to_all_may_change_the_shape_of_rows():
+    def fn(x):
+        flat, wide = x.new_empty(x.numel()), x.new_empty(2, x.numel() // 2)
+        dist.all_to_all_single(flat, x)
+        dist.all_to_all_single(wide, x, [1, 1])
+        return flat, wide
+
+    check(fn, (own_randn(4, 2),), (own_randn(6, 3),))
+    x, mixed = own_randn(4, 2), filled(dist.all_to_all_single, [8])
+    with may_fall_back():
+        assert_same(pliant.compile(mixed)(x, dist.get_rank() == 0), mixed(x, False))
+
+
+@on_ranks(2)
+def test_arguments_that_torch_refuses_raise_its_error():
+    x = own_randn(2, 3)
+    misuses = [
+        *[filled(dist.all_gather_single, shape) for shape in [(2, 6), (12,), (2, 2, 3)]],
+        *[filled(gather_list, shape) for shape in [(4, 3), (2, 6), (2, 3, 2)]],
+        *[filled(dist.reduce_scatter_single, shape) for shape in [(3,), (3, 1)]],
+        filled(dist.all_to_all_single, (3, 2)),
+        filled(dist.all_to_all_single, (2, 3), [1, 2], [1, 1]),
+        filled(lambda output, x: dist.all_to_all_single(output, x.t().contiguous().t()), (2, 3)),
+        filled(lambda output, x: gathered(x.sum()), ()),
+        filled(in_place(dist.all_reduce, torch.int16), ()),
+        filled(in_place(dist.broadcast, torch.int16, 0), ()),
+        filled(in_place(lambda x: gathered(x) + 1, torch.int16), ()),
+    ]
+    for fn in misuses:
+        with pytest.raises((RuntimeError, ValueError, IndexError)) as expected:
+            fn(x, False)
+        for refuses in (False, True):
+            with may_fall_back(), pytest.raises(expected.type):
+                pliant.compile(fn)(x, refuses)
+    check(total, (x,))  # the ranks are still in step
+
+
+@on_ranks(2)
+def test_a_warm_trace_checks_the_shape_of_an_output():
+    def fn(output, x):
+        dist.all_gather_single(output, x)
+
+    compiled = pliant.compile(fn)
+    for rows in (2, 3):
+        compiled(output := torch.empty(2 * rows, 4), x := own_randn(rows, 4))
+        assert_same(output, seen(gathered(x)))
+    with may_fall_back(), pytest.raises(RuntimeError, match="invalid tensor size"):
+        compiled(torch.empty(2, 8), own_randn(2, 4))
+    assert pliant.stats(compiled).eager_calls == 1
+
+
+@pytest.mark.parametrize("bucket_bytes", [0, 1 << 20])
+@on_ranks(2)
+def test_a_collective_keeps_its_own_timeout(bucket_bytes):
+    group, options = dist.new_group(), dist.AllreduceOptions()
+    options.timeout = datetime.timedelta(milliseconds=100)
+    if dist.get_rank() == 0:
+        compiled = pliant.compile(
+            lambda x: group.allreduce([x], options).wait(), bucket_bytes=bucket_bytes
+        )
+        with may_fall_back(), pytest.raises(RuntimeError, match="Timed out waiting 100ms"):
+            compiled(torch.ones(2))
+    dist.barrier()
+
+
 class Pooled(nn.Module):
     def __init__(self):
         super().__init__()
@@ -301,9 +387,7 @@ def test_distributed_data_parallel_on_jagged_batches():
     lengths = [(2, 5, 1), (3,), (1, 0, 4, 2)]
     rows = [[own_randn(9, 4)[: n + dist.get_rank()] for n in batch] for batch in lengths]
     batches = [torch.nested.nested_tensor(batch, layout=torch.jagged) for batch in rows]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", pliant.FallbackWarning)
-        train_alike(wrap, batches, rows)
+    train_alike(wrap, batches, rows)
 
 
 @on_ranks(2)

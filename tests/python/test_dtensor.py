@@ -22,7 +22,7 @@ from torch.distributed.tensor.parallel import (
 
 import pliant
 from harness import assert_same
-from ranks import check, mesh_of, on_ranks, outcome, own_randn, seen, sent_by, spread
+from ranks import check, may_fall_back, mesh_of, on_ranks, outcome, own_randn, seen, sent_by, spread
 
 PLACEMENTS = [Shard(0), Shard(1), Replicate(), Partial()]
 
@@ -67,6 +67,33 @@ def test_redistribution(source):
 
     sizes = [(6, 9), (7, 4), (2, 5), (4, 2)]
     check(fn, *[(spread(torch.randn(size), [PLACEMENTS[source]], grad=True),) for size in sizes])
+
+
+PARTIALS = {
+    "mean": lambda x: x.mean(1),
+    "max": lambda x: x.amax(1),
+    "min": lambda x: x.amin(1),
+    "product": lambda x: x.prod(1),
+    **{
+        f"norm {p}": lambda x, p=p: torch.linalg.vector_norm(x, p, dim=1)
+        for p in (0, 1, 2, 3, -1, torch.inf)
+    },
+}
+
+
+@pytest.mark.parametrize("name", PARTIALS)
+@on_ranks(2)
+def test_each_kind_of_partial_is_reduced_in_its_own_way(name):
+    def fn(x, y):
+        partial = PARTIALS[name](x)
+        moved = [partial.redistribute(placements=[p]) for p in (Shard(0), Replicate())]
+        return *moved, partial + y, partial * 2, partial
+
+    def call(rows, columns):
+        x, y = torch.rand(rows, columns) + 0.5, torch.randn(rows)
+        return spread(x, [Shard(1)], grad=True), spread(y, [Shard(0)], grad=True)
+
+    check(fn, call(4, 6), call(6, 8), call(5, 4), compiles=None)
 
 
 @on_ranks(4)
