@@ -104,4 +104,4 @@ def torch_function(cls: Any, function: Any, types: Any, args: Any = (), kwargs: 
     return TORCHS_OWN.__func__(cls, function, types, args, kwargs)
 
 
-REPLACEMENT: Any = classmethod(torch_function)
+REPLACED = ((nested.NestedTensor, "__torch_function__", TORCHS_OWN, classmethod(torch_function)),)
