@@ -35,7 +35,7 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
     Observer::shims = shims.release();
     Observer::wrapper_shims = wrapper_shims.release();
   });
-  module.def("fallback_arguments", LayerInFallback::arguments);
+  define_jagged(module);
   // For the shims. The observer answers these calls itself.
   for (const char* name : {"ask", "convert", "defer", "defer_if_opaque", "differentiate",
                            "enter_inference_mode", "hooks_on", "leave_inference_mode",

@@ -1,5 +1,7 @@
 #include "runtime/mode.h"
 
+#include "runtime/gathered_views.h"
+
 namespace pliant::runtime {
 
 Mode Mode::current() {
@@ -8,8 +10,8 @@ Mode Mode::current() {
   const bool hooked =
       autograd.get_grad_mode() && !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
   const bool autocast = !keys.excluded_.has(c10::DispatchKey::AutocastCPU);
-  return {keys.included_,
-          keys.excluded_,
+  return {keys.included_.remove(kWatchesWrites),
+          keys.excluded_.remove(kWatchesWrites),
           autograd.get_grad_mode(),
           autograd.get_inference_mode(),
           hooked || at::impl::PythonTorchFunctionTLS::stack_len() > 0,
