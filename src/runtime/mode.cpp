@@ -3,6 +3,8 @@
 #include <ATen/NodeCreationHooks.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 
+#include "runtime/gathered_views.h"
+
 namespace pliant::runtime {
 namespace {
 
@@ -19,8 +21,8 @@ Mode Mode::current() {
   const at::impl::SavedTensorDefaultHooksTLS& saved = at::SavedTensorDefaultHooks::get_tls_state();
   static const at::Context& context = at::globalContext();
   const bool deterministic = context.deterministicAlgorithms();
-  return {.included = keys.included_,
-          .excluded = keys.excluded_,
+  return {.included = keys.included_.remove(kWatchesWrites),
+          .excluded = keys.excluded_.remove(kWatchesWrites),
           .grad = autograd.get_grad_mode(),
           .inference = autograd.get_inference_mode(),
           .has_function_mode = Functions::stack_len() > 0,
