@@ -23,7 +23,7 @@ def dress(function: Any, model: Callable[..., Any], rebuild: Callable[..., Any])
 
 
 def compiled_forward(module: "CompiledModule") -> Callable[..., Any]:
-    """It keeps the ``forward`` of this moment, so that a wrapper of it can take that one's place."""
+    """It keeps the ``forward`` of this moment, so that a wrapper of it can replace that one."""
     forward = module._pliant_original.forward
     if isinstance(forward, _C.CompiledFunction):
         return forward

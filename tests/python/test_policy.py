@@ -1,4 +1,4 @@
-"""The choice between a trace, a capture and eager: what it may cost, and that it is never silent."""
+"""The choice between a trace, a capture and eager: its cost is bounded, and it is not silent."""
 
 import itertools
 import time
