@@ -2,7 +2,6 @@
 
 #include "capture/derivative.h"
 #include "capture/library.h"
-#include "capture/taping.h"
 #include "runtime/exchange.h"
 
 namespace pliant::capture {
@@ -23,7 +22,6 @@ Sizes result_sizes(Facts& facts, const Communication& op, Sizes sizes) {
   if (kind == Kind::Broadcast && (op.what.argument < 0 || op.what.argument >= ranks))
     throw Decline();
   if (kind == Kind::AllReduce || kind == Kind::Broadcast) return sizes;
-  if (sizes.empty() && kind == Kind::AllGather) return {ranks};
   if (sizes.empty()) throw Decline();
 
   if (kind == Kind::AllGather) {
@@ -70,7 +68,6 @@ at::Tensor communicate(Recorder& recorder, const Communication& op, const at::Te
 
   facts.is_distributed = true;
   recorder.builder().test_failures();  // eager would raise before it sends
-  if (facts.in_inner_backward) recorder.taping().spoil();
 
   const auto node = std::make_shared<runtime::exchange::Node>(op.what, op.group);
   at::Tensor example;
