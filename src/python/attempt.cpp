@@ -1,6 +1,7 @@
 #include "python/attempt.h"
 
 #include "python/observer.h"
+#include "runtime/gathered_views.h"
 
 namespace pliant::python {
 namespace {
@@ -152,6 +153,7 @@ class Attempt {
   Observer observer_;
   capture::Recorder recorder_;
   Outside outside_;
+  runtime::GatheredViews gathered_views_;
 };
 
 }  // namespace
