@@ -57,6 +57,9 @@ void add_segment_rules(Rules& rules) {
   using Results = std::vector<Sizes>;
   using C = const Call&;
   rules["pliant::_check_rows"] = check_rows;
+  rules["pliant::_mute_holes"] = [](Call& call) {
+    call.yield(call.value(0), runtime::classify(call.example()).order);
+  };
   rules["pliant::_token_rows"] = sized([](C c) { return Results{{c.number(1)}}; });
   rules["pliant::_segment_cumsum"] = sized([](C c) { return Results{c.value(0).sizes()}; });
   rules["pliant::_segment_matmul"] =

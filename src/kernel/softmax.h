@@ -9,17 +9,12 @@ namespace pliant::kernel {
 /// Streams: the scores; the peak of each row, which it raises.
 Body softmax_peaks(ir::DType dtype);
 
-/// Streams: the scores; the peak of each row; its total, to which the weights before dropout are
-/// added; the weights.
-Body softmax_weights(ir::DType dtype, bool dropout);
+/// Streams: the scores; the peak of each row; its total, to which the weights are added; the
+/// weights.
+Body softmax_weights(ir::DType dtype);
 
 /// Streams: the scores; the logsumexp of each row; the gradients of the weights; the dot product of
 /// each row's result with its gradient; the weights; the gradients of the scores.
-Body softmax_gradients(ir::DType dtype, bool dropout);
-
-/// With dropout three streams come before those above: the index of the key, and two random int32
-/// words for each row. These are the scalars that go with them.
-using DropoutScalars = std::array<int64_t, 7>;
-DropoutScalars dropout_scalars(double probability);
+Body softmax_gradients(ir::DType dtype);
 
 }  // namespace pliant::kernel

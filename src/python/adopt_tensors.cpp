@@ -156,7 +156,7 @@ void Outside::guard_dtensor_settings() {
 }
 
 int Outside::follow_nested(Source source, handle value, const std::string& name) {
-  static const handle stand_in_for = import_name("pliant._jagged.tensor", "stand_in_for");
+  static const handle stand_in_for = import_name("pliant._jagged.tensor", "stand_in_for_input");
   for (const auto& [earlier, values] : nested_sources) {
     if (!places_[earlier].value.is(value)) continue;
     const int index = record(std::move(source), {Kind::Same, earlier}, value, name,
@@ -167,8 +167,8 @@ int Outside::follow_nested(Source source, handle value, const std::string& name)
   const int index = record(std::move(source), {Kind::Exactly, 0, borrow(nested_tensor_class())},
                            value, name, "a jagged tensor");
   const object dict = steal(PyObject_GenericGetDict(value.ptr(), nullptr));
-  const int attributes =
-      record({Route::Attributes, index}, instance_of(dict), dict, name + ".__dict__", "a dict");
+  const int attributes = follow({Route::Attributes, index}, dict, name + ".__dict__");
+  const object programs_dict = places_[attributes].stand_in;
   const auto part = [&](const char* key) {
     return Source{Route::Item, attributes, 0, py::str(key)};
   };
@@ -176,15 +176,21 @@ int Outside::follow_nested(Source source, handle value, const std::string& name)
     return adopt(part(key), dict[key], name + shown);
   };
 
+  static const handle own_names = import_name("pliant._jagged.tensor", "OWN_NAMES");
+  for (const handle key : own_names) {
+    if (item(programs_dict, key))
+      throw Refusal(name + " has an attribute `" + key.cast<std::string>() + "`, a reserved name");
+  }
+
   const Untraced untraced;
   const object values = for_real([&] { return values_with_history(value); });
   const int of_values = follow(part("_values"), values, name + ".values()");
   nested_sources.emplace_back(index, of_values);
   const object dense = places_[of_values].stand_in;
   const object stand_in =
-      stand_in_for(dense, read("_offsets", ".offsets()"), read("_lengths", ".lengths()"),
-                   read("_ragged_idx", "._ragged_idx"), read("_metadata_cache", "._metadata_cache"),
-                   "`" + name + "`");
+      stand_in_for(programs_dict, dense, read("_offsets", ".offsets()"),
+                   read("_lengths", ".lengths()"), read("_ragged_idx", "._ragged_idx"),
+                   read("_metadata_cache", "._metadata_cache"), "`" + name + "`");
   places_[index].stand_in = stand_in;
   stand_in_sources_[stand_in.ptr()] = index;
   return index;

@@ -54,7 +54,7 @@ void add_jagged_models(Models& models) {
 }
 
 bool is_layer_object(handle value) {
-  static const handle base = import_name("pliant._jagged.tensor", "StandIn");
+  static const handle base = import_name("pliant._jagged.dispatch", "StandIn");
   return is_a(value, as_type(base));
 }
 

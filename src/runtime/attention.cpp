@@ -32,22 +32,25 @@ class AttentionCall {
   }
 
   AttentionCall& over_rows(const at::Tensor& q_offsets, const at::Tensor& k_offsets, double dropout,
-                           const std::optional<at::Tensor>& seed) {
+                           const std::optional<at::Tensor>& kept) {
     const std::vector<int64_t> queries = read_offsets(op(), q_offsets, q_.size(0));
     const std::vector<int64_t> keys = read_offsets(op(), k_offsets, k_.size(0));
     TORCH_CHECK(queries.size() == keys.size(), op(), ": q has ", queries.size() - 1,
                 " rows, but k has ", keys.size() - 1);
+    int64_t weights = 0;
     for (size_t i = 0; i + 1 < keys.size(); ++i) {
-      a_.sequences.push_back(
-          {0, queries[i], queries[i + 1] - queries[i], keys[i], keys[i + 1] - keys[i]});
+      const Sequence& row = a_.sequences.emplace_back(Sequence{
+          0, queries[i], queries[i + 1] - queries[i], keys[i], keys[i + 1] - keys[i], weights});
+      weights += a_.heads * row.queries * row.keys;
     }
     TORCH_CHECK(dropout >= 0 && dropout <= 1, op(),
                 ": dropout probability has to be between 0 and 1, but got ", dropout);
     if (dropout == 0) return *this;
-    TORCH_CHECK(seed && seed->defined() && seed->scalar_type() == at::kLong && seed->numel() == 1,
-                op(), ": dropout needs one int64 as its seed");
-    a_.dropout = dropout;
-    a_.seed = *seed->const_data_ptr<int64_t>();
+    TORCH_CHECK(
+        kept && kept->defined() && kept->scalar_type() == at::kBool && kept->numel() == weights,
+        op(), ": dropout needs a bool for each of the ", weights, " weights");
+    a_.kept = elements<bool>(held_.emplace_back(kept->contiguous()));
+    a_.kept_factor = dropout < 1 ? 1 / (1 - dropout) : 0;
     return *this;
   }
 
@@ -62,7 +65,7 @@ class AttentionCall {
     TORCH_CHECK(at::is_expandable_to(given->sizes(), sizes), op(), ": a mask of size ",
                 given->sizes(), " does not broadcast to ", at::IntArrayRef(sizes));
     a_.mask_is_bool = type == at::kBool;
-    const at::Tensor& mask = kept_.emplace_back(a_.mask_is_bool ? *given : as_type(*given, type_));
+    const at::Tensor& mask = held_.emplace_back(a_.mask_is_bool ? *given : as_type(*given, type_));
     const auto stride = [&](int64_t d) {
       return -d <= mask.dim() && mask.size(d) != 1 ? mask.stride(d) : 0;
     };
@@ -88,7 +91,7 @@ class AttentionCall {
         op(), ": expected grad and out of size ", at::IntArrayRef(sizes), " and logsumexp of size ",
         leading(q_), ", but got ", grad.sizes(), ", ", out.sizes(), " and ", logsumexp.sizes());
     a_.out = vectors(out);
-    a_.logsumexp = heads_of(kept_.emplace_back(as_type(logsumexp, type_)));
+    a_.logsumexp = heads_of(held_.emplace_back(as_type(logsumexp, type_)));
     const at::Tensor dq = allocate_heads(q_.sizes());
     const at::Tensor dk = allocate_heads(k_.sizes()).zero_();
     const at::Tensor dv = allocate_heads(v_.sizes()).zero_();
@@ -119,7 +122,7 @@ class AttentionCall {
   /// An operand in place, or else a copy that has the working type and contiguous vectors.
   Heads vectors(const at::Tensor& x) {
     if (x.scalar_type() == type_ && (x.stride(-1) == 1 || x.size(-1) <= 1)) return heads_of(x);
-    return heads_of(kept_.emplace_back(allocate_contiguous(x.sizes(), type_).copy_(x)));
+    return heads_of(held_.emplace_back(allocate_contiguous(x.sizes(), type_).copy_(x)));
   }
 
   BelowAutograd below_;
@@ -129,7 +132,7 @@ class AttentionCall {
   const at::Tensor& v_;
   at::ScalarType type_;
   Attention a_{};
-  std::vector<at::Tensor> kept_;  // that `a_` points into
+  std::vector<at::Tensor> held_;  // that `a_` points into
 };
 
 }  // namespace
@@ -137,9 +140,9 @@ class AttentionCall {
 AttentionResults segment_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                                    const at::Tensor& q_offsets, const at::Tensor& k_offsets,
                                    std::optional<double> scale, bool causal, double dropout,
-                                   const std::optional<at::Tensor>& seed) {
+                                   const std::optional<at::Tensor>& kept) {
   return AttentionCall(true, q, k, v, scale, causal)
-      .over_rows(q_offsets, k_offsets, dropout, seed)
+      .over_rows(q_offsets, k_offsets, dropout, kept)
       .forward();
 }
 
@@ -148,9 +151,9 @@ QkvGradients segment_attention_backward(const at::Tensor& grad, const at::Tensor
                                         const at::Tensor& out, const at::Tensor& logsumexp,
                                         const at::Tensor& q_offsets, const at::Tensor& k_offsets,
                                         std::optional<double> scale, bool causal, double dropout,
-                                        const std::optional<at::Tensor>& seed) {
+                                        const std::optional<at::Tensor>& kept) {
   return AttentionCall(true, q, k, v, scale, causal)
-      .over_rows(q_offsets, k_offsets, dropout, seed)
+      .over_rows(q_offsets, k_offsets, dropout, kept)
       .backward(grad, out, logsumexp);
 }
 
@@ -173,13 +176,13 @@ TORCH_LIBRARY_FRAGMENT(pliant, m) {
   define_on_cpu(
       m,
       "_segment_attention(Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, "
-      "float? scale, bool causal, float dropout, Tensor? seed) -> (Tensor out, Tensor logsumexp)",
+      "float? scale, bool causal, float dropout, Tensor? kept) -> (Tensor out, Tensor logsumexp)",
       &segment_attention);
   define_on_cpu(
       m,
       "_segment_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, "
       "Tensor logsumexp, Tensor q_offsets, Tensor k_offsets, float? scale, bool causal, "
-      "float dropout, Tensor? seed) -> (Tensor, Tensor, Tensor)",
+      "float dropout, Tensor? kept) -> (Tensor, Tensor, Tensor)",
       &segment_attention_backward);
   define_on_cpu(m,
                 "_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool causal) "

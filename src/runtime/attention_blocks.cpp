@@ -70,8 +70,8 @@ class Softmax {
     return *softmax;
   }
 
-  void run(const StageCode& code, std::span<const Stream> streams, const int64_t* scalars,
-           int64_t rows, int64_t columns) const {
+  void run(const StageCode& code, std::span<const Stream> streams, int64_t rows,
+           int64_t columns) const {
     Pointers starts;
     Steps row_steps;
     Steps column_steps;
@@ -81,7 +81,7 @@ class Softmax {
       column_steps[i] = streams[i].column_step;
     }
     // Rows are padded to whole vectors, because a masked store is slow.
-    code.select(column_steps.data())(starts.data(), row_steps.data(), column_steps.data(), scalars,
+    code.select(column_steps.data())(starts.data(), row_steps.data(), column_steps.data(), nullptr,
                                      rows, (columns + lanes_ - 1) & -lanes_);
   }
 
@@ -96,11 +96,8 @@ class Softmax {
 
  public:
   StageCode peaks = code(kernel::softmax_peaks(kDType));
-  // Without dropout, and with it.
-  StageCode weights[2] = {code(kernel::softmax_weights(kDType, false)),
-                          code(kernel::softmax_weights(kDType, true))};
-  StageCode gradients[2] = {code(kernel::softmax_gradients(kDType, false)),
-                            code(kernel::softmax_gradients(kDType, true))};
+  StageCode weights = code(kernel::softmax_weights(kDType));
+  StageCode gradients = code(kernel::softmax_gradients(kDType));
 };
 
 /// Whether all elements are so far from overflow that dot products of such rows are finite.
@@ -111,13 +108,6 @@ bool is_tame(Matrix<T> matrix, int64_t rows, int64_t columns) {
     for (int64_t j = 0; j < columns; ++j) wild |= !(std::abs(matrix.row(i)[j]) < T{0x1p40});
   }
   return wild == 0;
-}
-
-/// The output function of SplitMix64.
-uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
-  return x ^ (x >> 31);
 }
 
 template <class T>
@@ -149,15 +139,17 @@ class Worker {
           std::array<T, kMostQueries> before;
           if (again) before = peaks;
           const std::array streams = {Code::per_score(scores), Code::per_row(peaks.data())};
-          code_.run(code_.peaks, streams, nullptr, rows_, keys);
+          code_.run(code_.peaks, streams, rows_, keys);
           for (int64_t i = 0; again && i < rows_; ++i) {
             if (peaks[i] == before[i]) continue;
             const T factor = std::exp(before[i] - peaks[i]);
             totals[i] *= factor;
             rescale(out.row(i), factor);
           }
-          run_with_dropout(code_.weights, first, keys, streams[0], streams[1],
-                           Code::per_row(totals.data()), streams[0]);
+          code_.run(code_.weights,
+                    std::array{streams[0], streams[1], Code::per_row(totals.data()), streams[0]},
+                    rows_, keys);
+          drop(scores, first, keys);
           multiply<T>({rows_, a_.value_width, keys, scores, v_.from(first), out, 1, again});
         });
     const Matrix<T> logsumexp = query_rows(a_.logsumexp);
@@ -189,10 +181,13 @@ class Worker {
       const Matrix<T> slopes = weights.from(rows_);
       multiply<T>(
           {rows_, keys, a_.value_width, grad, v_.from(first).transposed(), slopes, 1, false, true});
-      run_with_dropout(code_.gradients, first, keys, Code::per_score(weights),
-                       Code::per_row(logsumexp.data()), Code::per_score(slopes),
-                       Code::per_row(dots.data()), Code::per_score(weights),
-                       Code::per_score(slopes));
+      drop(slopes, first, keys);
+      code_.run(code_.gradients,
+                std::array{Code::per_score(weights), Code::per_row(logsumexp.data()),
+                           Code::per_score(slopes), Code::per_row(dots.data()),
+                           Code::per_score(weights), Code::per_score(slopes)},
+                rows_, keys);
+      drop(weights, first, keys);
       multiply<T>(
           {keys, a_.value_width, rows_, weights.transposed(), grad, dv.from(first), 1, true});
       multiply<T>({keys, a_.width, rows_, slopes.transposed(), q_, dk.from(first), scale_, true});
@@ -221,13 +216,6 @@ class Worker {
     q_ = query_rows(a_.q);
     k_ = key_rows<T>(a_.k, block, a_.group);
     v_ = key_rows<T>(a_.v, block, a_.group);
-    for (int64_t i = 0; i < rows_ && a_.dropout > 0; ++i) {
-      const int64_t position = (block.sequence->first_query + block.first) * a_.heads + block.head +
-                               i * (block.spans_heads ? 1 : a_.heads);
-      const uint64_t bits = mix(mix(a_.seed) + (position + 1) * 0x9e3779b97f4a7c15);
-      words_[0][i] = static_cast<uint32_t>(bits);
-      words_[1][i] = static_cast<uint32_t>(bits >> 32);
-    }
   }
 
   void rescale(T* row, T factor) const {
@@ -310,26 +298,29 @@ class Worker {
     return scores;
   }
 
-  void run_with_dropout(const StageCode (&versions)[2], int64_t first, int64_t keys, auto... own) {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): an index is a stream that is never read
-    const typename Code::Stream key{reinterpret_cast<void*>(first), 0, 1};
-    const std::array streams = {key, Code::per_row(words_[0].data()),
-                                Code::per_row(words_[1].data()), own...};
-    const bool drops = a_.dropout > 0;
-    code_.run(versions[drops], std::span(streams).last(drops ? streams.size() : sizeof...(own)),
-              dropout_.data(), rows_, keys);
+  /// Applies dropout to a tile of weights, or of their gradients.
+  void drop(Matrix<T> tile, int64_t first, int64_t keys) const {
+    if (a_.kept == nullptr) return;
+    const Sequence& sequence = *block_->sequence;
+    // A block that spans heads has one query, so its rows too follow each other in the mask.
+    const int64_t first_row = block_->head * sequence.queries + block_->first;
+    const auto factor = static_cast<T>(a_.kept_factor);
+    for (int64_t i = 0; i < rows_; ++i) {
+      const bool* const kept =
+          a_.kept + sequence.first_weight + (first_row + i) * sequence.keys + first;
+      T* __restrict const row = tile.row(i);
+      for (int64_t j = 0; j < keys; ++j) row[j] *= static_cast<T>(kept[j]) * factor;
+    }
   }
 
   const Attention& a_;
   const Code& code_ = Code::instance();
   T scale_ = static_cast<T>(a_.scale);
-  kernel::DropoutScalars dropout_ = kernel::dropout_scalars(a_.dropout);
   c10::DataPtr memory_ = pool().allocate(2 * kMostQueries * (kMostKeys + kPadding) * sizeof(T));
   // Of the current block.
   const Block* block_ = nullptr;
   int64_t rows_ = 0;
   Matrix<T> q_, k_, v_;
-  std::array<std::array<uint32_t, kMostQueries>, 2> words_;
 };
 
 }  // namespace

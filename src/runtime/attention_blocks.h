@@ -22,6 +22,7 @@ struct Sequence {
   int64_t queries;
   int64_t first_key;
   int64_t keys;
+  int64_t first_weight = 0;  // where its [heads, queries, keys] start in `kept`
 };
 
 struct Attention {
@@ -32,8 +33,8 @@ struct Attention {
   int64_t value_width;
   double scale;
   bool causal;
-  double dropout = 0;
-  uint64_t seed = 0;
+  const bool* kept = nullptr;  // with dropout, whether each weight survives
+  double kept_factor = 1;
   Heads q, k, v, out, logsumexp;
   Heads mask;  // a vector of keys for each query, if there is a mask
   int64_t mask_key_stride = 1;

@@ -94,11 +94,13 @@ Tensor segment_cumsum(const Tensor& values, const Tensor& offsets, bool backward
 TORCH_LIBRARY_FRAGMENT(pliant, m) {
   m.def("_check_rows(Tensor values, int dim, Tensor offsets, Tensor? lengths) -> ()");
   m.def("_token_rows(Tensor offsets, SymInt tokens) -> Tensor");
+  m.def("_mute_holes(Tensor x, Tensor inside) -> Tensor");
   m.def("_segment_cumsum(Tensor values, Tensor offsets, bool backwards) -> Tensor");
 }
 TORCH_LIBRARY_IMPL(pliant, CPU, m) {
   m.impl("_check_rows", check_rows);
   m.impl("_token_rows", token_rows);
+  m.impl("_mute_holes", [](const Tensor& x, const Tensor& /*inside*/) { return x.clone(); });
   m.impl("_segment_cumsum", segment_cumsum);
 }
 // NOLINTEND

@@ -10,6 +10,7 @@ from torch.nested import nested_tensor_from_jagged as from_jagged
 
 import pliant
 from harness import tensors
+from jagged_kit import rows_of
 
 WIDTH = 4
 TABLE = torch.linspace(-1, 1, 10 * WIDTH, dtype=torch.float64).view(10, WIDTH).sin()
@@ -26,15 +27,6 @@ def batch(lengths, kind="plain"):
         return from_jagged(leaf.t().contiguous(), offsets, jagged_dim=2).transpose(1, 2), leaf
     offsets = offsets.int() if kind == "int32" else offsets
     return from_jagged(leaf, offsets, lengths if kind == "holes" else None), leaf
-
-
-def rows_of(x):
-    if not x.is_nested:
-        return list(x)
-    starts = x.offsets().tolist()
-    lengths = (x.offsets().diff() if x.lengths() is None else x.lengths()).tolist()
-    values = x.values()
-    return [values.narrow(x._ragged_idx - 1, s, n) for s, n in zip(starts, lengths, strict=False)]
 
 
 def heads(x, count=2):

@@ -1,22 +1,34 @@
 """The layer on real nested tensors, so that a fallback means what a compiled call does."""
 
+import functools
 import inspect
 import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nested._internal import nested_tensor as nested
+from torch.utils import checkpoint
 from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path, tree_map
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from pliant import _C
+from pliant._jagged.dispatch import RULES, Unsupported, run
+from pliant._jagged.results import cache_extremes
 from pliant._jagged.rows import Rows, ops
-from pliant._jagged.tensor import RULES, Jagged, RaggedNumber, StandIn, Unsupported, run
+from pliant._jagged.sizes import RaggedNumber, is_size
+from pliant._jagged.tensor import Jagged
 
 TORCHS_OWN: Any = vars(nested.NestedTensor)["__torch_function__"]
+TORCHS_CHECKPOINT: Any = vars(checkpoint.CheckpointFunction)["forward"]
+TORCHS_FRAME: Any = checkpoint._CheckpointFrame.__init__
+SIZE_GETTERS = (Tensor.size, vars(torch._C.TensorBase)["shape"].__get__)
 # These act on the nested tensor itself, and not on its rows.
 LEFT_TO_TORCH = ("requires_grad_", "detach_")
+# These may give a gathered view, which shares no memory with its source.
+SLICING = ("__getitem__", "narrow", "split", "split_with_sizes", "chunk")
 LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
 
 built_at: Any = WeakTensorKeyDictionary()  # by offsets
@@ -45,7 +57,7 @@ class Conversion:
     def __init__(self, arguments: dict[str, Any]) -> None:
         self.arguments = arguments
         self.rows: dict[tuple[int, int], Rows] = {}
-        self.real: dict[int, Tensor] = {}
+        self.real: dict[int, tuple[Jagged, Tensor]] = {}
 
     def rows_of(self, offsets: Tensor, lengths: Tensor | None, cache: Any) -> Rows:
         key = id(offsets), id(lengths)
@@ -54,7 +66,9 @@ class Conversion:
         return self.rows[key]
 
     def stand_in(self, x: Any) -> Any:
-        if is_ragged_size(x):
+        if type(x) is torch.Size:
+            return torch.Size([self.stand_in(n) for n in x])
+        if type(x) is torch.SymInt and is_size(x):
             source = next(k for k, n in nested._tensor_symint_registry.items() if same_size(n, x))
             known = (r for r in self.rows.values() if source is r.offsets or source is r.lengths)
             number = RaggedNumber(next(known, None) or self.rows_of(source, None, {}))
@@ -62,35 +76,65 @@ class Conversion:
             return number if factor == 1 else RaggedNumber(number.rows, number.by_row() * factor)
         if type(x) is not nested.NestedTensor:
             return x
-        values = x.values() if x.requires_grad else x._values.detach()
+        values = _C.values_of(x)
         ops._check_rows(values, x._ragged_idx - 1, x._offsets, x._lengths)
         batch = Jagged(
             values, self.rows_of(x._offsets, x._lengths, x._metadata_cache), x._ragged_idx
         )
-        self.real[id(batch)] = x
+        self.real[id(batch)] = batch, x
         return batch
 
-    def rebuilt(self, x: Any) -> Any:
-        if not isinstance(x, StandIn) or id(x) in self.real:
-            return self.real.get(id(x), x)
+    def rebuilt(self, is_view: bool, x: Any) -> Any:
+        if type(x) is not Jagged:
+            return x
+        if id(x) in self.real:
+            return self.real[id(x)][1]
+        sources = (batch.dense for batch, _ in self.real.values())
+        is_shared = is_view or any(torch._C._is_alias_of(x.dense, y) for y in sources)
         function, *arguments = x.rebuilt_by()
-        return function(*arguments)
+        return function(*arguments, is_shared)
 
-
-def is_ragged_size(x: Any) -> bool:
-    return isinstance(x, torch.SymInt) and x.node.is_nested_int()
+    def finish(self, name: str, results: Any) -> Any:
+        for batch, real in self.real.values():
+            cache_extremes(real, batch.learnt)
+        return tree_map(functools.partial(self.rebuilt, name in SLICING), results)
 
 
 def same_size(a: Any, b: Any) -> bool:
     return bool(a.node.nested_int() == b.node.nested_int())
 
 
+def with_our_size(sizes: Any, x: Any, arguments: dict[str, Any]) -> Any:
+    """Torch's ragged size turns into an arbitrary number when it meets a dense tensor."""
+    if type(sizes) is torch.Size:
+        return torch.Size([with_our_size(n, x, arguments) for n in sizes])
+    state = _C.fallback_state()
+    if state is None or not is_size(sizes):
+        return sizes
+    key = id(x._offsets), id(x._lengths)
+    if key not in state:  # one Rows for the call, since it keeps what has been assumed of them
+        state[key] = Rows(x._offsets, x._lengths, {}, origin_of(x._offsets, arguments))
+    return RaggedNumber(state[key])
+
+
+def with_torchs_size(x: Any) -> Any:
+    if type(x) is torch.Size:
+        return torch.Size([with_torchs_size(n) for n in x])
+    return torch.SymInt(x.node) if type(x) is RaggedNumber else x
+
+
 def torch_function(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     arguments, name = _C.fallback_arguments(), getattr(function, "__name__", "")
-    if arguments is not None and name == "_nested_view_from_jagged" and args[0].is_cpu:
+    if arguments is None:
+        return TORCHS_OWN.__func__(cls, function, types, args, kwargs)
+    if function in SIZE_GETTERS:
+        sizes = TORCHS_OWN.__func__(cls, function, types, args, kwargs)
+        is_for_torch = sys._getframe(1).f_code.co_filename.startswith(LIBRARIES)
+        return sizes if is_for_torch else with_our_size(sizes, args[0], arguments)
+    if name == "_nested_view_from_jagged" and args[0].is_cpu:
         ops._check_rows(args[0].detach(), args[4] - 1, args[1], args[3])
         built_at[args[1]] = users_line()
-    if arguments is not None and name in RULES and name not in LEFT_TO_TORCH:
+    if name in RULES and name not in LEFT_TO_TORCH:
         with torch._C.DisableTorchFunctionSubclass():
             leaves = tree_leaves((args, kwargs))
             is_ours = all(x.is_cpu for x in leaves if isinstance(x, Tensor))
@@ -98,10 +142,31 @@ def torch_function(cls: Any, function: Any, types: Any, args: Any = (), kwargs: 
             given = tree_map(conversion.stand_in, (args, kwargs or {})) if is_ours else None
         try:
             if given is not None:
-                return tree_map(conversion.rebuilt, run(function, *given[0], **given[1]))
+                return conversion.finish(name, run(function, *given[0], **given[1]))
         except Unsupported:
             pass
+    if len(args) > 1 or kwargs:
+        args, kwargs = tree_map(with_torchs_size, (args, kwargs))
     return TORCHS_OWN.__func__(cls, function, types, args, kwargs)
 
 
-REPLACED = ((nested.NestedTensor, "__torch_function__", TORCHS_OWN, classmethod(torch_function)),)
+def in_layer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A checkpoint runs its function again in the backward, where that must mean the same."""
+    is_in_fallback = _C.fallback_arguments() is not None
+    return functools.partial(_C.call_in_layer, function) if is_in_fallback else function
+
+
+def reentrant_checkpoint(context: Any, function: Any, *args: Any) -> Any:
+    return TORCHS_CHECKPOINT.__func__(context, in_layer(function), *args)
+
+
+def checkpoint_frame(self: Any, recompute: Any, *args: Any, **kwargs: Any) -> None:
+    TORCHS_FRAME(self, in_layer(recompute), *args, **kwargs)
+
+
+# The class, the name, torch's method and ours, which is in place while any fallback runs.
+REPLACED = (
+    (nested.NestedTensor, "__torch_function__", TORCHS_OWN, classmethod(torch_function)),
+    (checkpoint.CheckpointFunction, "forward", TORCHS_CHECKPOINT, staticmethod(reentrant_checkpoint)),
+    (checkpoint._CheckpointFrame, "__init__", TORCHS_FRAME, checkpoint_frame),
+)

@@ -5,8 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pliant import _C
+from pliant._jagged.dispatch import StandIn, Unsupported, rule
 from pliant._jagged.rows import Rows, require
-from pliant._jagged.tensor import Jagged, Unsupported, rule
+from pliant._jagged.sizes import RaggedNumber
+from pliant._jagged.tensor import Jagged
 from pliant._jagged.tokenwise import wrapped
 
 
@@ -37,24 +40,45 @@ def places_in_rows(x: Jagged, rows: Any, positions: Any) -> Tensor:
     return x.rows.starts()[rows].add(positions + lengths * (positions < 0))
 
 
+def position_in_rows(x: Jagged, index: Any) -> Tensor:
+    """An index into the ragged dimension, which may be made from a ragged size."""
+    if type(index) is not RaggedNumber:
+        return torch.scalar_tensor(index, dtype=torch.long)
+    by_row: Tensor = RaggedNumber(x.rows).beside(index, "indexing")
+    if by_row.is_floating_point():
+        raise TypeError("an index into a jagged tensor must be an integer, not a float")
+    return by_row
+
+
 @rule("select")
 def select(_: Any, x: Jagged, dim: int, index: int) -> Any:
     if x.wrap(dim) == 0:
         return row_of(x, int(x.rows.starts()[index]), int(x.rows.sizes()[index]))
     if x.wrap(dim) != x.ragged:
         return x.like(x.dense.select(x.inner(dim), index), x.ragged - (x.wrap(dim) < x.ragged))
-    places = places_in_rows(x, slice(None), torch.scalar_tensor(index, dtype=torch.long))
-    return x.dense.movedim(x.ragged - 1, 0).index_select(0, places)
+    places = places_in_rows(x, slice(None), position_in_rows(x, index))
+    return _C.gathered_view(x.dense.movedim(x.ragged - 1, 0), 0, places)
 
 
 def gathered(x: Jagged, starts: Tensor, lengths: Tensor, step: int = 1) -> Jagged:
+    """A view of these runs of tokens, which must not overlap."""
     rows = Rows.of_lengths(lengths, f"a part of {x.rows.origin}")
-    dense = x.dense.index_select(x.ragged - 1, rows.places_from(starts, step))
+    dense = _C.gathered_view(x.dense, x.ragged - 1, rows.places_from(starts, step))
     return Jagged(dense, rows, x.ragged)
 
 
+def copy_of_rows(x: Jagged, which: Tensor) -> Jagged:
+    rows = Rows.of_lengths(x.rows.sizes()[which], f"a part of {x.rows.origin}")
+    places = rows.places_from(x.rows.starts()[which])
+    return Jagged(x.dense.index_select(x.ragged - 1, places), rows, x.ragged)
+
+
+def is_all(key: Any) -> bool:
+    return type(key) is slice and key.start is None and key.stop is None and key.step is None
+
+
 def sliced(x: Jagged, dim: int, part: slice) -> Jagged:
-    if part.start is None and part.stop is None and part.step is None:
+    if is_all(part):
         return x
     if dim not in (0, x.ragged):
         return x.like(x.dense[(*[slice(None)] * (dim - 1), part)])
@@ -71,7 +95,10 @@ def sliced(x: Jagged, dim: int, part: slice) -> Jagged:
     if step <= 0:
         raise ValueError("step must be greater than zero")
 
-    def bound(index: int) -> Tensor:
+    def bound(index: Any) -> Tensor:
+        if type(index) is RaggedNumber:
+            index = position_in_rows(x, index)
+            return torch.where(index < 0, lengths + index, index).clamp(min=0).minimum(lengths)
         return (lengths + index).clamp(min=0) if index < 0 else lengths.clamp(max=index)
 
     first = bound(0 if part.start is None else part.start)
@@ -94,7 +121,7 @@ def is_integers(index: Any) -> bool:
 
 
 @rule("__getitem__")
-def get_item(function: Any, x: Any, key: Any) -> Any:
+def get_item(_: Any, x: Any, key: Any) -> Any:
     if type(x) is not Jagged:  # a table, indexed by jagged ids
         if type(key) is not Jagged or key.dtype is torch.bool:
             raise Unsupported
@@ -102,12 +129,16 @@ def get_item(function: Any, x: Any, key: Any) -> Any:
     keys = list(key) if isinstance(key, tuple) else [key]
     if all(is_integers(k) and k.dim() > 0 for k in keys):
         if len(keys) == 1 and keys[0].dim() == 1:
-            return gathered(x, x.rows.starts()[key], x.rows.sizes()[key])
+            return copy_of_rows(x, keys[0])
         if len(keys) > 1 and x.ragged == 1:
             return x.dense[(places_in_rows(x, keys[0], keys[1]), *keys[2:])]
-    if not all(k is None or k is ... or isinstance(k, int | slice) for k in keys):
-        raise Unsupported
+    return view_at(x, keys)
 
+
+def view_at(x: Any, keys: Any) -> Any:
+    """Indexing by numbers and slices."""
+    if not all(k is None or k is ... or isinstance(k, int | slice | RaggedNumber) for k in keys):
+        raise Unsupported
     left = x.dim() - sum(k is not None and k is not ... for k in keys)
     if left < 0:
         raise IndexError(f"too many indices for tensor of dimension {x.dim()}")
@@ -117,8 +148,8 @@ def get_item(function: Any, x: Any, key: Any) -> Any:
             return x[(*[slice(None)] * dim, *keys[i:])]
         if k is ...:
             dim += left
-        elif isinstance(k, int):
-            x = select(function, x, dim, k)
+        elif isinstance(k, int | RaggedNumber):
+            x = select(None, x, dim, k)
         else:
             x = x.unsqueeze(dim) if k is None else sliced(x, dim, k)
             dim += 1
@@ -126,7 +157,7 @@ def get_item(function: Any, x: Any, key: Any) -> Any:
 
 
 @rule("__setitem__")
-def set_item(function: Any, x: Any, key: Any, value: Any) -> None:
+def set_item(_: Any, x: Any, key: Any, value: Any) -> None:
     keys = key if isinstance(key, tuple) else (key,)
     if type(x) is not Jagged:
         raise Unsupported
@@ -134,13 +165,14 @@ def set_item(function: Any, x: Any, key: Any, value: Any) -> None:
         x.masked_fill_(key[(..., *[None] * (x.dim() - key.dim()))], value)
     elif all(is_integers(k) for k in keys):
         index_put(Tensor.index_put_, x, keys, torch.as_tensor(value, dtype=x.dtype))
-    elif x.ragged == 1 and len(keys) == 2 and keys[0] == slice(None) and isinstance(keys[1], int):
-        x.dense[places_in_rows(x, keys[0], torch.scalar_tensor(keys[1], dtype=torch.long))] = value
+    elif x.ragged == 1 and len(keys) == 2 and is_all(keys[0]) and isinstance(keys[1], int):
+        x.dense[places_in_rows(x, keys[0], position_in_rows(x, keys[1]))] = value
+    elif type(part := view_at(x, keys)) is not Jagged:
+        part[...] = value
+    elif isinstance(value, Tensor | StandIn):
+        part.copy_(value)
     else:
-        part = get_item(function, x, key)
-        if type(part) is not Jagged or part.rows is not x.rows:
-            raise Unsupported  # it may be a copy
-        part.copy_(value) if isinstance(value, Tensor | Jagged) else part.fill_(value)
+        part.fill_(value)
 
 
 @rule("index_put index_put_")
@@ -179,8 +211,8 @@ def to_padded(_: Any, x: Jagged, padding: float, output_size: Any = None) -> Ten
     if output_size is not None:
         width = output_size[x.ragged]
     else:  # as in eager, which does not search for the longest row
-        longest = x.rows.cache.get("max_seqlen")
-        width = x.tokens() if longest is None else longest.size(0)
+        longest = x.extreme("max_seqlen")
+        width = x.tokens() if longest is None else longest
     flat, rows = x.flat()
     positions, cells = rows.positions(len(flat)), rows.count() * width
     # Tokens past the width go to one more cell, which is dropped.

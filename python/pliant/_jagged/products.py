@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pliant._jagged.dispatch import Unsupported, rule
 from pliant._jagged.rows import Rows, ops
-from pliant._jagged.tensor import Jagged, Unsupported, rule
+from pliant._jagged.tensor import Jagged
 from pliant._jagged.tokenwise import by_token, on_tokens
 
 
@@ -64,7 +65,7 @@ def matmul(function: Any, a: Any, other: Any = None, mat2: Any = None) -> Any:
     rank = a.dim()
     if type(b) is Jagged:
         if b.dim() == rank and a.ragged == b.ragged < rank - 2:
-            return a.like(a.dense @ a.align(b, "matmul").dense)
+            return a.like(a.muted() @ a.align(b, "matmul").muted())
         if b.dim() == rank and (a.ragged, b.ragged) == (rank - 1, rank - 2):
             return contract(a, b)
         raise RuntimeError("matmul: the result would have two ragged dimensions, or mixes them")
@@ -73,10 +74,10 @@ def matmul(function: Any, a: Any, other: Any = None, mat2: Any = None) -> Any:
     if b.dim() <= 2:
         return on_tokens(a, 1, lambda dense: dense @ b)
     if a.ragged < rank - 2:
-        return a.like(a.dense @ by_token(a, b, rank))
+        return a.like(a.muted() @ a.muted(by_token(a, b, rank)))
     if b.dim() > rank:
         raise Unsupported
-    return by_row_matrix(a, b) if b.dim() == rank else a.like(a.dense @ b)
+    return by_row_matrix(a, b) if b.dim() == rank else on_tokens(a, 1, lambda dense: dense @ b)
 
 
 @rule("__rmatmul__")
@@ -94,6 +95,14 @@ def by_heads(x: Any) -> tuple[Tensor, Rows]:
         flat = x.movedim(-2, 1).flatten(0, 1)
         rows = Rows(torch.arange(len(x) + 1) * x.size(-2), None, {}, "a dense tensor", tight=True)
     return cast(flat if flat.dim() == 3 else flat[:, None]), rows
+
+
+def dropout_mask(queries: Rows, keys: Rows, heads: int, probability: float) -> Tensor:
+    """Eager's draw: one for the `[heads, queries, keys]` weights of all rows, row after row."""
+    if probability > 1:
+        raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {probability}")
+    weights = int((queries.sizes() * keys.sizes()).sum()) * heads
+    return torch.empty(weights, dtype=torch.bool).bernoulli_(1 - probability)
 
 
 @rule("scaled_dot_product_attention")
@@ -116,9 +125,9 @@ def attention(
     (q, q_rows), (k, k_rows), (v, _) = by_heads(query), by_heads(key), by_heads(value)
     if not enable_gqa and q.size(1) != k.size(1) and k.size(1) != 1:
         raise RuntimeError(f"{q.size(1)} query heads and {k.size(1)} key heads need enable_gqa")
-    seed = torch.randint(1 << 62, ()) if dropout_p > 0 else None
+    kept = dropout_mask(q_rows, k_rows, q.size(1), dropout_p) if dropout_p > 0 else None
     bounds = q_rows.bounds(), k_rows.bounds()
-    result = ops._segment_attention(q, k, v, *bounds, scale, is_causal, dropout_p, seed)[0]
+    result = ops._segment_attention(q, k, v, *bounds, scale, is_causal, dropout_p, kept)[0]
     result = result if query.dim() == 4 else result[:, 0]
     if type(query) is Jagged:
         return query.unflat(result)

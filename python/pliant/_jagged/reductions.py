@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pliant._jagged.dispatch import Unsupported, rule
 from pliant._jagged.rows import along, ops
-from pliant._jagged.tensor import Jagged, Unsupported, rule
-from pliant._jagged.tokenwise import pointwise, wrapped
+from pliant._jagged.tensor import Jagged
+from pliant._jagged.tokenwise import learn_as_if_padded, pointwise, wrapped
 
 
 def widened(x: Tensor) -> Tensor:
@@ -54,6 +55,22 @@ class Segments:
         start = start if x.is_floating_point() else limit(x.dtype, largest)
         return self.fold(widened(x), "amax" if largest else "amin", start).to(x.dtype)
 
+    def shared_extreme(self, x: Tensor, largest: bool) -> Tensor:
+        """As `extreme`, with the gradient shared evenly among all of a row's ties."""
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return self.extreme(x, largest)
+        # One scatter, since each of several would share among its own ties alone.
+        kept = [1 if d in self.others else x.size(d) for d in range(1, x.dim())]
+        values = widened(x).movedim(self.others, list(range(1, len(self.others) + 1)))
+        values = values.flatten(0, len(self.others))
+        owners = self.owners[:, None].expand(-1, math.prod(x.size(d) for d in self.others))
+        index = along(owners.flatten(), values.dim()).expand_as(values)
+        # Torch counts the starting value among the ties, and NaN ties with nothing.
+        base = values.new_full((self.rows.count(), *values.shape[1:]), math.nan)
+        how = "amax" if largest else "amin"
+        best = base.scatter_reduce(0, index, values, how, include_self=False)
+        return best.view(self.rows.count(), *kept).to(x.dtype)
+
     def or_limit(self, best: Tensor, largest: bool) -> Tensor:
         """An empty row gives the dtype's limit, as in eager."""
         return best.masked_fill(self.lengths == 0, limit(best.dtype, largest))
@@ -90,8 +107,26 @@ def real(s: Segments) -> Tensor:
 def variance(s: Segments, unbiased: bool | None = None, correction: Any = None) -> Tensor:
     correction = (0 if unbiased is False else 1) if correction is None else correction
     x = real(s).double()
+    if s.x.dtype is torch.float64:  # the mean of equal values must be exactly that value
+        x = x - s.spread(s.shift(x))
     deviation = x - s.spread(s.total(x) / s.count())
     return s.total(deviation * deviation).div((s.count() - correction).clamp(min=0))
+
+
+def standard_deviation(s: Segments, **options: Any) -> Tensor:
+    return root(variance(s, **options), 2).to(s.x.dtype)
+
+
+def root(x: Tensor, degree: float) -> Tensor:
+    """With a gradient of 0 at 0, as the dense norms and deviations have."""
+    result: Tensor = x.masked_fill(x == 0, 1) ** (1 / degree)
+    return result.masked_fill(x == 0, 0 if degree > 0 else math.inf)
+
+
+def product(s: Segments) -> Tensor:
+    dtype = sum_type(s.x)
+    result = s.fold(widened(s.x.to(dtype)), "prod", 1)
+    return result if torch.is_autocast_enabled("cpu") else result.to(dtype)  # which widens prod
 
 
 def with_position(s: Segments, largest: bool) -> tuple[Tensor, Tensor]:
@@ -110,12 +145,11 @@ def log_sum_exp(s: Segments) -> Tensor:
 def vector_norm(s: Segments, ord: float = 2) -> Tensor:
     x = real(s).abs()
     if math.isinf(ord):
-        return s.extreme(x, ord > 0).masked_fill(s.lengths == 0, 0)
+        return s.shared_extreme(x, ord > 0).masked_fill(s.lengths == 0, 0)
     if ord == 0:
         return s.total(x != 0).to(x.dtype)
-    total = s.total(x.double() ** ord)
-    root = total.masked_fill(total == 0, 1) ** (1 / ord)  # the gradient at 0 is taken as 0
-    return root.masked_fill(total == 0, 0 if ord > 0 else math.inf).to(x.dtype)
+    wide = x.double()
+    return root(s.total(root(wide, 1 / ord) if ord < 1 else wide**ord), ord).to(x.dtype)
 
 
 def truth(s: Segments, found: Tensor) -> Tensor:
@@ -131,9 +165,9 @@ OVER_ROWS: dict[str, Callable[..., Any]] = {
     "nansum": lambda s: s.total(without_nan(s.x)).to(sum_type(s.x)),
     "mean": lambda s: (s.total(real(s)) / s.count()).to(s.x.dtype),
     "nanmean": lambda s: (s.total(without_nan(real(s))) / s.total(s.x == s.x)).to(s.x.dtype),
-    "prod": lambda s: s.fold(widened(s.x.to(sum_type(s.x))), "prod", 1).to(sum_type(s.x)),
-    "amax": lambda s: s.or_limit(s.extreme(s.x, True), True),
-    "amin": lambda s: s.or_limit(s.extreme(s.x, False), False),
+    "prod": product,
+    "amax": lambda s: s.or_limit(s.shared_extreme(s.x, True), True),
+    "amin": lambda s: s.or_limit(s.shared_extreme(s.x, False), False),
     "max": lambda s: torch.return_types.max(with_position(s, True)),
     "min": lambda s: torch.return_types.min(with_position(s, False)),
     "argmax": lambda s: s.position_of(True),
@@ -142,7 +176,7 @@ OVER_ROWS: dict[str, Callable[..., Any]] = {
     "all": lambda s: truth(s, s.total(s.x == 0) == 0),
     "count_nonzero": lambda s: s.total(s.x != 0),
     "var": lambda s, **options: variance(s, **options).to(s.x.dtype),
-    "std": lambda s, **options: variance(s, **options).sqrt().to(s.x.dtype),
+    "std": standard_deviation,
     "logsumexp": log_sum_exp,
     "linalg_vector_norm": vector_norm,
 }
@@ -176,7 +210,7 @@ def reduce(function: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         if dims[0] == 0:
             raise RuntimeError(f"{name}: rows of different lengths cannot be reduced together")
         ragged = x.ragged - (0 if keeps else sum(d < x.ragged for d in dims))
-        return wrapped(x, function(x.dense, dim=inner if is_list else inner[0], **kwargs), ragged)
+        return wrapped(x, function(x.muted(), dim=inner if is_list else inner[0], **kwargs), ragged)
     if dims[0] == 0:
         result = function(x.packed().dense, dim=inner, **kwargs)
         return result[None] if keeps else result
@@ -216,7 +250,9 @@ def softmax(function: Any, x: Jagged, dim: Any = None, dtype: Any = None, **_: A
     if dim is None:
         raise Unsupported
     if x.wrap(dim) != x.ragged:
-        return x.like(function(x.dense, x.inner(dim), dtype=dtype))
+        return x.like(function(x.muted(), x.inner(dim), dtype=dtype))
+    if function.__name__ == "softmax":
+        learn_as_if_padded(x)
     s = Segments(x if dtype is None else x.to(dtype), [x.ragged])
     shifted = widened(real(s)) - s.spread(widened(s.extreme(s.x.detach(), True)))
     weights = shifted.exp()

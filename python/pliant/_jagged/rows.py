@@ -7,7 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-NAMES = "_check_rows _token_rows _segment_cumsum _segment_matmul _segment_outer _segment_attention"
+from pliant import _C
+
+NAMES = """
+    _check_rows _token_rows _mute_holes
+    _segment_cumsum _segment_matmul _segment_outer _segment_attention
+"""
 # Looked up now: torch does so lazily, which would cost the first capture its guards.
 ops = types.SimpleNamespace(**{name: getattr(torch.ops.pliant, name) for name in NAMES.split()})
 
@@ -38,10 +43,25 @@ class Rows:
     ) -> None:
         self.offsets, self.lengths, self.origin = offsets, lengths, origin
         self.cache = cache  # torch's own, of the shortest and the longest length
-        self._tight = False if lengths is not None else tight
+        # The comparisons of the ragged size that got eager's answer, until it is used as a number.
+        self.assumptions: list[tuple[str, int, bool]] | None = []
+        self._start_over(tight)
+
+    def _start_over(self, tight: bool | None) -> None:
+        self._revision = self._revision_now()
+        self._tight = False if self.lengths is not None else tight
         self._packed: Rows | None = None
         self._owners: Tensor | None = None
         self._places: Tensor | None = None
+
+    def _revision_now(self) -> tuple[int, int]:
+        return _C.revision(self.offsets), 0 if self.lengths is None else _C.revision(self.lengths)
+
+    def follow_writes(self, values: Tensor, dim: int) -> None:
+        """After a write to the offsets or the lengths, forgets what was derived from them."""
+        if self._revision != self._revision_now():
+            ops._check_rows(values, dim, self.offsets, self.lengths)
+            self._start_over(None)
 
     @staticmethod
     def of_lengths(lengths: Tensor, origin: str) -> "Rows":
@@ -49,6 +69,10 @@ class Rows:
 
     def count(self) -> int:
         return self.offsets.size(0) - 1
+
+    def source(self) -> Tensor:
+        """The tensor by which torch tells one ragged size from another."""
+        return self.offsets if self.lengths is None else self.lengths
 
     def bounds(self) -> Tensor:
         return self.offsets.long()
@@ -79,9 +103,11 @@ class Rows:
         """The same rows with nothing between them, and the place here of each token there."""
         if self._packed is None or self._places is None:
             self._packed = Rows.of_lengths(self.sizes(), self.origin)
-            self._packed.cache = self.cache
             self._places = self._packed.places_from(self.starts())
         return self._packed, self._places
+
+    def packs_to(self, other: "Rows") -> bool:
+        return self._packed is other
 
     def places_from(self, starts: Tensor, step: int = 1) -> Tensor:
         """For each token of these tight rows, its row's start plus `step` times its position."""

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pliant._jagged.dispatch import Unsupported, rule
 from pliant._jagged.rows import Rows
-from pliant._jagged.tensor import Jagged, RaggedNumber, Unsupported, rule
+from pliant._jagged.sizes import RaggedNumber
+from pliant._jagged.tensor import Jagged
 from pliant._jagged.tokenwise import by_token, wrapped
 
 

@@ -1,58 +1,20 @@
-"""What a captured program holds in place of a jagged tensor, and of its ragged size."""
+"""What a captured program holds in place of a jagged tensor."""
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nested._internal import nested_tensor as nested
 
 from pliant import _C
-from pliant._jagged.rows import Rows, ops
-
-Rule = Callable[..., Any]
-RULES: dict[str, Rule] = {}
-"""By the name of torch's function. A rule takes that function, and then its arguments."""
-
-
-class Unsupported(NotImplementedError):
-    """The layer has no rule for this use of an op, so it is left to torch."""
-
-
-def rule(names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
-
-
-def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    name = function.__name__
-    if "input" in kwargs and not args:
-        args = (kwargs.pop("input"),)
-    try:
-        if name not in RULES:
-            raise Unsupported
-        return RULES[name](function, *args, **kwargs)
-    except Unsupported:
-        if torch.compiler.is_compiling():
-            _C.refuse(f"this use of `{name}` on a jagged tensor is not compiled")
-        raise
-
-
-class StandIn:
-    stands_for: ClassVar[type]
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
-        return run(function, *args, **(kwargs or {}))
-
-    def rebuilt_by(self) -> tuple[Any, ...]:
-        """A function and its arguments, which give the real thing."""
-        raise NotImplementedError
+from pliant._jagged.dispatch import RULES, Rule, StandIn, Unsupported, run
+from pliant._jagged.results import cache_extremes, to_nested
+from pliant._jagged.rows import Rows, along, ops
+from pliant._jagged.sizes import ARITHMETIC, COMPARISONS, RaggedNumber
 
 
 class Jagged(StandIn):
@@ -62,16 +24,36 @@ class Jagged(StandIn):
     is_nested, is_cpu, is_cuda, is_meta, is_sparse = True, True, False, False, False
     layout = torch.jagged
 
-    def __init__(self, dense: Tensor, rows: Rows, ragged: int = 1) -> None:
-        self.dense, self.rows, self.ragged = dense, rows, ragged
+    dense: Tensor
+    rows: Rows
+    ragged: int
+    learnt: tuple[str, ...]  # the extreme lengths that eager would by now have added to its cache
+    attributes: dict[str, Any]  # the program's own; for an input, the real tensor's `__dict__`
+    is_input = False
+
+    def __init__(
+        self, dense: Tensor, rows: Rows, ragged: int = 1, learnt: tuple[str, ...] = ()
+    ) -> None:
+        self.note(dense=dense, rows=rows, ragged=ragged, learnt=learnt, attributes={})
+
+    def note(self, **fields: Any) -> "Jagged":
+        """Sets the layer's own fields. Plain assignment is the program's."""
+        self.__dict__.update(fields)
+        return self
 
     def like(self, dense: Tensor, ragged: int | None = None) -> "Jagged":
         if dense is self.dense and ragged is None:
             return self
-        return Jagged(dense, self.rows, self.ragged if ragged is None else ragged)
+        return Jagged(dense, self.rows, self.ragged if ragged is None else ragged, self.learnt)
 
     def tokens(self) -> int:
         return self.dense.size(self.ragged - 1)
+
+    def is_tight(self) -> bool:
+        return self.rows.is_tight(self.tokens())
+
+    def follow_writes(self) -> None:
+        self.rows.follow_writes(self.dense, self.ragged - 1)
 
     def wrap(self, dim: int, extra: int = 0) -> int:
         rank = self.dim() + extra
@@ -87,7 +69,7 @@ class Jagged(StandIn):
 
     def packed(self) -> "Jagged":
         """The same rows, with no token outside them."""
-        if self.rows.is_tight(self.tokens()):
+        if self.is_tight():
             return self
         rows, places = self.rows.packed()
         return Jagged(self.dense.index_select(self.ragged - 1, places), rows, self.ragged)
@@ -99,25 +81,66 @@ class Jagged(StandIn):
 
     def unflat(self, flat: Tensor, ragged: int | None = None, rest: int = 0) -> "Jagged":
         """The inverse of `flat`, which puts `rest` outside the rows."""
-        if not self.rows.is_tight(self.tokens()):
+        if not self.is_tight():
             blank = flat.new_full((self.tokens(), *flat.shape[1:]), rest)
             flat = blank.index_copy(0, self.rows.packed()[1], flat)
         ragged = self.ragged if ragged is None else ragged
-        return Jagged(flat.movedim(0, ragged - 1), self.rows, ragged)
+        return self.like(flat.movedim(0, ragged - 1), ragged)
+
+    def in_rows(self) -> Tensor:
+        """Whether each token is in a row, shaped to broadcast against `dense`."""
+        inside = torch.zeros(self.tokens(), dtype=torch.bool)
+        inside = inside.index_fill(0, self.rows.packed()[1], True)
+        return along(inside, self.dense.dim()).movedim(0, self.ragged - 1)
+
+    def muted(self, operand: Tensor | None = None) -> Tensor:
+        """`dense`, or an operand that broadcasts against it, for an op that runs on holes too.
+
+        Such an op may have an infinite slope in a hole, whose zero gradient then turns into NaN.
+        That is dropped here, before any sum over tokens.
+        """
+        x = self.dense if operand is None else operand
+        if not (x.requires_grad and torch.is_grad_enabled()) or self.is_tight():
+            return x
+        if x.dim() == 0:  # which would count for more in type promotion once it has dimensions
+            x = x.to(torch.result_type(self.dense, x))
+        sizes = [self.tokens() if d == self.ragged else -1 for d in range(1, self.dim())]
+        x = x[(None,) * (len(sizes) - x.dim())].expand(sizes)
+        muted: Tensor = ops._mute_holes(x, self.in_rows())
+        return muted
 
     def align(self, other: "Jagged", op: str) -> "Jagged":
         """The other batch, with its tokens where these are."""
         if other.rows is self.rows:
             return other
+        if other.rows.packs_to(self.rows):
+            return other.packed()
         self.rows.require_same(other.rows, op)
         same = (self.rows.offsets == other.rows.offsets).all() & (self.tokens() == other.tokens())
         if not same:
             return self.unflat(other.flat()[0], other.ragged, rest=1)
         return Jagged(other.dense, self.rows, other.ragged)
 
+    def learn(self, key: str) -> None:
+        """Eager caches an extreme length here, and `to_padded_tensor` shows that it has."""
+        if key not in self.learnt:
+            self.note(learnt=(*self.learnt, key))
+            if self.is_input:
+                _C.defer(cache_extremes, self, (key,))
+
+    def extreme(self, key: str) -> int | None:
+        """The longest or the shortest length, if eager has it cached."""
+        if key in self.rows.cache:
+            return self.rows.cache[key].size(0)
+        if key not in self.learnt:
+            return None
+        sizes = self.rows.sizes()
+        return int(F.pad(sizes, (0, 1)).max() if key == "max_seqlen" else sizes.min())
+
     def rebuilt_by(self) -> tuple[Any, ...]:
         rows = self.rows
-        return to_nested, self.dense, rows.offsets, rows.lengths, self.ragged, rows.cache
+        parts = self.dense, rows.offsets, rows.lengths, self.ragged
+        return to_nested, *parts, rows.cache, self.learnt, self.attributes
 
     # What a nested tensor has besides its ops.
 
@@ -136,9 +159,10 @@ class Jagged(StandIn):
     def size(self, dim: int | None = None) -> Any:
         sizes: list[Any] = [self.rows.count(), *self.dense.shape]
         sizes[self.ragged] = RaggedNumber(self.rows)
-        return tuple(sizes) if dim is None else sizes[self.wrap(dim)]
+        return torch.Size(sizes) if dim is None else sizes[self.wrap(dim)]
 
     def numel(self) -> int:
+        self.follow_writes()
         return self.packed().dense.numel()
 
     def is_floating_point(self) -> bool:
@@ -147,19 +171,18 @@ class Jagged(StandIn):
     def is_contiguous(self) -> bool:
         return self.rows.lengths is None and self.dense.is_contiguous()
 
-    def _get_max_seqlen(self) -> int:
-        return self._extreme("max_seqlen", torch.max)
+    def _get_max_seqlen(self) -> int | None:
+        self.learn("max_seqlen")
+        return self.extreme("max_seqlen")
 
-    def _get_min_seqlen(self) -> int:
-        return self._extreme("min_seqlen", torch.min)
-
-    def _extreme(self, key: str, pick: Callable[[Tensor], Tensor]) -> int:
-        if key not in self.rows.cache:
-            self.rows.cache[key] = torch.zeros(int(pick(self.rows.sizes())), 0)
-        return self.rows.cache[key].size(0)
+    def _get_min_seqlen(self) -> int | None:
+        self.learn("min_seqlen")
+        return self.extreme("min_seqlen")
 
     ndim, shape = property(dim), property(size)
     _max_seqlen, _min_seqlen = property(_get_max_seqlen), property(_get_min_seqlen)
+    _maybe_max_seqlen = property(lambda self: self.extreme("max_seqlen"))
+    _maybe_min_seqlen = property(lambda self: self.extreme("min_seqlen"))
     _offsets, _lengths = property(offsets), property(lengths)
     _ragged_idx = property(lambda self: self.ragged)
     _values = property(lambda self: self.dense.detach())
@@ -177,6 +200,7 @@ class Jagged(StandIn):
         return iter(rows)
 
     def __bool__(self) -> bool:
+        self.follow_writes()
         return bool(self.packed().dense)
 
     def __repr__(self) -> str:
@@ -185,61 +209,40 @@ class Jagged(StandIn):
     def __getattr__(self, name: str) -> Any:
         if name in ("dtype", "device", "requires_grad"):
             return getattr(self.dense, name)
-        if name not in RULES and (hasattr(nested.NestedTensor, name) or name[0] == "_"):
+        is_torchs = name in TORCHS_ATTRIBUTES or hasattr(nested.NestedTensor, name)
+        if is_torchs and name in RULES:
+            return functools.partial(run, getattr(Tensor, name), self)
+        if is_torchs:
             _C.refuse(f"`.{name}` of a jagged tensor is not compiled")
-        return functools.partial(run, getattr(Tensor, name), self)
+        if name not in self.attributes:
+            raise AttributeError(f"'NestedTensor' object has no attribute '{name}'")
+        return self.attributes[name]
 
-
-class RaggedNumber(StandIn):
-    """A number that differs from row to row: a ragged size, or arithmetic on one."""
-
-    stands_for = torch.SymInt
-
-    def __init__(self, rows: Rows, derived: Tensor | None = None) -> None:
-        self.rows, self.derived = rows, derived
-
-    def by_row(self) -> Tensor:
-        return self.rows.sizes() if self.derived is None else self.derived
-
-    def combine(self, function: Callable[..., Any], other: Any, reflected: bool) -> Any:
-        if isinstance(other, Tensor | Jagged):
-            return NotImplemented
-        ours = self.by_row()
-        if isinstance(other, RaggedNumber):
-            self.rows.require_same(other.rows, function.__name__)
-            other = other.by_row()
-            is_real = other.is_floating_point()
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.dense.requires_grad = value
+        elif is_reserved(name):
+            _C.refuse(f"it sets `.{name}` of a jagged tensor")
         else:
-            is_real = isinstance(other, float) or (function is operator.pow and other < 0)
-        if is_real or function is operator.truediv:
-            ours = ours.double()
-        return RaggedNumber(self.rows, function(*((other, ours) if reflected else (ours, other))))
+            self.attributes[name] = value
 
-    def through(self, name: str) -> "RaggedNumber":
-        """`float`, `int` or a function of the `math` module, which the observer sends here."""
-        by_row = self.by_row()
-        if name in ("float", "sqrt", "log", "log2", "exp"):
-            real = by_row.double()
-            return RaggedNumber(self.rows, real if name == "float" else getattr(real, name)())
-        if name not in ("int", "floor", "ceil"):
-            _C.refuse(f"`{name}` needs one number, and a ragged size differs from row to row")
-        whole = by_row if name == "int" else getattr(by_row, name)()
-        return RaggedNumber(self.rows, whole.long())
+    def __delattr__(self, name: str) -> None:
+        _C.refuse(f"it deletes `.{name}` of a jagged tensor")
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, RaggedNumber):
-            return False
-        same = self.rows is other.rows and self.derived is other.derived
-        return same or torch.equal(self.by_row(), other.by_row())
 
-    def __repr__(self) -> str:
-        _C.refuse("it formats a ragged size")
+# A nested tensor has these in its `__dict__`, and the stand-in does not answer them.
+TORCHS_ATTRIBUTES = ("_size", "_strides", "_metadata_cache", "_dynamo_propagated_dynamic_indices")
+# The stand-in's own names, which would hide an attribute of the program's.
+OWN_NAMES = tuple(
+    name
+    for name in (*Jagged.__annotations__, *dir(Jagged))
+    if name[0] != "_" and not hasattr(nested.NestedTensor, name)
+)
 
-    def rebuilt_by(self) -> tuple[Any, ...]:
-        if self.derived is not None:
-            _C.refuse("it keeps a number that differs from row to row")
-        rows = self.rows
-        return nested.get_tensor_symint, rows.offsets if rows.lengths is None else rows.lengths
+
+def is_reserved(name: str) -> bool:
+    owners = Jagged, nested.NestedTensor
+    return name in OWN_NAMES + TORCHS_ATTRIBUTES or any(hasattr(cls, name) for cls in owners)
 
 
 def _operator(name: str) -> Rule:
@@ -249,27 +252,12 @@ def _operator(name: str) -> Rule:
     return lambda *args: run(function, *args)
 
 
-def _arithmetic(function: Callable[..., Any], reflected: bool) -> Rule:
-    return lambda self, other: self.combine(function, other, reflected)
-
-
-ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
 OPERATORS = [
-    *(
-        f"__{form}{name}__"
-        for name in [*ARITHMETIC, "and", "or", "xor", "lshift", "rshift"]
-        for form in ("", "r", "i")
-    ),
-    *(
-        f"__{name}__"
-        for name in ["eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"]
-    ),
+    *(f"__{form}{op}__" for op in [*ARITHMETIC, "lshift", "rshift"] for form in ("", "r", "i")),
+    *(f"__{op}__" for op in [*COMPARISONS, "neg", "pos", "abs", "invert"]),
 ]
 for _name in [*OPERATORS, "__matmul__", "__rmatmul__", "__setitem__"]:
     setattr(Jagged, _name, _operator(_name))
-for _name in ARITHMETIC:
-    setattr(RaggedNumber, f"__{_name}__", _arithmetic(getattr(operator, _name), False))
-    setattr(RaggedNumber, f"__r{_name}__", _arithmetic(getattr(operator, _name), True))
 
 
 def stand_in_for(
@@ -284,10 +272,5 @@ def stand_in_for(
     return Jagged(values, Rows(offsets, lengths, cache, origin), ragged)
 
 
-def to_nested(
-    values: Tensor, offsets: Tensor, lengths: Tensor | None, ragged: int, cache: dict[str, Tensor]
-) -> Tensor:
-    extremes = cache.get("min_seqlen"), cache.get("max_seqlen")
-    with torch._C.DisableTorchFunctionSubclass(), torch.set_grad_enabled(values.requires_grad):
-        dummy = nested._nt_view_dummy()
-        return torch._nested_view_from_jagged(values, offsets, dummy, lengths, ragged, *extremes)
+def stand_in_for_input(attributes: dict[str, Any], *parts: Any) -> Jagged:
+    return stand_in_for(*parts).note(attributes=attributes, is_input=True)

@@ -1,13 +1,16 @@
 """Ops in which no token depends on another. They run on the dense tensor as it is."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pliant._jagged.rows import along, require
-from pliant._jagged.tensor import OPERATORS, Jagged, RaggedNumber, Unsupported, rule
+from pliant._jagged.dispatch import Unsupported, rule
+from pliant._jagged.rows import Rows, along, require
+from pliant._jagged.sizes import RaggedNumber
+from pliant._jagged.tensor import OPERATORS, Jagged
 
 WRITABLE = """
     abs absolute acos acosh add addcdiv addcmul arccos arcsin arctan asin asinh atan atan2 atanh
@@ -30,6 +33,17 @@ PURE = """
 """
 SPECIAL = [name for name in dir(vars(torch._C)["_special"]) if name.startswith("special_")]
 NOT_POINTWISE = ("special_softmax", "special_log_softmax", "special_logsumexp")
+IN_PLACE = {
+    *(f"{name}_" for name in WRITABLE.split() if name not in ("detach", "requires_grad")),
+    *(name for name in OPERATORS if name.startswith("__i") and name != "__invert__"),
+}
+RANDOM = {"alpha_dropout", "bernoulli", "dropout", "normal", "rrelu", "uniform"}
+# These have finite slopes. Some return their operand or a view of it, and others need a 0-d value.
+NEVER_MUTED = {
+    *"bfloat16 cdouble cfloat chalf conj conj_physical cpu double float half imag real".split(),
+    *"__pos__ alpha_dropout detach detach_ dropout fill masked_fill positive".split(),
+    *"requires_grad_ where".split(),
+}
 
 
 def by_token(lead: Jagged, x: Tensor, rank: int) -> Tensor:
@@ -57,51 +71,78 @@ def _does_not_broadcast(size: int, lead: Jagged) -> RuntimeError:
     return RuntimeError(f"a size of {size} does not broadcast to the rows of {lead.rows.origin}")
 
 
-def as_operand(number: RaggedNumber, beside: Tensor) -> Tensor:
-    """By row, in the dtype that a Python number would take."""
-    by_row = number.by_row()
-    return by_row.to(torch.result_type(beside, 0.0 if by_row.is_floating_point() else 0))
+def number_types(number: RaggedNumber, operands: list[Any]) -> tuple[torch.dtype, torch.dtype]:
+    """The dtype that a Python number would give the result, and one that can hold the number."""
+    tensors = [x for x in operands if isinstance(x, Tensor | Jagged) and x.dim() > 0]
+    common = functools.reduce(torch.promote_types, [x.dtype for x in tensors], torch.bool)
+    like = 0.0 if number.by_row().is_floating_point() else 0
+    narrow = torch.result_type(torch.empty(1, dtype=common), like)
+    is_whole = not narrow.is_floating_point and not narrow.is_complex
+    return narrow, torch.promote_types(narrow, torch.int64 if is_whole else torch.float32)
 
 
 @rule(" ".join([WRITABLE, *(f"{name}_" for name in WRITABLE.split()), PURE, *OPERATORS]))
 @rule(" ".join(name for name in SPECIAL if name not in NOT_POINTWISE))
 def pointwise(function: Any, *args: Any, **kwargs: Any) -> Any:
-    operands = [*args, *kwargs.values()]
-    batches = [x for x in operands if type(x) is Jagged]
     if kwargs.get("layout") is torch.jagged:
         del kwargs["layout"]
-    if not batches:  # a ragged size beside a tensor with one entry for each row
-        beside = next(x for x in operands if isinstance(x, Tensor))
-        return function(*[_by_row(x, beside) for x in args], **kwargs)
-    lead, name = batches[0], function.__name__
+    name, operands = function.__name__, [*args, *kwargs.values()]
+    lead = next((x for x in operands if type(x) is Jagged), None)
+    if lead is None or not (name in IN_PLACE or kwargs.get("inplace")):
+        return on_dense(function, lead, args, kwargs)
+    if args[0] is not lead:
+        raise RuntimeError(f"{name}: a dense tensor cannot take a jagged result")
+    if lead.is_tight():
+        return on_dense(function, lead, args, kwargs)
+
+    # What lies outside the rows is not the batch's to write.
+    is_random = name.removesuffix("_") in RANDOM  # eager draws for the holes too
+    copy = lead.like(lead.dense.clone()) if is_random else lead.packed()
+    on_dense(function, copy, [copy if x is lead else x for x in args], kwargs)
+    lead.dense.index_copy_(lead.ragged - 1, lead.rows.packed()[1], copy.packed().dense)
+    return lead
+
+
+def on_dense(function: Any, lead: Jagged | None, args: Any, kwargs: dict[str, Any]) -> Any:
+    """With no batch to `lead`, a ragged size meets a tensor that has one entry for each row."""
+    name, operands = function.__name__, [*args, *kwargs.values()]
+    writes = name in IN_PLACE or kwargs.get("inplace")
+    numbers = [x for x in operands if type(x) is RaggedNumber]
+    narrow, wide = number_types(numbers[0], operands) if numbers else (None, None)
 
     def convert(x: Any) -> Any:
         if type(x) is RaggedNumber:
+            by_row = x.by_row().to(wide)
+            if lead is None:
+                return beside_rows(by_row, operands)
             if x.rows is not lead.rows:
                 lead.rows.require_same(x.rows, name)
-            x = along(as_operand(x, lead.dense), lead.dim())
-        if type(x) is not Jagged:
-            return by_token(lead, x, lead.dim()) if isinstance(x, Tensor) else x
-        if (x.dim(), x.ragged) != (lead.dim(), lead.ragged):
-            raise RuntimeError(
-                f"{name}: dimension {lead.ragged} of {lead.dim()} is ragged in {lead.rows.origin}, "
-                f"but dimension {x.ragged} of {x.dim()} in {x.rows.origin}"
-            )
-        return lead.align(x, name).dense
+            x = along(by_row, lead.dim())
+        if lead is None or not isinstance(x, Tensor | Jagged):
+            return x
+        x = aligned(lead, x, name) if type(x) is Jagged else by_token(lead, x, lead.dim())
+        return x if writes or name in NEVER_MUTED else lead.muted(x)
 
-    writes = name.startswith("__i") or name[-1] == "_" != name[0]
-    if writes and args[0] is not lead:
-        raise RuntimeError(f"{name}: a dense tensor cannot take a jagged result")
     result = function(*map(convert, args), **{k: convert(v) for k, v in kwargs.items()})
-    return wrapped(lead, result)
+    if numbers and not writes and result.dtype is wide:
+        result = result.to(narrow)
+    return result if lead is None else wrapped(lead, result)
 
 
-def _by_row(x: Any, beside: Tensor) -> Any:
-    if type(x) is not RaggedNumber:
-        return x
-    if beside.dim() == 0:
+def aligned(lead: Jagged, x: Jagged, op: str) -> Tensor:
+    if (x.dim(), x.ragged) != (lead.dim(), lead.ragged):
+        raise RuntimeError(
+            f"{op}: dimension {lead.ragged} of {lead.dim()} is ragged in {lead.rows.origin}, "
+            f"but dimension {x.ragged} of {x.dim()} in {x.rows.origin}"
+        )
+    return lead.align(x, op).dense
+
+
+def beside_rows(by_row: Tensor, operands: list[Any]) -> Tensor:
+    rank = max([x.dim() for x in operands if isinstance(x, Tensor)], default=0)
+    if rank == 0:
         raise RuntimeError("a ragged size differs from row to row, so it is not one number")
-    return along(as_operand(x, beside), beside.dim())
+    return along(by_row, rank)
 
 
 def wrapped(x: Jagged, result: Any, ragged: int | None = None) -> Any:
@@ -123,7 +164,9 @@ def where(function: Any, *args: Any, **kwargs: Any) -> Any:
 def copy(function: Any, x: Jagged, **kwargs: Any) -> Jagged:
     """As in eager, a contiguous copy has no holes."""
     wanted = function.__name__ == "contiguous" or torch.contiguous_format in kwargs.values()
-    x = x.packed() if wanted and x.rows.lengths is not None else x
+    if wanted and x.rows.lengths is not None:
+        rows = Rows.of_lengths(x.rows.sizes(), x.rows.origin)
+        x = Jagged(x.packed().dense, rows, x.ragged, learnt=("min_seqlen", "max_seqlen"))
     return x.like(function(x.dense, **kwargs))
 
 
@@ -148,35 +191,63 @@ def new(function: Any, x: Jagged, size: Any, *args: Any, **kwargs: Any) -> Any:
     return x.like(function(x.dense, sizes, *args, **kwargs))
 
 
-def on_tokens(x: Any, trailing: int, apply: Any) -> Jagged:
-    """An op with parameters on the last dimensions. What holes hold must not reach a gradient."""
+def on_tokens(x: Any, trailing: int, apply: Any, skips_holes: bool = False) -> Jagged:
+    """An op that is linear in parameters on the last dimensions.
+
+    It runs on holes as eager does, unless eager refuses a batch with `lengths`.
+    """
     if type(x) is not Jagged or x.ragged >= x.dim() - trailing:
         raise Unsupported
-    return x.like(apply(x.dense)) if x.rows.lengths is None else x.unflat(apply(x.flat()[0]))
+    if skips_holes and x.rows.lengths is not None:
+        return x.unflat(apply(x.flat()[0]))
+    return x.like(apply(finite_outside_rows(x)))
+
+
+def finite_outside_rows(x: Jagged) -> Tensor:
+    """A parameter's gradient multiplies each hole by its zero gradient."""
+    if not (torch.is_grad_enabled() and x.is_floating_point()) or x.is_tight():
+        return x.dense
+    return torch.where(x.in_rows() | x.dense.isfinite(), x.dense, 0)
+
+
+def learn_as_if_padded(x: Jagged) -> None:
+    """Eager pads for some ops over the ragged dimension, and caches the longest length for that."""
+    if x.ragged == 1 and x.rows.lengths is None:
+        x.learn("max_seqlen")
 
 
 @rule("linear")
 def linear(function: Any, x: Any, weight: Any, bias: Any = None) -> Jagged:
-    return on_tokens(x, 1, lambda dense: function(dense, weight, bias))
+    return on_tokens(x, 1, lambda dense: function(dense, weight, bias), skips_holes=True)
 
 
 @rule("layer_norm rms_norm")
 def norm(function: Any, x: Any, normalized_shape: Any, *args: Any, **kwargs: Any) -> Any:
-    count = len(normalized_shape)
-    if x.ragged < x.dim() - count:
-        return on_tokens(x, count, lambda y: function(y, normalized_shape, *args, **kwargs))
-    if function is not F.layer_norm or kwargs["weight"] is not None or kwargs["bias"] is not None:
+    is_layer_norm, count = function.__name__ == "layer_norm", len(normalized_shape)
+    names = ("weight", "bias", "eps", "cudnn_enable") if is_layer_norm else ("weight", "eps")
+    kwargs.update(zip(names, args, strict=False))
+    if type(x) is not Jagged:
         raise Unsupported
+    if x.ragged < x.dim() - count and (not torch.is_grad_enabled() or x.is_tight()):
+        return x.like(function(x.dense, normalized_shape, **kwargs))
+    weight, bias = kwargs.pop("weight", None), kwargs.pop("bias", None)
+    if x.ragged < x.dim() - count:  # step by step, so that holes stay out of each gradient
+        normed = x.like(function(x.muted(), normalized_shape, **kwargs))
+        result = normed if weight is None else normed * weight
+        return (result if bias is None else result + bias).to(normed.dtype)
+    if not is_layer_norm or weight is not None or bias is not None or count >= x.dim():
+        raise Unsupported
+    learn_as_if_padded(x)
     dims = list(range(x.dim() - count, x.dim()))
     centred = x - x.mean(dims, keepdim=True)
-    return centred * (centred.square().mean(dims, keepdim=True) + kwargs["eps"]).rsqrt()
+    return centred * (centred.square().mean(dims, keepdim=True) + kwargs.get("eps", 1e-5)).rsqrt()
 
 
 @rule("embedding")
 def embedding(function: Any, ids: Any, *args: Any, **kwargs: Any) -> Jagged:
     if function is not F.embedding:
         raise Unsupported
-    return on_tokens(ids, 0, lambda dense: function(dense, *args, **kwargs))
+    return on_tokens(ids, 0, lambda dense: function(dense, *args, **kwargs), skips_holes=True)
 
 
 @rule("mse_loss l1_loss huber_loss smooth_l1_loss")
@@ -209,10 +280,10 @@ def embedding_bag(function: Any, ids: Any, weight: Tensor, **kwargs: Any) -> Any
 @rule("prelu")
 def prelu(function: Any, x: Jagged, weight: Tensor) -> Any:
     if weight.numel() == 1:
-        return x.like(function(x.dense, weight))
+        return x.like(function(finite_outside_rows(x), weight))
     if x.ragged == 1:
         raise Unsupported
-    return x.like(function(x.dense[None], weight)[0])
+    return x.like(function(finite_outside_rows(x)[None], weight)[0])
 
 
 @rule("pad")
@@ -224,7 +295,7 @@ def pad(function: Any, x: Jagged, pad: Any, mode: str = "constant", value: Any =
 
 @rule("glu")
 def glu(function: Any, x: Jagged, dim: int = -1) -> Jagged:
-    return x.like(function(x.dense, x.inner(dim)))
+    return x.like(function(x.muted(), x.inner(dim)))
 
 
 @rule("sort argsort")
