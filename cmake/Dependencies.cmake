@@ -20,7 +20,12 @@ if(PLIANT_PYTHON)
 endif()
 
 find_package(LLVM 19.1 REQUIRED CONFIG HINTS /usr/lib/llvm-19)
-llvm_map_components_to_libnames(LLVM_STATIC_LIBRARIES orcjit runtimedyld nativecodegen)
+llvm_map_components_to_libnames(LLVM_STATIC_LIBRARIES orcjit jitlink nativecodegen)
+# A wheel may need only what every Linux has. LLVM names Z3, which none of its code here calls, and zstd.
+get_target_property(LLVM_SUPPORT_NEEDS LLVMSupport INTERFACE_LINK_LIBRARIES)
+list(FILTER LLVM_SUPPORT_NEEDS EXCLUDE REGEX "z3")
+list(TRANSFORM LLVM_SUPPORT_NEEDS REPLACE "libzstd_shared" "libzstd_static")
+set_target_properties(LLVMSupport PROPERTIES INTERFACE_LINK_LIBRARIES "${LLVM_SUPPORT_NEEDS}")
 add_library(pliant::llvm INTERFACE IMPORTED)
 target_include_directories(pliant::llvm INTERFACE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(pliant::llvm INTERFACE ${LLVM_STATIC_LIBRARIES} ${CMAKE_DL_LIBS})

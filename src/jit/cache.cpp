@@ -2,17 +2,22 @@
 // another name and renamed, so a reader sees all of it or none. Entries are spread over shelves,
 // each with its share of the bound, so that keeping to the bound never takes a walk over the whole
 // cache.
+//
+// Others may be able to write in the cache's folder. So no link below it is followed, and each file
+// is named relative to its open shelf, which cannot be swapped for another folder meanwhile.
 
 #include "jit/cache.h"
 
+#include <dirent.h>
 #include <fcntl.h>
-#include <llvm/ADT/ScopeExit.h>
 #include <llvm/ADT/StringExtras.h>
 #include <llvm/Support/BLAKE3.h>
+#include <llvm/Support/FileSystem.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <random>
 #include <vector>
 
 namespace pliant::jit {
@@ -31,26 +36,88 @@ std::string digest(std::string_view key, std::string_view object = {}) {
   return llvm::toStringRef(hash.final<kDigestBytes>()).str();
 }
 
-bool make_private_folder(const fs::path& folder) {
-  const auto make = [&] { return mkdir(folder.c_str(), S_IRWXU) == 0 || errno == EEXIST; };
-  return make() || (errno == ENOENT && folder.has_parent_path() &&
-                    make_private_folder(folder.parent_path()) && make());
-}
-
-/// Removes the files that were used longest ago, among them what a killed writer has left.
-void trim(const fs::path& shelf, uintmax_t most_bytes) {
-  std::vector<std::tuple<fs::file_time_type, uintmax_t, fs::path>> files;
-  std::error_code error;
-  for (fs::directory_iterator it(shelf, error), end; !error && it != end; it.increment(error)) {
-    std::error_code gone;
-    const uintmax_t bytes = it->file_size(gone);
-    if (!gone) files.emplace_back(it->last_write_time(gone), bytes, it->path());
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
   }
+
+  /// Negative if it could not be opened, so that every call that is given it fails.
+  [[nodiscard]] int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
+/// Where an entry is: two digits of its key's digest name the shelf, and the rest the file.
+class Place {
+ public:
+  Place(const fs::path& folder, std::string_view key, bool makes_shelf)
+      : digits_(llvm::toHex(digest(key), true)), shelf_(open_shelf(folder, makes_shelf)) {}
+
+  [[nodiscard]] int shelf() const { return shelf_.get(); }
+  [[nodiscard]] const char* name() const { return digits_.c_str() + kShelfDigits; }
+
+  /// Whether a file is named as an entry is, or as the draft of one.
+  static bool is_name(llvm::StringRef name) {
+    const auto [digits, suffix] = name.split('.');
+    return digits.size() == 2 * kDigestBytes - kShelfDigits && is_hex(digits) &&
+           (name == digits || (suffix.size() == kDraftDigits && is_hex(suffix)));
+  }
+
+  [[nodiscard]] std::string draft_name() const {
+    const uint32_t chance = std::random_device()();
+    return name() + ("." + llvm::utohexstr(chance, true, kDraftDigits));
+  }
+
+ private:
+  static constexpr size_t kShelfDigits = 2;
+  static constexpr size_t kDraftDigits = 8;
+
+  static bool is_hex(llvm::StringRef text) { return std::ranges::all_of(text, llvm::isHexDigit); }
+
+  [[nodiscard]] int open_shelf(const fs::path& folder, bool makes) const {
+    constexpr int kFolder = O_RDONLY | O_DIRECTORY | O_CLOEXEC;
+    const auto open_in = [&](const Descriptor& parent, const std::string& name) {
+      if (makes) mkdirat(parent.get(), name.c_str(), S_IRWXU);
+      return openat(parent.get(), name.c_str(), kFolder | O_NOFOLLOW);
+    };
+    if (makes)
+      std::ignore =
+          llvm::sys::fs::create_directories(folder.native(), true, llvm::sys::fs::owner_all);
+    const Descriptor root(open(folder.c_str(), kFolder));
+    const Descriptor shelves(open_in(root, "kernels"));
+    return open_in(shelves, digits_.substr(0, kShelfDigits));
+  }
+
+  std::string digits_;
+  Descriptor shelf_;
+};
+
+/// Removes this user's entries that were used longest ago, and what a killed writer has left.
+void trim(int shelf, uintmax_t most_bytes) {
+  dirent** listing = nullptr;
+  const auto is_named = [](const dirent* item) { return Place::is_name(item->d_name) ? 1 : 0; };
+  const int count = scandirat(shelf, ".", &listing, is_named, nullptr);
+  std::vector<std::tuple<time_t, int64_t, uintmax_t, std::string>> files;
+  for (int i = 0; i < count; ++i) {
+    struct stat status{};
+    if (fstatat(shelf, listing[i]->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
+        S_ISREG(status.st_mode) && status.st_uid == geteuid()) {
+      files.emplace_back(status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_size,
+                         listing[i]->d_name);
+    }
+    std::free(listing[i]);
+  }
+  std::free(listing);
   std::ranges::sort(files, std::greater());
   uintmax_t total = 0;
-  for (const auto& [time, bytes, path] : files) {
-    total += (bytes + kBlockBytes - 1) / kBlockBytes * kBlockBytes;
-    if (total > most_bytes) fs::remove(path, error);
+  for (const auto& [seconds, nanoseconds, bytes, name] : files) {
+    total += llvm::alignTo(bytes, kBlockBytes);
+    if (total > most_bytes) unlinkat(shelf, name.c_str(), 0);
   }
 }
 
@@ -70,15 +137,11 @@ std::optional<DiskCache> DiskCache::from_environment() {
   return std::nullopt;
 }
 
-fs::path DiskCache::path_of(std::string_view key) const {
-  const std::string name = llvm::toHex(digest(key), true);
-  return folder_ / "kernels" / name.substr(0, 2) / name.substr(2);
-}
-
 std::optional<std::string> DiskCache::load(std::string_view key) const {
-  const int file = open(path_of(key).c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
-  if (file < 0) return std::nullopt;
-  const auto closing = llvm::make_scope_exit([file] { close(file); });
+  const Place place(folder_, key, false);
+  const Descriptor opened(
+      openat(place.shelf(), place.name(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+  const int file = opened.get();
 
   // It is code, so nobody else may have been able to write it.
   struct stat status{};
@@ -98,17 +161,18 @@ std::optional<std::string> DiskCache::load(std::string_view key) const {
 }
 
 void DiskCache::store(std::string_view key, std::string_view object) const {
-  const fs::path path = path_of(key);
-  if (!make_private_folder(path.parent_path())) return;
-  std::string draft = path.string() + ".XXXXXX";
-  const int file = mkostemp(draft.data(), O_CLOEXEC);
+  const Place place(folder_, key, true);
+  const int shelf = place.shelf();
+  const std::string draft = place.draft_name();
+  const int file =
+      openat(shelf, draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, S_IRUSR | S_IWUSR);
   if (file < 0) return;
 
   const std::string entry = digest(key, object).append(object);
   const bool is_whole = write(file, entry.data(), entry.size()) == std::ssize(entry);
-  if (close(file) != 0 || !is_whole || rename(draft.c_str(), path.c_str()) != 0)
-    unlink(draft.c_str());
-  trim(path.parent_path(), most_bytes_ / kShelves);
+  if (close(file) != 0 || !is_whole || renameat(shelf, draft.c_str(), shelf, place.name()) != 0)
+    unlinkat(shelf, draft.c_str(), 0);
+  trim(shelf, most_bytes_ / kShelves);
 }
 
 }  // namespace pliant::jit

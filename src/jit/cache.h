@@ -22,8 +22,6 @@ class DiskCache {
   void store(std::string_view key, std::string_view object) const;
 
  private:
-  [[nodiscard]] std::filesystem::path path_of(std::string_view key) const;
-
   std::filesystem::path folder_;
   uintmax_t most_bytes_;
 };

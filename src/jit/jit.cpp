@@ -2,13 +2,11 @@
 
 #include <llvm/Config/llvm-config.h>
 #include <llvm/ExecutionEngine/Orc/CompileUtils.h>
-#include <llvm/ExecutionEngine/RuntimeDyld.h>
-#include <llvm/ExecutionEngine/SectionMemoryManager.h>
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/MCSubtargetInfo.h>
 #include <llvm/MC/TargetRegistry.h>
-#include <llvm/Object/ObjectFile.h>
+#include <llvm/Support/FormatVariadic.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
@@ -30,27 +28,18 @@ namespace {
 
 constexpr const char* kEntryName = "pliant_kernel";
 
-template <class T>
-T unwrap(llvm::Expected<T> result) {
-  if (!result) throw std::runtime_error("LLVM: " + llvm::toString(result.takeError()));
-  return std::move(*result);
+/// All that decides what code a module becomes, besides the module.
+std::string settings_of(const llvm::TargetMachine& machine) {
+  const llvm::TargetOptions& options = machine.Options;
+  return llvm::formatv(
+      "LLVM {0} {1} {2} {3}\ncode model {4}, relocation {5}, level {6}, fusion {7}, "
+      "unsafe maths {8}{9}{10}{11}{12}\n",
+      LLVM_VERSION_STRING, machine.getTargetTriple().str(), machine.getTargetCPU(),
+      machine.getTargetFeatureString(), static_cast<int>(machine.getCodeModel()),
+      static_cast<int>(machine.getRelocationModel()), static_cast<int>(machine.getOptLevel()),
+      static_cast<int>(options.AllowFPOpFusion), +options.UnsafeFPMath, +options.NoInfsFPMath,
+      +options.NoNaNsFPMath, +options.NoSignedZerosFPMath, +options.ApproxFuncFPMath);
 }
-
-/// One loaded object, which owns its pages.
-struct LoadedCode final : Code, llvm::SectionMemoryManager {
-  explicit LoadedCode(llvm::MemoryBufferRef object) {
-    llvm::RuntimeDyld linker(*this, *this);
-    linker.loadObject(*unwrap(llvm::object::ObjectFile::createObjectFile(object)));
-    linker.finalizeWithMemoryManagerLocking();
-    if (linker.hasError()) throw std::runtime_error("LLVM: " + linker.getErrorString().str());
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): the linker reports addresses as integers
-    function = reinterpret_cast<kernel::Function>(linker.getSymbol(kEntryName).getAddress());
-  }
-
-  uint64_t getSymbolAddress(const std::string& name) override {
-    return reinterpret_cast<uint64_t>(find_maths_symbol(name));
-  }
-};
 
 class Compiler {
  public:
@@ -124,6 +113,7 @@ class Compiler {
   }
 
   std::shared_ptr<const Code> generate(Costs* costs, const auto&... description) {
+    require_loading();  // first, so that a call which must fall back does so cheaply
     const auto start = std::chrono::steady_clock::now();
     llvm::LLVMContext context;
     context.setDiscardValueNames(true);
@@ -131,9 +121,8 @@ class Compiler {
     module.setDataLayout(machine_->createDataLayout());
     module.setTargetTriple(machine_->getTargetTriple().str());
     emit(module, kEntryName, description..., target_);
-    // The IR is the key, so no change to pliant can make an entry stale.
-    std::string key = LLVM_VERSION_STRING " " + machine_->getTargetCPU().str() +
-                      machine_->getTargetFeatureString().str() + "\n";
+    // The settings and the IR are the key, so no change to pliant can make an entry stale.
+    std::string key = settings_of(*machine_);
     const std::optional<DiskCache> cache = DiskCache::from_environment();
     if (cache) llvm::raw_string_ostream(key) << module;
     std::optional<std::string> object = cache ? cache->load(key) : std::nullopt;
@@ -143,7 +132,7 @@ class Compiler {
       if (cache) cache->store(key, *object);
     }
 
-    auto code = std::make_shared<LoadedCode>(llvm::MemoryBufferRef(*object, kEntryName));
+    std::shared_ptr<const Code> code = load(*object, kEntryName);
     if (costs != nullptr)
       costs->seconds +=
           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -156,7 +145,9 @@ class Compiler {
     if (llvm::verifyModule(module, &stream))
       throw std::logic_error("a malformed kernel: " + problems);
     ++count;
-    return unwrap(llvm::orc::SimpleCompiler(*machine_)(module))->getBuffer().str();
+    auto object = llvm::orc::SimpleCompiler(*machine_)(module);
+    if (!object) throw std::runtime_error("LLVM: " + llvm::toString(object.takeError()));
+    return (*object)->getBuffer().str();
   }
 
   std::mutex mutex_;

@@ -4,16 +4,10 @@
 #include <atomic>
 #include <memory>
 
-#include "kernel/body.h"
+#include "jit/loader.h"
 #include "kernel/tile.h"
 
 namespace pliant::jit {
-
-/// Machine code, which is unloaded when the last reference to it goes.
-struct Code {
-  virtual ~Code() = default;
-  kernel::Function function = nullptr;
-};
 
 /// What compiling has cost, and what the disk cache has spared.
 struct Costs {
@@ -22,6 +16,7 @@ struct Costs {
 };
 
 /// Returns the code for this body, compiling it unless it is loaded or on disk. Thread-safe.
+/// Like the next, it throws if new code is needed and cannot be loaded.
 std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant,
                                     Costs* costs = nullptr);
 

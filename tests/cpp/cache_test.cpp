@@ -71,6 +71,38 @@ TEST_F(Cache, StaysWithinItsBound) {
   EXPECT_THAT(files().size(), testing::AllOf(testing::Le(kFiles), testing::Gt(kFiles / 2)));
 }
 
+TEST_F(Cache, MakingRoomRemovesOnlyItsOwnEntries) {
+  const DiskCache cache(folder(), 256 * 4096);  // one entry on each shelf
+  cache.store("key", "object");
+  const fs::path entry = files().at(0);
+  const fs::path notes = entry.parent_path() / "notes.txt";
+  const fs::path link = entry.parent_path() / std::string(62, 'a');
+  const fs::path older = entry.parent_path() / std::string(62, 'b');
+  for (const fs::path& file : {notes, older}) std::ofstream(file) << std::string(9000, 'x');
+  fs::last_write_time(notes, fs::file_time_type::clock::now() - std::chrono::hours(1));
+  fs::last_write_time(older, fs::last_write_time(notes));
+  fs::create_symlink(notes, link);
+  cache.store("key", "object");
+  EXPECT_THAT(files(), testing::UnorderedElementsAre(entry, notes, link));
+}
+
+TEST_F(Cache, FollowsNoLinkBelowItsFolder) {
+  const DiskCache cache(folder());
+  cache.store("key", "object");
+  const fs::path shelf = files().at(0).parent_path();
+  const fs::path elsewhere = folder().parent_path() / "elsewhere";
+  for (const fs::path& linked : {shelf, shelf.parent_path(), folder()}) {
+    fs::rename(linked, elsewhere);
+    fs::create_directory_symlink(elsewhere, linked);
+    const bool is_chosen = linked == folder();  // the user may name a link
+    EXPECT_EQ(cache.load("key").has_value(), is_chosen);
+    cache.store("key", "changed");
+    fs::remove(linked);
+    fs::rename(elsewhere, linked);
+    EXPECT_EQ(cache.load("key"), is_chosen ? "changed" : "object");
+  }
+}
+
 TEST_F(Cache, AWriteThatIsCutShortLeavesTheOldEntry) {
   const DiskCache cache(folder());
   cache.store("key", "old");

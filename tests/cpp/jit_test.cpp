@@ -59,6 +59,25 @@ TEST(Jit, EveryTailLengthAndStepWritesExactlyItsElements) {
   }
 }
 
+TEST(Jit, CodeReachesItsConstantsWhenTheFreePagesAreFarApart) {
+  const auto map = [](size_t bytes) {
+    return static_cast<char*>(mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  };
+  const auto compile_beside_weights = [&] {
+    float in = 0.5;
+    float out = 0;
+    run(unary(PointOp::Neg), &in, 1, &out, 1, 1);
+    // Mappings go downwards. One free page is left above the weights, and the next is below them.
+    const size_t page = getpagesize();
+    char* const hole = map(size_t{5} << 30) + (size_t{5} << 30) - page;
+    while (map(page) > hole) continue;
+    munmap(hole, page);
+    run(unary(PointOp::Tanh), &in, 0, &out, 2, 1);
+    std::_Exit(std::abs(out - std::tanh(in)) < 1e-6 ? 0 : 1);
+  };
+  EXPECT_EXIT(compile_beside_weights(), testing::ExitedWithCode(0), "");
+}
+
 TEST(Jit, StaysBetweenGuardPagesForEveryTypeStepAndTailLength) {
   for (const DType dtype :
        {DType::Bool, DType::I16, DType::BF16, DType::F32, DType::I64, DType::F64}) {
