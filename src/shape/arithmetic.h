@@ -11,10 +11,11 @@
 namespace pliant::shape {
 
 /// Computes one step. `Sum` stands for `a * b + c`. Returns false if the result does not fit.
-inline bool compute(Kind kind, int64_t a, int64_t b, int64_t c, int64_t& out) {
-  const auto x = std::bit_cast<double>(a);
-  const auto y = std::bit_cast<double>(b);
-  const auto integer = [&](int64_t value) {
+template <class Int>
+bool compute(Kind kind, Int a, Int b, Int c, Int& out) {
+  const auto x = std::bit_cast<double>(static_cast<int64_t>(a));
+  const auto y = std::bit_cast<double>(static_cast<int64_t>(b));
+  const auto integer = [&](Int value) {
     out = value;
     return true;
   };
@@ -28,7 +29,7 @@ inline bool compute(Kind kind, int64_t a, int64_t b, int64_t c, int64_t& out) {
     case Kind::Product: return !__builtin_mul_overflow(a, b, &out);
     case Kind::FloorDiv:
       if (b == 0) return integer(0);
-      if (b == -1) return !__builtin_sub_overflow(int64_t{0}, a, &out);
+      if (b == -1) return !__builtin_sub_overflow(Int{0}, a, &out);
       return integer(a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0));
     case Kind::Mod:
       if (b == 0) return integer(a);

@@ -7,6 +7,7 @@
 #include "shape/polynomial.h"
 #include "shape/rules.h"
 #include "shape/scope.h"
+#include "shape/walk.h"
 
 namespace pliant::shape {
 namespace {
@@ -49,6 +50,15 @@ Expr connective(Kind kind, Expr a, Expr b) {
   }
   if (a == b) return a;
   return condition(kind, flatten(kind, a, b));
+}
+
+// A negation moves inwards through so many levels of `and` and `or`, or else stays outside.
+constexpr int kMaxNegatedLevels = 4;
+
+bool nests_within(Expr e, int levels) {
+  if (e.kind() != Kind::And && e.kind() != Kind::Or) return true;
+  return levels > 0 &&
+         std::ranges::all_of(e.operands(), [&](Expr x) { return nests_within(x, levels - 1); });
 }
 
 /// Divides through by the common factor, rounding the constant down.
@@ -119,7 +129,7 @@ Expr operator+(Expr a, Expr b) {
 
 Expr operator-(Expr a, Expr b) {
   if (either_float(a, b)) return float_op(Kind::FloatSub, {a, b});
-  return a == b ? Expr(0) : add_integers(a, -b);
+  return a == b ? Expr(0) : add_integers(a, b, -1);
 }
 
 Expr operator*(Expr a, Expr b) {
@@ -201,13 +211,15 @@ Expr operator!(Expr a) {
     case Kind::NonNegative: return non_negative(-1 - a.operands()[0]);
     case Kind::And:
     case Kind::Or: {
+      if (!nests_within(a, kMaxNegatedLevels)) break;
       const Kind dual = a.kind() == Kind::And ? Kind::Or : Kind::And;
       Expr result = Expr::boolean(dual == Kind::And);
       for (const Expr operand : a.operands()) result = connective(dual, result, !operand);
       return result;
     }
-    default: return Scope::intern(Kind::Not, Type::Bool, {a});
+    default: break;
   }
+  return Scope::intern(Kind::Not, Type::Bool, {a});
 }
 
 Expr operator&&(Expr a, Expr b) { return connective(Kind::And, a, b); }
@@ -222,12 +234,7 @@ Expr rebuild(Expr like, std::span<const Expr> operands) {
   switch (like.kind()) {
     case Kind::Constant:
     case Kind::Symbol: return like;
-    case Kind::Sum: {
-      const std::vector<int64_t>& coefficients = like.term()->coefficients;
-      Expr total = coefficients.back();
-      for (size_t i = 0; i < operands.size(); ++i) total = total + operands[i] * coefficients[i];
-      return total;
-    }
+    case Kind::Sum: return weighted_sum(operands, like.term()->coefficients);
     case Kind::Product: return product(operands);
     case Kind::FloorDiv: return fold(floordiv);
     case Kind::Mod: return fold(mod);
@@ -247,14 +254,11 @@ Expr rebuild(Expr like, std::span<const Expr> operands) {
 
 void for_each_symbol(Expr e, const std::function<void(Expr)>& visit) {
   std::unordered_set<Expr> seen;
-  std::vector<Expr> pending = {e};
-  while (!pending.empty()) {
-    const Expr next = pending.back();
-    pending.pop_back();
-    if (next.is_constant() || !seen.insert(next).second) continue;
-    if (next.kind() == Kind::Symbol) visit(next);
-    std::ranges::copy(next.operands(), std::back_inserter(pending));
-  }
+  const auto is_done = [&](Expr x) { return x.is_constant() || seen.contains(x); };
+  walk(e, is_done, [&](Expr term) {
+    seen.insert(term);
+    if (term.kind() == Kind::Symbol) visit(term);
+  });
 }
 
 }  // namespace pliant::shape

@@ -3,6 +3,9 @@
 // Every constructor returns a normal form, so `==` on expressions is a pointer comparison that
 // proves two values equal. Integers are polynomials over atoms; an atom is a symbol or one of the
 // non-polynomial kinds below. Floats are never reassociated: they round exactly as Python's do.
+//
+// Terms are shared, and a loop in the program nests them to any depth. So code that looks through
+// an expression must not recurse: see walk.h.
 #pragma once
 
 #include <bit>
@@ -62,7 +65,7 @@ enum class Kind : uint8_t {
   Round,
 };
 
-/// A result does not fit 64 bits, or an expression is nested too deeply to keep symbolic.
+/// A value or a coefficient does not fit 64 bits.
 struct Unrepresentable : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -83,7 +86,6 @@ class Expr {
   [[nodiscard]] std::span<const Expr> operands() const;
   [[nodiscard]] bool is_constant() const { return term_ == nullptr; }
   [[nodiscard]] bool is_true() const { return *this == boolean(true); }
-  [[nodiscard]] bool is_false() const { return *this == boolean(false); }
 
   /// The value of a constant, or the value that a term has in the call being captured.
   [[nodiscard]] int64_t hint() const;
@@ -103,6 +105,7 @@ class Expr {
 struct Term {
   Kind kind = Kind::Symbol;
   Type type = Type::Int;
+  bool is_computed = false;  // one of its symbols is known only once a node has run
   std::vector<Expr> operands;
   std::vector<int64_t> coefficients;  // Sum: one for each operand, then the constant
   int newest_symbol = -1;             // the last declared of its symbols; a Symbol's own number
@@ -150,6 +153,7 @@ Expr rebuild(Expr like, std::span<const Expr> operands);
 /// Calls `visit` once for each symbol in `e`.
 void for_each_symbol(Expr e, const std::function<void(Expr)>& visit);
 
+/// As Python would write it. Past a bounded length, a term is shown as its hash: `<9e3779b9>`.
 std::string to_string(Expr e);
 std::string to_string(std::span<const Expr> list);
 

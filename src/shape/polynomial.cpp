@@ -9,9 +9,27 @@
 namespace pliant::shape {
 namespace {
 
-// Multiplying out is exponential, so a product past these limits is given up.
-constexpr size_t kMaxTerms = 1024;
-constexpr size_t kMaxDegree = 64;
+constexpr size_t kMaxTerms = 1024;  // of a sum that is added to, and of a product multiplied out
+constexpr size_t kMaxDegree = 64;   // past this, only powers of 0, 1 and -1 fit
+
+/// Whether a sum is too long to copy into each that follows from it, or its terms cancel ever more,
+/// as in a loop over `n = 2 * n - max(n - 1, 0)`, so that they would overflow long before its
+/// value.
+bool is_unwieldy(Expr e) {
+  constexpr size_t kFewTerms = 8;
+  constexpr int64_t kWidestRatio = 1 << 16;
+  if (e.kind() != Kind::Sum || e.operands().size() <= kFewTerms) return false;
+  if (e.operands().size() > kMaxTerms) return true;
+  const auto coefficients = std::span(e.term()->coefficients).first(e.operands().size());
+  const auto [low, high] = std::ranges::minmax(coefficients);
+  const int64_t least =
+      std::abs(std::ranges::min(coefficients, {}, [](int64_t c) { return std::abs(c); }));
+  return low < 0 && high > 0 && std::max(-low, high) / least >= kWidestRatio;
+}
+
+Polynomial as_operand(Expr e) {
+  return is_unwieldy(e) ? Polynomial{.terms = {{e, 1}}} : Polynomial::of(e);
+}
 
 std::vector<Expr> factors_of(Expr monomial) {
   if (monomial.is_constant()) return {};
@@ -28,7 +46,7 @@ Expr monomial_of(std::vector<Expr> factors) {
 
 /// The terms, with the constant as a multiple of the monomial 1.
 std::vector<std::pair<Expr, int64_t>> all_terms(Expr e) {
-  Polynomial sum = Polynomial::of(e);
+  Polynomial sum = as_operand(e);
   if (sum.constant != 0) sum.terms.emplace_back(1, sum.constant);
   return std::move(sum.terms);
 }
@@ -86,28 +104,55 @@ Expr Polynomial::to_expr() const {
   return Scope::intern(Kind::Sum, Type::Int, std::move(operands), std::move(coefficients));
 }
 
+Polynomial Polynomial::plus(const Polynomial& other, int64_t scale) const {
+  Polynomial sum{.constant = checked(Kind::Sum, other.constant, scale, constant)};
+  sum.terms.reserve(terms.size() + other.terms.size());
+  auto mine = terms.begin();
+  for (const auto& [monomial, coefficient] : other.terms) {
+    while (mine != terms.end() && precedes(mine->first, monomial)) sum.terms.push_back(*mine++);
+    const int64_t before = mine != terms.end() && mine->first == monomial ? (mine++)->second : 0;
+    if (const int64_t total = checked(Kind::Sum, coefficient, scale, before); total != 0)
+      sum.terms.emplace_back(monomial, total);
+  }
+  sum.terms.insert(sum.terms.end(), mine, terms.end());
+  return sum;
+}
+
 int64_t Polynomial::content() const {
   int64_t divisor = 0;
   for (const auto& term : terms) divisor = std::gcd(divisor, term.second);
   return divisor;
 }
 
-Expr add_integers(Expr a, Expr b) {
-  if (a == 0 || b == 0) return a == 0 ? b : a;
-  if (a.is_constant() && b.is_constant()) return checked(Kind::Sum, a.hint(), 1, b.hint());
-  auto terms = all_terms(a);
-  std::ranges::copy(all_terms(b), std::back_inserter(terms));
+Expr add_integers(Expr a, Expr b, int64_t scale) {
+  if (b == 0 || (a == 0 && scale == 1)) return b == 0 ? a : b;
+  if (a.is_constant() && b.is_constant()) return checked(Kind::Sum, b.hint(), scale, a.hint());
+  const Polynomial sum = as_operand(a).plus(as_operand(b), scale);
+  if (is_unwieldy(a) || is_unwieldy(b)) {  // most of it may cancel, as in `end - start`
+    const Polynomial open = Polynomial::of(a).plus(Polynomial::of(b), scale);
+    if (open.terms.size() < sum.terms.size()) return open.to_expr();
+  }
+  return sum.to_expr();
+}
+
+Expr weighted_sum(std::span<const Expr> operands, std::span<const int64_t> coefficients) {
+  std::vector<std::pair<Expr, int64_t>> terms = {{1, coefficients.back()}};
+  for (size_t i = 0; i < operands.size(); ++i) {
+    for (const auto& [monomial, coefficient] : all_terms(operands[i]))
+      terms.emplace_back(monomial, checked(Kind::Product, coefficient, coefficients[i]));
+  }
   return collect(std::move(terms));
 }
 
 Expr multiply_integers(Expr a, Expr b) {
   if (a == 1 || b == 1) return a == 1 ? b : a;
   if (a.is_constant() && b.is_constant()) return checked(Kind::Product, a.hint(), b.hint());
+  if (a.is_constant()) std::swap(a, b);
+  if (b.is_constant()) return Polynomial().plus(as_operand(a), b.hint()).to_expr();
   const auto left = all_terms(a);
   const auto right = all_terms(b);
-  if (left.size() * right.size() > kMaxTerms) {
-    throw Unrepresentable("a size expression has too many terms");
-  }
+  if (std::min(left.size(), right.size()) > 1 && left.size() * right.size() > kMaxTerms)
+    return monomial_of({a, b});
   std::vector<std::pair<Expr, int64_t>> terms;
   for (const auto& [x, p] : left) {
     for (const auto& [y, q] : right) {
@@ -129,6 +174,7 @@ std::optional<Expr> find_quotient(Expr e, Expr divisor) {
         terms.emplace_back(*part, checked(Kind::FloorDiv, coefficient, scale));
       }
     }
+    if (terms.empty()) continue;
     const Expr quotient = collect(std::move(terms));
     if (all_terms(e - quotient * divisor).size() < dividend.size()) return quotient;
   }

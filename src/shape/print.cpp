@@ -9,9 +9,11 @@
 namespace pliant::shape {
 namespace {
 
-constexpr int kMaxPrintedDepth = 16;  // terms are shared, so deep ones can be exponentially long
+// Terms are shared, so an expression can be exponentially long. Each function here takes the room
+// that is left, in operands.
+constexpr size_t kRoom = 256;
 
-std::string print(Expr e, int depth);
+std::string print(Expr e, size_t& room);
 
 std::string constant(Expr e) {
   if (e.type() == Type::Bool) return e.is_true() ? "True" : "False";
@@ -22,16 +24,23 @@ std::string constant(Expr e) {
   return text.find_first_of(".ein") == std::string::npos ? text + ".0" : text;
 }
 
+/// Distinct terms get distinct texts, so graphs can be told apart by theirs.
+std::string abbreviation(Expr e) {
+  std::array<char, 16> digits{};
+  char* const end = std::to_chars(digits.begin(), digits.end(), e.hash() >> 32, 16).ptr;
+  return "<" + std::string(digits.data(), end) + ">";
+}
+
 /// As the operand of an infix operator.
-std::string nested(Expr e, int depth) {
+std::string nested(Expr e, size_t& room) {
   static constexpr std::array kInfix = {
       Kind::Sum,      Kind::Product,  Kind::FloorDiv, Kind::Mod,      Kind::And,     Kind::Or,
       Kind::FloatAdd, Kind::FloatSub, Kind::FloatMul, Kind::FloatDiv, Kind::FloatPow};
-  const std::string text = print(e, depth);
+  const std::string text = print(e, room);
   return std::ranges::find(kInfix, e.kind()) != kInfix.end() ? "(" + text + ")" : text;
 }
 
-std::string sum(Polynomial polynomial, int depth) {
+std::string sum(Polynomial polynomial, size_t& room) {
   std::ranges::sort(polynomial.terms, {}, [](const auto& term) {
     return std::pair(term.second < 0, term.first.term()->newest_symbol);
   });
@@ -44,15 +53,17 @@ std::string sum(Polynomial polynomial, int depth) {
   };
   for (const auto& [monomial, coefficient] : polynomial.terms) {
     const bool bare = coefficient == 1 || monomial.kind() == Kind::Product;
-    append(coefficient, bare ? print(monomial, depth) : nested(monomial, depth));
+    append(coefficient, bare ? print(monomial, room) : nested(monomial, room));
   }
   if (polynomial.constant != 0 || text.empty()) append(polynomial.constant, "");
   return text;
 }
 
 /// `e ? 0`, with the negative terms and the constant moved to the right.
-std::string comparison(Expr e, const std::string& relation, int depth) {
+std::string comparison(Expr e, const std::string& relation, size_t& room) {
   const Polynomial whole = Polynomial::of(e);
+  if (whole.terms.size() > room) return abbreviation(e) + relation + "0";
+  room -= whole.terms.size();
   Polynomial left;
   Polynomial right;
   for (const auto& [monomial, coefficient] : whole.terms) {
@@ -60,29 +71,30 @@ std::string comparison(Expr e, const std::string& relation, int depth) {
   }
   if (left.terms.empty() || whole.constant == Range::kLowest) {
     left.constant = whole.constant;
-    return sum(right, depth) + (relation == " >= " ? " <= " : relation) + sum(left, depth);
+    return sum(right, room) + (relation == " >= " ? " <= " : relation) + sum(left, room);
   }
   right.constant = -whole.constant;
-  return sum(left, depth) + relation + sum(right, depth);
+  return sum(left, room) + relation + sum(right, room);
 }
 
-std::string print(Expr e, int depth) {
+std::string print(Expr e, size_t& room) {
   if (e.is_constant()) return constant(e);
   if (e.kind() == Kind::Symbol) return e.term()->scope->symbol(e).name;
-  if (++depth > kMaxPrintedDepth) return "...";
   const auto operands = e.operands();
+  if (operands.size() > room) return abbreviation(e);
+  room -= operands.size();
   const auto infix = [&](const char* separator) {
     std::string text;
-    for (const Expr x : operands) text += (text.empty() ? "" : separator) + nested(x, depth);
+    for (const Expr x : operands) text += (text.empty() ? "" : separator) + nested(x, room);
     return text;
   };
   const auto call = [&](const std::string& name) {
     std::string text;
-    for (const Expr x : operands) text += (text.empty() ? "" : ", ") + print(x, depth);
+    for (const Expr x : operands) text += (text.empty() ? "" : ", ") + print(x, room);
     return name + "(" + text + ")";
   };
   switch (e.kind()) {
-    case Kind::Sum: return sum(Polynomial::of(e), depth);
+    case Kind::Sum: return sum(Polynomial::of(e), room);
     case Kind::Product:
     case Kind::FloatMul: return infix(" * ");
     case Kind::FloorDiv: return infix(" // ");
@@ -91,11 +103,11 @@ std::string print(Expr e, int depth) {
     case Kind::Max: return call("max");
     case Kind::Broadcast: return call("broadcast");
     case Kind::Select: return call("select");
-    case Kind::IsZero: return comparison(operands[0], " == ", depth);
-    case Kind::NonNegative: return comparison(operands[0], " >= ", depth);
+    case Kind::IsZero: return comparison(operands[0], " == ", room);
+    case Kind::NonNegative: return comparison(operands[0], " >= ", room);
     case Kind::Not:
       if (operands[0].kind() != Kind::IsZero) return call("not ");
-      return comparison(operands[0].operands()[0], " != ", depth);
+      return comparison(operands[0].operands()[0], " != ", room);
     case Kind::And: return infix(" and ");
     case Kind::Or: return infix(" or ");
     case Kind::FloatEqual: return infix(" == ");
@@ -122,7 +134,10 @@ std::string print(Expr e, int depth) {
 
 }  // namespace
 
-std::string to_string(Expr e) { return print(e, 0); }
+std::string to_string(Expr e) {
+  size_t room = kRoom;
+  return print(e, room);
+}
 
 std::string to_string(std::span<const Expr> list) {
   std::string text;

@@ -1,9 +1,16 @@
 #include "shape/program.h"
 
+#include <unordered_set>
+
+#include "shape/polynomial.h"
+#include "shape/scope.h"
+#include "shape/walk.h"
+
 namespace pliant::shape {
 
 Register Program::fresh(int64_t value) {
   initial_.push_back(value);
+  is_read_.push_back(false);
   return static_cast<Register>(initial_.size() - 1);
 }
 
@@ -14,28 +21,71 @@ Register Program::emit(Kind kind, Register a, Register b, Register c) {
 Register Program::bind(Expr symbol) { return registers_[symbol] = fresh(0); }
 
 bool Program::can_evaluate(Expr e) const {
-  bool bound = true;
-  for_each_symbol(e, [&](Expr symbol) { bound = bound && is_bound(symbol); });
+  if (e.is_constant()) return true;
+  // Symbols are mostly bound in order, so the newest tells soonest.
+  bool bound = is_bound(e.term()->scope->symbols()[e.term()->newest_symbol].expr);
+  std::unordered_set<Expr> seen;
+  const auto is_done = [&](Expr x) {
+    return !bound || x.is_constant() || registers_.contains(x) || seen.contains(x);
+  };
+  walk(e, is_done, [&](Expr term) {
+    seen.insert(term);
+    bound = bound && term.kind() != Kind::Symbol;
+  });
   return bound;
 }
 
-Register Program::add(Expr e) {
-  if (const auto it = registers_.find(e); it != registers_.end()) return it->second;
-  if (e.is_constant()) return registers_[e] = fresh(e.hint());
+/// Of a constant, or of a term that has been emitted.
+Register Program::register_of(Expr e) {
+  const auto [it, is_new] = registers_.try_emplace(e);
+  if (is_new) it->second = fresh(e.hint());
+  return it->second;
+}
+
+Register Program::emit_sum(Expr e) {
+  constexpr size_t kShortSum = 8;
+  constexpr size_t kSumsTried = 8;
+  const Polynomial whole = Polynomial::of(e);
+  Polynomial rest = whole;
+  Register out = register_of(whole.constant);
+  // Running totals, such as the offsets in a concatenation, each differ little from an earlier one.
+  if (whole.terms.size() > kShortSum) {
+    for (const Expr earlier : std::span(long_sums_).last(std::min(long_sums_.size(), kSumsTried))) {
+      try {
+        Polynomial difference = whole.plus(Polynomial::of(earlier), -1);
+        if (difference.constant != 0) difference.terms.emplace_back(1, difference.constant);
+        if (difference.terms.size() >= rest.terms.size()) continue;
+        rest = std::move(difference);
+        out = register_of(earlier);
+      } catch (const Unrepresentable&) {
+        continue;
+      }
+    }
+    long_sums_.push_back(e);
+  }
+  for (const auto& [monomial, coefficient] : rest.terms)
+    out = emit(Kind::Sum, register_of(monomial), register_of(coefficient), out);
+  return out;
+}
+
+Register Program::emit_term(Expr e) {
   if (e.kind() == Kind::Symbol)
     throw std::logic_error(to_string(e) + " is used before it is known");
-  const std::vector<Register> in = add(e.operands());
+  if (e.kind() == Kind::Sum) return emit_sum(e);
+  std::vector<Register> in;
+  for (const Expr operand : e.operands()) in.push_back(register_of(operand));
+  if (!is_variadic(e.kind())) return emit(e.kind(), in[0], in[in.size() / 2], in.back());
   Register out = in[0];
-  if (e.kind() == Kind::Sum) {
-    const std::vector<int64_t>& coefficients = e.term()->coefficients;
-    out = add(coefficients.back());
-    for (size_t i = 0; i < in.size(); ++i) out = emit(Kind::Sum, in[i], add(coefficients[i]), out);
-  } else if (is_variadic(e.kind())) {
-    for (size_t i = 1; i < in.size(); ++i) out = emit(e.kind(), out, in[i], out);
-  } else {
-    out = emit(e.kind(), in[0], in[in.size() / 2], in.back());
-  }
-  return registers_[e] = out;
+  for (size_t i = 1; i < in.size(); ++i) out = emit(e.kind(), out, in[i], out);
+  return out;
+}
+
+Register Program::add(Expr e) {
+  const auto is_done = [&](Expr x) { return x.is_constant() || registers_.contains(x); };
+  walk(e, is_done, [&](Expr term) { registers_.emplace(term, emit_term(term)); });
+  const Register result = register_of(e);
+  is_read_[result] = true;
+  return result;
 }
 
 std::vector<Register> Program::add(std::span<const Expr> list) {
@@ -43,6 +93,18 @@ std::vector<Register> Program::add(std::span<const Expr> list) {
   result.reserve(list.size());
   for (const Expr e : list) result.push_back(add(e));
   return result;
+}
+
+// From the start, since the upper bits are not kept between calls.
+bool Program::run_wide(int64_t* r, size_t end) const {
+  r[kIsWide] = 1;
+  std::vector<__int128> wide(r, r + initial_.size());
+  for (const auto& [kind, out, a, b, c] : std::span(code_).first(end)) {
+    if (!compute(kind, wide[a], wide[b], wide[c], wide[out])) return false;
+    r[out] = static_cast<int64_t>(wide[out]);
+    if (is_read_[out] && r[out] != wide[out]) return false;
+  }
+  return true;
 }
 
 }  // namespace pliant::shape

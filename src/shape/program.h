@@ -26,11 +26,13 @@ class Program {
   /// The registers before a run, with the constants in place.
   [[nodiscard]] const std::vector<int64_t>& initial() const { return initial_; }
 
-  /// Runs the instructions in [begin, end). Returns false if a result does not fit 64 bits.
+  /// Runs the instructions in [begin, end). Returns false if an added expression does not fit 64
+  /// bits. As Python's integers have no bound, a part of one may take 128: `n * n * n % 7`.
   [[nodiscard]] bool run(int64_t* r, size_t begin, size_t end) const {
     for (size_t i = begin; i < end; ++i) {
       const Instruction& step = code_[i];
-      if (!compute(step.kind, r[step.a], r[step.b], r[step.c], r[step.out])) return false;
+      if (r[kIsWide] != 0 || !compute(step.kind, r[step.a], r[step.b], r[step.c], r[step.out]))
+        return run_wide(r, end);
     }
     return true;
   }
@@ -41,12 +43,21 @@ class Program {
     Register out, a, b, c;
   };
 
+  /// Set in a run once some register has lost its upper bits.
+  static constexpr Register kIsWide = 0;
+
+  [[nodiscard]] bool run_wide(int64_t* r, size_t end) const;
   Register fresh(int64_t value);
+  Register register_of(Expr e);
   Register emit(Kind kind, Register a, Register b, Register c);
+  Register emit_term(Expr e);
+  Register emit_sum(Expr e);
 
   std::vector<Instruction> code_;
-  std::vector<int64_t> initial_;
+  std::vector<int64_t> initial_ = {0};
+  std::vector<bool> is_read_ = {false};  // by the caller, for each register
   std::unordered_map<Expr, Register> registers_;
+  std::vector<Expr> long_sums_;  // in the order that they were emitted
 };
 
 }  // namespace pliant::shape

@@ -4,6 +4,7 @@
 #include "shape/arithmetic.h"
 #include "shape/polynomial.h"
 #include "shape/scope.h"
+#include "shape/walk.h"
 
 namespace pliant::shape {
 namespace {
@@ -54,22 +55,82 @@ Range remainder(Range a, Range b) {
   return a.low >= 0 && b.low == 0 ? Range{0, a.high} : Range{};
 }
 
+/// A search for a proof that a sum is not negative, which puts bounds in the place of its atoms.
+class Prover {
+ public:
+  explicit Prover(Scope& scope) : scope_(scope) {}
+
+  bool proves(const Polynomial& sum, int splits = 3) {
+    Range range = scope_.range(sum.constant);
+    long double now = sum.constant;
+    for (const auto& [atom, coefficient] : sum.terms) {
+      range = range + scope_.range(atom) * scope_.range(coefficient);
+      now += static_cast<long double>(atom.hint()) * coefficient;
+    }
+    if (range.low >= 0) return true;
+    if (splits == 0 || now < 0) return false;
+    for (const auto& [atom, coefficient] : sum.terms) {
+      // Tries `scale * sum + slack`, with `bound` in the place of `scale * atom`.
+      const auto holds_with = [&](const Polynomial& bound, int64_t scale, int64_t slack) {
+        effort_left_ -= std::ssize(sum.terms) + std::ssize(bound.terms);
+        if (effort_left_ < 0) return false;
+        try {
+          const Polynomial rest = sum.plus({.terms = {{atom, 1}}}, -coefficient);
+          return proves(Polynomial{.constant = slack}.plus(rest, scale).plus(bound, coefficient),
+                        splits - 1);
+        } catch (const Unrepresentable&) {
+          return false;
+        }
+      };
+      const auto holds_in = [&](Expr value) { return holds_with(Polynomial::of(value), 1, 0); };
+      const Kind kind = atom.kind();
+      const auto cases = atom.operands().last(std::min<size_t>(2, atom.operands().size()));
+      if (kind == (coefficient > 0 ? Kind::Max : Kind::Min)) {  // either case bounds the atom
+        if (std::ranges::any_of(cases, holds_in)) return true;
+      } else if (kind == Kind::Min || kind == Kind::Max || kind == Kind::Select) {
+        return std::ranges::all_of(cases, holds_in);
+      } else if (kind == Kind::FloorDiv && cases[1].is_constant() && cases[1].hint() > 0) {
+        // a - (n - 1) <= n * (a // n) <= a, and the sum is whole, so `n * sum > -n` is enough.
+        const int64_t n = cases[1].hint();
+        int64_t slack = n - 1;
+        if (coefficient > 0 && !compute(Kind::Product, n - 1, 1 - coefficient, {}, slack)) continue;
+        if (holds_with(Polynomial::of(cases[0]), n, slack)) return true;
+      }
+      if (effort_left_ < 0) break;
+    }
+    return false;
+  }
+
+ private:
+  Scope& scope_;
+  ptrdiff_t effort_left_ = 1024;  // in terms handled: the cases multiply with each split
+};
+
 }  // namespace
 
 Range Scope::range(Expr e) {
   if (e.type() != Type::Int) return {};
   if (e.is_constant()) return between(e.hint(), e.hint());
   if (const auto it = ranges_.find(e); it != ranges_.end()) return it->second;
-  Range result = derive_range(e);
-  if (const auto it = narrowed_.find(e); it != narrowed_.end()) {
-    result = {std::max(result.low, it->second.low), std::min(result.high, it->second.high)};
-  }
-  return ranges_[e] = result;
+  const auto is_done = [&](Expr x) {
+    return x.type() != Type::Int || x.is_constant() || ranges_.contains(x);
+  };
+  walk(e, is_done, [&](Expr term) {
+    Range result = derive_range(term);
+    if (const auto it = narrowed_.find(term); it != narrowed_.end())
+      result = {std::max(result.low, it->second.low), std::min(result.high, it->second.high)};
+    ranges_[term] = result;
+  });
+  return ranges_.at(e);
 }
 
+/// From the ranges of the operands, which must be known.
 Range Scope::derive_range(Expr e) {
   std::vector<Range> of;
-  for (const Expr operand : e.operands()) of.push_back(range(operand));
+  for (const Expr operand : e.operands()) {
+    of.push_back(range(operand));
+    note_use(operand, e);
+  }
   switch (e.kind()) {
     case Kind::Sum: {
       Range total = range(e.term()->coefficients.back());
@@ -92,37 +153,9 @@ Range Scope::derive_range(Expr e) {
   }
 }
 
-bool Scope::proves_non_negative(Expr e, int splits) {
+bool Scope::proves_non_negative(Expr e) {
   if (e.is_constant()) return e.hint() >= 0;
-  if (range(e).low >= 0) return true;
-  if (splits == 0 || e.hint() < 0) return false;
-  for (const auto& [atom, coefficient] : Polynomial::of(e).terms) {
-    const Kind kind = atom.kind();
-    const auto holds_with = [&, atom = atom, coefficient = coefficient](Expr value) {
-      try {
-        return proves_non_negative(e + (value - atom) * coefficient, splits - 1);
-      } catch (const Unrepresentable&) {
-        return false;
-      }
-    };
-    const auto cases = atom.operands().last(std::min<size_t>(2, atom.operands().size()));
-    if (kind == (coefficient > 0 ? Kind::Max : Kind::Min)) {  // either case bounds the atom
-      if (std::ranges::any_of(cases, holds_with)) return true;
-    } else if (kind == Kind::Min || kind == Kind::Max || kind == Kind::Select) {
-      return std::ranges::all_of(cases, holds_with);
-    } else if (kind == Kind::FloorDiv && cases[1].is_constant() && cases[1].hint() > 0) {
-      // a - (n - 1) <= n * (a // n) <= a, and `e` is whole, so `n * e > -n` is enough.
-      try {
-        const Expr n = cases[1];
-        const Expr bound = coefficient > 0 ? cases[0] - n + 1 : cases[0];
-        const Expr scaled = (e - atom * coefficient) * n + bound * coefficient;
-        if (proves_non_negative(scaled + n - 1, splits - 1)) return true;
-      } catch (const Unrepresentable&) {
-        continue;
-      }
-    }
-  }
-  return false;
+  return range(e).low >= 0 || Prover(*this).proves(Polynomial::of(e));
 }
 
 }  // namespace pliant::shape

@@ -101,6 +101,20 @@ Expr build(P pattern, const Bindings& bound) {
   }
 }
 
+/// A rule's result is rewritten in turn, which could go all the way down a long chain of `min`.
+class Nesting {
+ public:
+  Nesting() { ++depth; }
+  Nesting(const Nesting&) = delete;
+  Nesting& operator=(const Nesting&) = delete;
+  ~Nesting() { --depth; }
+  static bool is_too_deep() { return depth >= kMaxDepth; }
+
+ private:
+  static constexpr int kMaxDepth = 32;
+  static inline thread_local int depth = 0;
+};
+
 std::optional<Expr> try_rule(const Rule& rule, Expr a, Expr b) {
   try {
     Bindings bound;
@@ -120,6 +134,8 @@ std::span<const Rule> rules() {
 }
 
 std::optional<Expr> rewrite(Op op, Expr a, Expr b) {
+  if (Nesting::is_too_deep()) return std::nullopt;
+  const Nesting nesting;
   for (const Rule& rule : rules()) {
     if (rule.from.op != op) continue;
     if (auto result = try_rule(rule, a, b)) return result;

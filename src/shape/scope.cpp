@@ -8,8 +8,6 @@
 namespace pliant::shape {
 namespace {
 
-constexpr int kMaxDepth = 200;  // bounds every recursion over an expression
-
 uint64_t mix(uint64_t seed, uint64_t value) {
   const uint64_t x = (seed ^ value) * 0x9e3779b97f4a7c15ULL + 0x632be59bd9b4e019ULL;
   return x ^ (x >> 29);
@@ -27,6 +25,8 @@ uint64_t hash_of(const Origin& origin) {
   }
   return mix(3, std::get<InputNumber>(origin).number + 4);
 }
+
+bool is_polynomial(Expr e) { return e.kind() == Kind::Sum || e.kind() == Kind::Product; }
 
 int64_t evaluate(const Term& term) {
   const auto hint = [&](size_t i) {
@@ -49,6 +49,7 @@ int64_t evaluate(const Term& term) {
 
 Expr Scope::declare(const Origin& origin, std::string name, Type type, int64_t hint, Range range) {
   const Expr e(terms_.emplace_back(Term{.type = type,
+                                        .is_computed = std::holds_alternative<Computed>(origin),
                                         .newest_symbol = static_cast<int>(symbols_.size()),
                                         .hint = hint,
                                         .hash = hash_of(origin),
@@ -72,12 +73,12 @@ Expr Scope::intern(Kind kind, Type type, std::vector<Expr> operands,
         throw std::logic_error("sizes from two captures were combined");
       }
       term.scope = inner->scope;
+      term.is_computed |= inner->is_computed;
       term.depth = std::max(term.depth, inner->depth + 1);
       term.newest_symbol = std::max(term.newest_symbol, inner->newest_symbol);
     }
   }
   for (const int64_t coefficient : term.coefficients) term.hash = mix(term.hash, coefficient);
-  if (term.depth > kMaxDepth) throw Unrepresentable("a size expression is nested too deeply");
   term.hint = evaluate(term);
   if (term.scope == nullptr) return Expr::constant(type, term.hint);
 
@@ -94,27 +95,56 @@ Expr Scope::intern(Kind kind, Type type, std::vector<Expr> operands,
   return Expr(added);
 }
 
-Expr Scope::simplify(Expr e) {
+std::optional<Expr> Scope::recall_simplified(Expr e) const {
   if (e.is_constant()) return e;
-  if (e.term()->scope != this) throw std::logic_error("a size belongs to another capture");
-  if (const auto it = simplified_.find(e); it != simplified_.end()) return it->second;
-  Expr result = e;
-  if (!replaced_.contains(e) && e.kind() != Kind::Symbol) {
-    std::vector<Expr> operands;
-    for (const Expr operand : e.operands()) operands.push_back(simplify(operand));
-    // What is learnt changes a polynomial only through its atoms.
-    const bool is_polynomial = e.kind() == Kind::Sum || e.kind() == Kind::Product;
-    if (!is_polynomial || !std::ranges::equal(operands, e.operands()))
-      result = rebuild(e, operands);
-  }
-  if (const auto it = replaced_.find(result); it != replaced_.end()) result = simplify(it->second);
-  return simplified_[e] = result;
+  const auto it = simplified_.find(e);
+  return it != simplified_.end() ? std::optional(it->second) : std::nullopt;
 }
 
-Truth Scope::decide(Expr condition) {
-  const Expr simple = simplify(condition);
-  if (!simple.is_constant()) return Truth::Unknown;
-  return simple.is_true() ? Truth::Yes : Truth::No;
+/// `e` over its simplified operands, which must be known.
+Expr Scope::simplify_step(Expr e) {
+  std::vector<Expr> operands;
+  for (const Expr operand : e.operands()) {
+    operands.push_back(*recall_simplified(operand));
+    note_use(operand, e);
+  }
+  // What is learnt changes a polynomial only through its atoms.
+  return is_polynomial(e) && std::ranges::equal(operands, e.operands()) ? e : rebuild(e, operands);
+}
+
+Expr Scope::simplify(Expr e) {
+  if (!e.is_constant() && e.term()->scope != this)
+    throw std::logic_error("a size belongs to another capture");
+  if (const auto known = recall_simplified(e)) return *known;
+
+  // A term waits for its operands, and then for the term that it turns into.
+  struct Task {
+    Expr term;
+    std::optional<Expr> becomes;
+  };
+  std::vector<Task> tasks;
+  const auto needs = [&](Expr term) {
+    if (recall_simplified(term)) return false;
+    const auto it = replaced_.find(term);
+    tasks.push_back({term, it != replaced_.end() ? std::optional(it->second) : std::nullopt});
+    return true;
+  };
+  for (needs(e); !tasks.empty();) {
+    auto [term, becomes] = tasks.back();
+    if (!becomes && !recall_simplified(term)) {
+      if (std::ranges::count_if(term.operands(), needs) > 0) continue;
+      becomes = tasks.back().becomes = simplify_step(term);
+    }
+    if (becomes == term) {
+      simplified_[term] = term;
+    } else if (becomes) {
+      if (needs(*becomes)) continue;
+      simplified_[term] = *recall_simplified(*becomes);
+      note_use(*becomes, term);
+    }
+    tasks.pop_back();
+  }
+  return simplified_.at(e);
 }
 
 Truth Scope::recall(Expr condition) const {
@@ -171,21 +201,38 @@ void Scope::assume_non_negative(Expr e) {
 void Scope::narrow(Expr atom, Range range) {
   Range& known = narrowed_[atom];
   known = {std::max(known.low, range.low), std::min(known.high, range.high)};
-  ranges_.clear();
-  simplified_.clear();
+  forget_uses(atom);
 }
 
 void Scope::replace(Expr from, Expr to) {
   replaced_[from] = to;
-  simplified_.clear();
+  forget_uses(from);
 }
 
-bool is_known_on_entry(Expr e) {
-  bool known = true;
-  for_each_symbol(e, [&](Expr symbol) {
-    known = known && !std::holds_alternative<Computed>(symbol.term()->scope->symbol(symbol).origin);
-  });
-  return known;
+void Scope::note_use(Expr used, Expr user) {
+  if (!used.is_constant()) users_[used.term()].push_back(user.term());
 }
+
+void Scope::forget_uses(Expr subject) {
+  // Rules build conditions and polynomials of their own, out of the atoms of what they rewrite. So
+  // whatever could have met the subject contains all of its atoms, and the newest has fewest users.
+  while (subject.kind() != Kind::Symbol &&
+         (subject.type() == Type::Bool || is_polynomial(subject))) {
+    subject = std::ranges::max(subject.operands(), {}, [](Expr e) {
+      return e.is_constant() ? std::pair(-1, 0)
+                             : std::pair(e.term()->newest_symbol, e.term()->depth);
+    });
+  }
+  for (std::vector<const Term*> stale = {subject.term()}; !stale.empty();) {
+    const Expr e(*stale.back());
+    stale.pop_back();
+    ranges_.erase(e);
+    simplified_.erase(e);
+    if (const auto users = users_.extract(e.term()))
+      std::ranges::copy(users.mapped(), std::back_inserter(stale));
+  }
+}
+
+bool is_known_on_entry(Expr e) { return e.is_constant() || !e.term()->is_computed; }
 
 }  // namespace pliant::shape

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <limits>
+#include <optional>
 #include <unordered_map>
 #include <variant>
 
@@ -61,10 +62,10 @@ class Scope {
 
   /// `e` with everything assumed so far applied.
   Expr simplify(Expr e);
-  Truth decide(Expr condition);
   Range range(Expr e);
   /// Whether `e >= 0` follows from the ranges, trying both cases of each min, max and select.
-  bool proves_non_negative(Expr e, int splits = 3);
+  /// The effort is bounded.
+  bool proves_non_negative(Expr e);
   /// What was assumed about exactly this condition.
   [[nodiscard]] Truth recall(Expr condition) const;
 
@@ -74,6 +75,10 @@ class Scope {
 
  private:
   Range derive_range(Expr e);
+  [[nodiscard]] std::optional<Expr> recall_simplified(Expr e) const;
+  Expr simplify_step(Expr e);
+  void note_use(Expr used, Expr user);
+  void forget_uses(Expr subject);
   void narrow(Expr atom, Range range);
   void assume_zero(Expr e);
   void assume_non_negative(Expr e);
@@ -84,9 +89,10 @@ class Scope {
   std::vector<Symbol> symbols_;
   std::unordered_map<Expr, Range> narrowed_;
   std::unordered_map<Expr, Expr> replaced_;  // also conditions, by true or false
-  // Memos, dropped whenever something is learnt.
+  // Memos, each dropped when something is learnt about a term that it was derived from.
   std::unordered_map<Expr, Range> ranges_;
   std::unordered_map<Expr, Expr> simplified_;
+  std::unordered_map<const Term*, std::vector<const Term*>> users_;
 };
 
 /// Whether every symbol of `e` can be read before the call.

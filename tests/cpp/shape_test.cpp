@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <random>
+#include <set>
 
 #include "shape/program.h"
 #include "shape/scope.h"
@@ -36,12 +37,12 @@ TEST_F(Shape, DivisionIsExactOnlyOnceTheDivisorIsKnownNotToBeZero) {
 }
 
 TEST_F(Shape, AnswersYesNoOrUnknown) {
-  EXPECT_EQ(scope.decide(le(min(a, 512), a)), Truth::Yes);
-  EXPECT_EQ(scope.decide(le(floordiv(a + 1, 2), a)), Truth::Yes);
-  EXPECT_EQ(scope.decide(eq(a * 2, 7)), Truth::No);
-  EXPECT_EQ(scope.decide(eq(a, 1)), Truth::Unknown);
+  EXPECT_EQ(scope.simplify(le(min(a, 512), a)), Expr::boolean(true));
+  EXPECT_EQ(scope.simplify(le(floordiv(a + 1, 2), a)), Expr::boolean(true));
+  EXPECT_EQ(scope.simplify(eq(a * 2, 7)), Expr::boolean(false));
+  EXPECT_FALSE(scope.simplify(eq(a, 1)).is_constant());
   scope.assume(ge(a, 2));
-  EXPECT_EQ(scope.decide(eq(a, 1)), Truth::No);
+  EXPECT_EQ(scope.simplify(eq(a, 1)), Expr::boolean(false));
 }
 
 TEST_F(Shape, BroadcastIgnoresOrderRepeatsAndOnes) {
@@ -68,7 +69,7 @@ TEST_F(Shape, FloatsAreNotReassociated) {
   const Expr x = scope.declare(InputNumber{0}, "x", Type::Float, Expr::real(1).hint());
   const Expr sum = (x + Expr::real(1e17)) - Expr::real(1e17);
   EXPECT_EQ(sum.real_hint(), 0);
-  EXPECT_EQ(scope.decide(eq(x, x)), Truth::Unknown);  // it may be NaN
+  EXPECT_FALSE(scope.simplify(eq(x, x)).is_constant());  // it may be NaN
 }
 
 TEST_F(Shape, OverflowIsReportedWhenBuiltAndWhenRun) {
@@ -89,6 +90,103 @@ TEST_F(Shape, PrintsAsPython) {
   EXPECT_EQ(to_string(floordiv(a + 1, 2) * 3 - b), "3 * ((a + 1) // 2) - b");
   EXPECT_EQ(to_string(lt(a, 5)), "a <= 4");
   EXPECT_EQ(to_string(ne(c, 1)), "c != 1");
+}
+
+/// The value of `e` when the symbols have these values, or nothing if it does not fit.
+std::optional<int64_t> value_at(Expr e, const std::vector<std::pair<Expr, int64_t>>& point) {
+  Program program;
+  for (const auto& [symbol, value] : point) program.bind(symbol);
+  const Register result = program.add(e);
+  std::vector<int64_t> registers = program.initial();
+  for (const auto& [symbol, value] : point) registers[program.add(symbol)] = value;
+  // In steps, as a plan runs it.
+  for (size_t i = 0; i < program.size(); ++i) {
+    if (!program.run(registers.data(), i, i + 1)) return std::nullopt;
+  }
+  return registers[result];
+}
+
+TEST_F(Shape, APartMayOutgrowSixtyFourBits) {
+  EXPECT_EQ(value_at(mod(a * a * a, 7), {{a, 3'000'001}}), 1);
+  EXPECT_EQ(value_at(floordiv(a * a * a, a * a + 1), {{a, int64_t{1} << 40}}), (1L << 40) - 1);
+  EXPECT_EQ(value_at(mod(a * a * a, 7), {{a, int64_t{1} << 50}}), std::nullopt);
+}
+
+TEST_F(Shape, AChainOfAnyDepthIsSimplifiedBoundedAndRun) {
+  Expr chain = a;
+  Expr real = to_float(a);
+  Expr condition = eq(a, 3);
+  int64_t wanted = 9;
+  for (int i = 0; i < 50'000; ++i) {
+    chain = mod(chain * 3 + b, 1009);
+    wanted = (wanted * 3 + 2) % 1009;
+    real = real + Expr::real(0.5);
+    condition = (condition && ne(b, i + 7)) || eq(c, i + 7);
+  }
+  scope.assume(eq(b, c + 2));
+  EXPECT_EQ(value_at(scope.simplify(chain), {{a, 9}, {b, 2}}), wanted);
+  EXPECT_EQ(scope.range(chain).high, 1008);
+  EXPECT_EQ(value_at(float_op(Kind::Floor, {real}), {{a, 1}}), 25'001);
+  EXPECT_EQ(value_at(!condition, {{a, 3}, {b, 2}, {c, 0}}), 0);
+}
+
+TEST_F(Shape, ATermThatIsUsedTwiceAtEachStepStaysShortInPrint) {
+  Expr n = a;
+  int64_t wanted = int64_t{1} << 60;
+  std::set<std::string> texts;
+  for (int i = 0; i < 100; ++i) {
+    n = n - floordiv(n, 3);
+    wanted -= wanted / 3;
+    texts.insert(to_string(n));
+    EXPECT_LT(to_string(n).size(), 5000);
+  }
+  EXPECT_EQ(texts.size(), 100);
+  EXPECT_EQ(value_at(n, {{a, int64_t{1} << 60}}), wanted);
+}
+
+TEST_F(Shape, TermsThatCancelDoNotOverflow) {
+  Expr n = a;
+  for (int i = 0; i < 300; ++i) n = n * 2 - max(n - 1, 0);
+  EXPECT_EQ(value_at(n, {{a, 1'000'000}}), 1'000'300);
+  EXPECT_EQ(value_at(n, {{a, 0}}), 0);
+}
+
+TEST_F(Shape, RunningTotalsCostAStepEach) {
+  constexpr int kLengths = 3000;
+  Program program;
+  program.bind(a);
+  Expr total = 0;
+  Register last = 0;
+  for (int i = 0; i < kLengths; ++i) {
+    const Expr length = size("length", 1);
+    program.bind(length);
+    EXPECT_EQ((total + length) - total, length);
+    total = total + length;
+    last = program.add(total * 2);
+  }
+  EXPECT_LT(program.size(), 2 * kLengths);
+  std::vector<int64_t> registers = program.initial();
+  for (const Symbol& symbol : std::span(scope.symbols()).last(kLengths))
+    registers[program.add(symbol.expr)] = 5;
+  ASSERT_TRUE(program.run(registers.data(), 0, program.size()));
+  EXPECT_EQ(registers[last], 10 * kLengths);
+}
+
+TEST_F(Shape, AProductOfManySumsIsNotMultipliedOut) {
+  Expr volume = 1;
+  std::vector<std::pair<Expr, int64_t>> point;
+  for (int i = 0; i < 40; ++i) volume = volume * (point.emplace_back(size("side", 1), 1).first + 1);
+  EXPECT_EQ(value_at(volume, point), int64_t{1} << 40);
+}
+
+TEST_F(Shape, WhatIsLearntReachesWhatWasSimplifiedBefore) {
+  const Expr e = floordiv(b * c, c) + min(a, 2);
+  scope.assume(eq(b, a));
+  EXPECT_EQ(scope.simplify(e), floordiv(a * c, c) + min(a, 2));
+  scope.assume(ne(a * c, 0));
+  EXPECT_EQ(scope.simplify(e), a + min(a, 2));
+  scope.assume(ge(a, 2));
+  EXPECT_EQ(scope.simplify(e), a + 2);
 }
 
 /// An expression, and its meaning by the definitions alone. It shares no code with the engine.
@@ -218,6 +316,7 @@ TEST(ShapeProperty, WhatIsAssumedChangesNothingWhereItHolds) {
     for (int i = 0; i < 2; ++i) {
       const Sample fact = generator.condition(1);
       const bool holds = facts.emplace_back(fact, fact.expr.hint() != 0).second;
+      generator.scope.simplify(sample.expr);  // which leaves memos for the fact to make stale
       generator.scope.assume(holds ? fact.expr : !fact.expr);
     }
     generator.expect_meaning(generator.scope.simplify(sample.expr), sample,
