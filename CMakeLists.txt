@@ -31,7 +31,7 @@ if(PLIANT_SANITIZE)
   add_compile_definitions(PLIANT_SANITIZE)
 endif()
 
-# One library for each layer, so that a layer sees only the headers of what it links.
+# One library for each layer. It sees the headers of LLVM, torch or Python only if it links that.
 function(pliant_layer name)
   file(GLOB sources CONFIGURE_DEPENDS src/${name}/*.cpp)
   add_library(pliant_${name} OBJECT ${sources})
@@ -92,7 +92,8 @@ if(PLIANT_DEVELOP)
 endif()
 
 if(PLIANT_DEVELOP AND PLIANT_CPP)
-  add_executable(pliant_api_tests tests/api/compile_test.cpp)
+  file(GLOB api_test_sources CONFIGURE_DEPENDS tests/api/*.cpp)
+  add_executable(pliant_api_tests ${api_test_sources})
   target_include_directories(pliant_api_tests PRIVATE include)
   target_link_libraries(pliant_api_tests PRIVATE pliant pliant::torch GTest::gtest_main)
   # For clang-tidy. `make demo-cpp` builds it as a user would.

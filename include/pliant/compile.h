@@ -1,4 +1,4 @@
-// Compiles a C++ function of tensors, once for every size. docs/cpp.md says what is not guarded.
+// Compiles a C++ function of tensors, once for every size. docs/cpp.md is its manual.
 #pragma once
 
 #include <bit>
@@ -12,17 +12,20 @@
 namespace pliant {
 
 struct Options {
-  /// Throw CaptureError for what cannot be captured. By default it runs eagerly, with one warning.
+  /// Throw CaptureError for what cannot be captured. By default it runs eagerly, with a warning.
   bool fullgraph = false;
-  /// The most traces to keep. Calls that fit none of them are not compiled.
+  /// The most calls that may be traced. After those, what fits no trace is not compiled.
   size_t recompile_limit = 64;
+  /// Promises that the callable's ops follow from its arguments, and that it has no side effect but
+  /// on tensors. It is then run only to be traced, which spares each call some time for each op.
+  bool pure = false;
 };
 
 struct Stats {
   int64_t calls = 0;
   int64_t captures = 0;     // times that the function was traced
   int64_t compiles = 0;     // distinct forward graphs
-  int64_t eager_calls = 0;  // calls in which it ran for real
+  int64_t eager_calls = 0;  // calls that fell back
 };
 
 struct PLIANT_API CaptureError : std::runtime_error {
@@ -31,7 +34,7 @@ struct PLIANT_API CaptureError : std::runtime_error {
 
 namespace detail {
 
-/// Arguments or results, taken apart. A trace is for one list of numbers.
+/// Arguments or results, taken apart.
 struct Flat {
   std::vector<at::Tensor> tensors;
   std::vector<int64_t> numbers;
@@ -119,13 +122,13 @@ class PLIANT_API Function {
  public:
   using Body = std::function<Flat(const Flat&)>;
 
-  Function(Body body, const Options& options);
+  Function(const Body& body, const Options& options);
   Flat operator()(const Flat& arguments) const;
   [[nodiscard]] Stats stats() const;
 
  private:
-  class Traces;
-  std::shared_ptr<Traces> traces_;
+  struct State;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace detail

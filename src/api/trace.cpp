@@ -1,12 +1,13 @@
 #include "api/trace.h"
 
-#include "capture/recorder.h"
+#include "api/host.h"
 
 namespace pliant::api {
 
 using capture::Refusal;
+using Verdict = Trace::Outcome::Verdict;
 
-class Trace::Attempt final : public capture::Host {
+class Trace::Attempt final : public Host {
  public:
   Attempt(Trace& trace, capture::Caution caution) : trace_(trace), recorder_(*this, caution) {
     trace.repeats_.clear();
@@ -15,29 +16,21 @@ class Trace::Attempt final : public capture::Host {
   }
 
   /// Throws Retry.
-  runtime::Trace run(const detail::Function::Body& body, const Flat& arguments) {
+  runtime::Trace run(const PureFunction& function, const Flat& arguments) {
     try {
-      return record(body, arguments);
+      return record(function, arguments);
     } catch (const capture::Retry&) {
       throw;
     } catch (const Refusal& refusal) {
       trace_.refusal = refusal.what();
       trace_.is_lasting = !refusal.passing;
     } catch (const std::exception& error) {
-      trace_.refusal = c10::GetExceptionString(error);
-      trace_.refusal.resize(std::min(trace_.refusal.size(), trace_.refusal.find('\n')));
+      trace_.refusal = summary_of(error);
       trace_.threw = true;
       trace_.is_lasting = !recorder_.eager_fails;
     }
     return recorder_.entry_conditions();
   }
-
-  [[nodiscard]] std::string where() const override { return "C++"; }
-  [[nodiscard]] c10::SymNode unwrap(const c10::SymNode& /*node*/) const override { return {}; }
-  [[nodiscard]] c10::SymNode number_behind(const at::Tensor& /*wrapped*/) const override {
-    return {};
-  }
-  [[nodiscard]] c10::SymNode wrap_float(const c10::SymNode& node) const override { return node; }
 
   [[nodiscard]] at::Tensor stand_in_for(const at::Tensor& real) const override {
     if (const auto it = adopted_.find(real.unsafeGetTensorImpl()); it != adopted_.end())
@@ -50,7 +43,7 @@ class Trace::Attempt final : public capture::Host {
   }
 
  private:
-  runtime::Trace record(const detail::Function::Body& body, const Flat& arguments) {
+  runtime::Trace record(const PureFunction& function, const Flat& arguments) {
     Flat given{.numbers = arguments.numbers};
     for (size_t i = 0; i < arguments.tensors.size(); ++i) {
       const at::Tensor& real = arguments.tensors[i];
@@ -62,13 +55,14 @@ class Trace::Attempt final : public capture::Host {
         given.tensors.push_back(given.tensors[first]);
         continue;
       }
-      given.tensors.push_back(recorder_.add_input(real, c10::str("argument", i),
-                                                  std::vector<capture::DimensionSpec>(real.dim())));
+      const bool is_fixed = i < function.has_fixed_sizes.size() && function.has_fixed_sizes[i];
+      const std::vector<capture::DimensionSpec> dims(real.dim(), {.is_static = is_fixed});
+      given.tensors.push_back(recorder_.add_input(real, c10::str("argument", i), dims));
       trace_.arguments_.push_back(i);
     }
 
     const runtime::Mode mode = runtime::Mode::current();
-    Flat results = body(given);
+    Flat results = function.body(given);
     if (recorder_.failure) std::rethrow_exception(recorder_.failure);
     if (runtime::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
     for (at::Tensor& tensor : results.tensors) {
@@ -89,8 +83,7 @@ class Trace::Attempt final : public capture::Host {
   mutable std::unordered_map<const c10::TensorImpl*, at::Tensor> adopted_;
 };
 
-Trace::Trace(const detail::Function::Body& body, const Flat& arguments)
-    : numbers_(arguments.numbers) {
+Trace::Trace(const PureFunction& function, const Flat& arguments) : numbers_(arguments.numbers) {
   if (const char* obstacle = mode_.obstacle()) {
     refusal = obstacle;
     return;
@@ -99,7 +92,7 @@ Trace::Trace(const detail::Function::Body& body, const Flat& arguments)
   for (capture::Caution caution; !recorded;) {
     ++attempts;
     try {
-      recorded = Attempt(*this, caution).run(body, arguments);
+      recorded = Attempt(*this, caution).run(function, arguments);
     } catch (const capture::Retry& retry) {
       if (!std::exchange(caution.*retry.needed, true)) continue;
       refusal = "its aliasing cannot be followed";
@@ -113,25 +106,31 @@ Trace::Trace(const detail::Function::Body& body, const Flat& arguments)
     return;
   }
   graph = recorded->canonical_text;
-  executable_.emplace(std::move(*recorded), runtime::CompileOptions());
+  try {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe)
+    const bool verifies = std::getenv("_PLIANT_TEST_VERIFY") != nullptr;
+    executable_.emplace(std::move(*recorded), runtime::CompileOptions{.verify = verifies});
+  } catch (const std::exception& error) {
+    if (refusal.empty()) refusal = "its graph cannot be compiled: " + summary_of(error);
+  }
 }
 
 bool Trace::is_spent() const {
   return std::ranges::any_of(outside_, [](const auto& tensor) { return tensor.expired(); });
 }
 
-Trace::Verdict Trace::run(const Flat& arguments, Flat& results) const {
+Trace::Outcome Trace::run(const Flat& arguments, Flat& results) const {
   const auto repeats = [&](const auto& pair) {
     return arguments.tensors[pair.first].is_same(arguments.tensors[pair.second]);
   };
   if (runtime::Mode::current() != mode_ || arguments.numbers != numbers_ ||
       !std::ranges::all_of(repeats_, repeats))
-    return Verdict::Missed;
-  if (!executable_) return Verdict::Eager;
+    return {};
+  if (!executable_) return {Verdict::Refused, refusal};
 
   runtime::Tensors held;
   for (const auto& tensor : outside_) {
-    if (!held.emplace_back(tensor.lock()).defined()) return Verdict::Missed;
+    if (!held.emplace_back(tensor.lock()).defined()) return {};
   }
   c10::SmallVector<const at::Tensor*, 8> inputs;
   for (const size_t i : arguments_) inputs.push_back(&arguments.tensors[i]);
@@ -139,14 +138,16 @@ Trace::Verdict Trace::run(const Flat& arguments, Flat& results) const {
 
   runtime::Frame frame;
   runtime::Results made;
-  if (const auto miss = executable_->run(inputs, {}, frame, made))
-    return miss->is_error() ? Verdict::Eager : Verdict::Missed;
-  if (!refusal.empty()) return Verdict::Eager;
+  if (const auto miss = executable_->run(inputs, {}, frame, made)) {
+    if (!miss->is_error()) return {};
+    return {Verdict::Failed, executable_->describe(*miss, inputs, frame, "a tensor").second};
+  }
+  if (!refusal.empty()) return {Verdict::Refused, refusal};
   results.numbers = result_numbers_;
   for (size_t i = 0; i < results_.size(); ++i)
     results.tensors.push_back(inputs_behind_[i] >= 0 ? *inputs[inputs_behind_[i]]
                                                      : made.tensors[results_[i]]);
-  return Verdict::Served;
+  return {Verdict::Served};
 }
 
 }  // namespace pliant::api

@@ -1,4 +1,4 @@
-// One trace of a C++ function: how it is captured, and how it serves a call.
+// One trace of a pure C++ function: how it is captured, and how it serves a call.
 #pragma once
 
 #include "pliant/compile.h"
@@ -9,13 +9,28 @@ namespace pliant::api {
 
 using detail::Flat;
 
+/// A function whose ops follow from its arguments.
+struct PureFunction {
+  detail::Function::Body body;
+  std::vector<bool> has_fixed_sizes;  // for its first tensors, which are like parameters if so
+};
+
 struct Trace {
-  enum class Verdict : uint8_t { Served, Eager, Missed };
+  struct Outcome {
+    enum class Verdict : uint8_t {
+      Missed,
+      Served,
+      Refused,  // the call is to run eagerly
+      Failed,   // likewise, but eager is expected to throw
+    };
+    Verdict verdict = Verdict::Missed;
+    std::string reason;
+  };
 
   /// Runs the function once, and undoes what that did to tensors.
-  Trace(const detail::Function::Body& body, const Flat& arguments);
+  Trace(const PureFunction& function, const Flat& arguments);
 
-  Verdict run(const Flat& arguments, Flat& results) const;
+  Outcome run(const Flat& arguments, Flat& results) const;
 
   /// Whether a tensor that it used from outside has died, so that no call can match.
   [[nodiscard]] bool is_spent() const;
