@@ -1,7 +1,7 @@
 // Adds nodes to a graph in the notation of arithmetic, so that a rule reads like its formula.
 #pragma once
 
-#include "capture/facts.h"
+#include "capture/unit_strides.h"
 
 namespace pliant::capture {
 
@@ -33,6 +33,7 @@ class Builder {
 
   ir::Graph& graph() { return graph_; }
   Facts& facts() { return facts_; }
+  UnitStrides& unit_strides() { return unit_strides_; }
   [[nodiscard]] std::string where() const { return where_(); }
   /// The strides that a value has in eager, or would have.
   [[nodiscard]] const ir::Affine& layout(Val x) const { return layouts_[x.id]; }
@@ -88,6 +89,7 @@ class Builder {
  private:
   ir::Graph graph_;
   Facts facts_;
+  UnitStrides unit_strides_;
   std::function<std::string()> where_;
   std::vector<ir::Affine> layouts_;  // by value
   int producers_ = 0;

@@ -3,6 +3,8 @@
 namespace pliant::capture {
 namespace {
 
+thread_local SymbolicArgument* symbolic_argument = nullptr;
+
 bool same_sizes(const Sizes& sizes, const at::Tensor& example) {
   return std::ranges::equal(sizes, example.sizes(), {}, &Expr::hint);
 }
@@ -37,6 +39,20 @@ void run_for_real(Recorder& recorder, const std::function<void()>& action) {
   }
 }
 
+c10::IValue to_argument(const Recorder& recorder, Expr number) {
+  if (number.is_constant()) return runtime::to_scalar(number.type(), number.hint());
+  const c10::SymNode node = recorder.node_of(number);
+  return number.type() == shape::Type::Float ? c10::IValue(c10::SymFloat(node)) : c10::SymInt(node);
+}
+
+SymbolicArgument::SymbolicArgument(std::string op, size_t position, Expr number)
+    : op_(std::move(op)),
+      position_(position),
+      number_(number),
+      outer_(std::exchange(symbolic_argument, this)) {}
+
+SymbolicArgument::~SymbolicArgument() { symbolic_argument = outer_; }
+
 Call::Call(Recorder& recorder, const c10::OperatorHandle& op, Stack arguments)
     : recorder(recorder),
       builder(recorder.builder()),
@@ -48,6 +64,10 @@ Call::Call(Recorder& recorder, const c10::OperatorHandle& op, Stack arguments)
   name_ = full.substr(full.find("::") + 2);
   in_place_ = name_.ends_with('_') && !name_.ends_with("__") && op.schema().is_mutable();
   if (in_place_) name_.pop_back();
+  SymbolicArgument* given = symbolic_argument;
+  if (given == nullptr || given->op_ != full || std::exchange(given->was_taken_, true)) return;
+  c10::IValue& argument = arguments_[given->position_];
+  argument = to_argument(recorder, argument.isInt() ? given->number_ : to_float(given->number_));
 }
 
 bool Call::has(size_t i) const {
@@ -81,7 +101,8 @@ Expr Call::fitting(size_t i, DType dtype) const {
     throw Decline();
   } else if (dtype != DType::I64) {
     const int64_t limit = int64_t{1} << (8 * bytes(dtype) - (dtype == DType::U8 ? 0 : 1));
-    facts.require(lt(e, limit) && ge(e, dtype == DType::U8 ? 0 : -limit), ir::Check::Kind::Branch);
+    // Some ops negate the number first.
+    facts.require(lt(e, limit) && gt(e, dtype == DType::U8 ? -1 : -limit), ir::Check::Kind::Branch);
   }
   return e;
 }
@@ -242,8 +263,43 @@ void Call::yield(Window window) {
   if (!same_sizes(window.sizes, wanted) || !same_strides(window.layout, wanted)) {
     throw Refusal("the layout that " + name_ + " gives is not known");
   }
-  if (in_place_) traced(0).set_window(window);
+  if (in_place_) {
+    window.unit_strides = traced(0).window().unit_strides;
+    traced(0).set_window(window);
+    derive_strides(traced(0));
+  }
   yield(in_place_ ? arguments_[0].toTensor() : recorder.make_tensor(std::move(window), wanted));
+}
+
+void Call::yield(at::Tensor traced) {
+  if (!in_place_) derive_strides(*Traced::of(traced));
+  results_.push_back(std::move(traced));
+}
+
+void Call::derive_strides(Traced& result) {
+  const c10::IValue format = named("memory_format");
+  if (!format.isNone() && format.toMemoryFormat() != at::MemoryFormat::Preserve) {
+    result.derive_strides(
+        {.is_row_major = format.toMemoryFormat() == at::MemoryFormat::Contiguous});
+    return;
+  }
+  UnitStrides& history = builder.unit_strides();
+  if (operand_strides_ < 0) {
+    // These change the order, though the example need not show that where sizes are 1.
+    static const std::unordered_set<std::string> reordering = {
+        "t", "transpose", "permute", "diagonal", "unfold", "as_strided"};
+    UnitStrides::Step joint{.is_row_major = !reordering.contains(name_)};
+    for (const c10::IValue& argument : arguments_) {
+      runtime::for_each_tensor(argument, [&](const at::Tensor& operand) {
+        if (operand.dim() < 2) return;
+        const int source = joint.sources.emplace_back(Traced::of(operand)->window().unit_strides);
+        joint.is_row_major = joint.is_row_major && history[source].is_row_major;
+      });
+    }
+    operand_strides_ = history.add(std::move(joint));
+  }
+  result.derive_strides(
+      {.is_row_major = history[operand_strides_].is_row_major, .sources = {operand_strides_}});
 }
 
 Stack Call::results() const {

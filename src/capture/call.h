@@ -35,6 +35,10 @@ class Call {
   [[nodiscard]] Expr number_of(const c10::IValue& value) const;
   /// For an argument that eager converts to `dtype`, raising if it does not fit.
   [[nodiscard]] Expr fitting(size_t i, DType dtype) const;
+  /// Whether an argument is a symbolic number that is not wrapped in a tensor.
+  [[nodiscard]] bool is_symbolic(size_t i) const {
+    return arguments_[i].isSymInt() || arguments_[i].isSymFloat();
+  }
   [[nodiscard]] Sizes numbers(size_t i) const;
   [[nodiscard]] Traced& traced(size_t i) const;
   /// Declines if it is a number.
@@ -56,7 +60,6 @@ class Call {
   void run_example();
   [[nodiscard]] const at::Tensor& example(size_t result = 0) const { return examples_.at(result); }
   [[nodiscard]] const Tensors& examples() const { return examples_; }
-  [[nodiscard]] const Stack& example_results() const { return example_results_; }
   [[nodiscard]] DType dtype(size_t result = 0) const { return dtype_of(example(result)); }
 
   /// Yields the next result, in new memory with this order (contiguous if empty). For an in-place
@@ -64,7 +67,7 @@ class Call {
   void yield(Val value, ir::Order order = {});
   /// Yields the next result as a view.
   void yield(Window window);
-  void yield(at::Tensor traced) { results_.push_back(std::move(traced)); }
+  void yield(at::Tensor traced);
   void forget_results() { results_.clear(); }
   /// The results yielded, arranged as the op returns them.
   [[nodiscard]] Stack results() const;
@@ -76,6 +79,7 @@ class Call {
  private:
   void separate(const Traced& target, const Traced& source) const;
   [[nodiscard]] c10::IValue example_of(const c10::IValue& value) const;
+  void derive_strides(Traced& result);
 
   std::string name_;
   bool in_place_ = false;
@@ -84,7 +88,32 @@ class Call {
   Stack example_results_;
   Tensors examples_;  // the defined tensors among those
   Tensors results_;
+  int operand_strides_ = -1;  // the step in UnitStrides that joins the operands'
 };
+
+/// A host's parser fixes a symbolic number where an op's schema says `int` or `float`. So the host
+/// passes the number's value instead, and this puts the number back into the next call of that op.
+class SymbolicArgument {
+ public:
+  SymbolicArgument(std::string op, size_t position, Expr number);
+  SymbolicArgument(const SymbolicArgument&) = delete;
+  SymbolicArgument& operator=(const SymbolicArgument&) = delete;
+  ~SymbolicArgument();
+
+  /// If not, then the host must fix the number after all.
+  [[nodiscard]] bool was_taken() const { return was_taken_; }
+
+ private:
+  friend class Call;
+  std::string op_;
+  size_t position_;
+  Expr number_;
+  bool was_taken_ = false;
+  SymbolicArgument* outer_;
+};
+
+/// An int or a float as an op's argument, symbolic unless it is a constant.
+c10::IValue to_argument(const Recorder& recorder, Expr number);
 
 /// Eager orders the result of many ops by rules of their own when an operand is not in row-major
 /// order.

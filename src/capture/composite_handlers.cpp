@@ -1,4 +1,5 @@
 // Ops that are written here in terms of others, or kept as one library call.
+#include "capture/derivative.h"
 #include "capture/whole.h"
 
 namespace pliant::capture {
@@ -6,11 +7,38 @@ namespace {
 
 /// Torch's own passes over an empty tensor. The mask goes through bool, to be saved as that.
 Stack dropout(Call& call) {
-  const double rate = call[1].toDouble();
+  const Expr rate = call.number(1);
   const at::Tensor& x = call.tensor(0);
-  if (!call[2].toBool() || !(rate > 0 && rate < 1) || !x.is_floating_point()) throw Decline();
-  return {x *
-          at::empty_like(x).bernoulli_(1 - rate).to(at::kBool).to(x.scalar_type()).div(1 - rate)};
+  call.facts.require(ge(rate, 0) && le(rate, 1));
+  if (!call[2].toBool() || call.facts.guard(eq(rate, 0))) return {x};
+  if (call.facts.guard(eq(rate, 1)) || !x.is_floating_point()) throw Decline();
+  const Expr kept = 1 - rate;
+  at::Tensor mask = at::empty_like(x);
+  const SymbolicArgument probability("aten::bernoulli_", 1, kept);
+  mask.bernoulli_(kept.real_hint());
+  const at::Tensor factors =
+      mask.to(at::kBool).to(x.scalar_type()).div(to_argument(call.recorder, kept).toScalar());
+  return {call.is_in_place() ? x.mul_(factors) : x * factors};
+}
+
+/// Autograd's kernel would fix the probability.
+Stack bernoulli(Call& call) {
+  if (!call.is_symbolic(1) || needs_gradient(call.tensor(0))) throw Decline();
+  return record(call);
+}
+
+/// Torch's own would fix the value.
+Stack pad(Call& call) {
+  if (!call.is_symbolic(3) || call[2].toStringView() != "constant") throw Decline();
+  return {at::constant_pad_nd_symint(call.tensor(0), call.recorder.sym_ints(call.numbers(1)),
+                                     call[3].toScalar())};
+}
+
+/// Eager takes a negative index, but raises for it when it differentiates by the value. A backward
+/// checks no index, so such a call is left to eager.
+Stack index_fill(Call& call) {
+  if (needs_gradient(call.tensor(3))) call.builder.fail_if_any(call.value(2) < 0);
+  throw Decline();
 }
 
 using IndexList = c10::List<std::optional<at::Tensor>>;
@@ -50,8 +78,10 @@ Stack index_put(Call& call) {
   const at::Tensor& x = call.tensor(0);
   const at::Tensor& value = call.tensor(2);
   const std::vector<std::optional<at::Tensor>> indices = call[1].toOptionalTensorVector();
+  // Eager converts one number that goes through one mask, and raises for anything else.
+  if (value.scalar_type() != x.scalar_type()) throw Decline();
   if (call.is_in_place() && indices.size() == 1 && is_mask(indices[0]) && value.dim() == 0 &&
-      value.scalar_type() == x.scalar_type() && !call[3].toBool()) {
+      !call[3].toBool()) {
     at::Tensor mask = *indices[0];
     require_fits(call, mask, 0);
     while (mask.dim() < x.dim()) mask = mask.unsqueeze(-1);
@@ -87,9 +117,12 @@ Stack product_with_bias(Call& call, const at::Tensor& a, const at::Tensor& b, si
 }
 
 Stack linear(Call& call) {
-  if (call.tensor(0).dim() == 0 || call.tensor(1).dim() != 2) throw Decline();
+  if (call.tensor(0).dim() == 0) throw Decline();
+  // Eager may add the bias in place, which torch does not do for a tensor subclass.
+  if (call.has(2) && (call.tensor(1).dim() != 2 || call.tensor(2).dim() > 1))
+    return library_call(call);
+  if (call.tensor(1).dim() != 2) throw Decline();
   if (!call.has(2)) return {matmul(call.recorder, call.tensor(0), call.tensor(1).t())};
-  if (call.tensor(2).dim() > 1) throw Decline();
   return product_with_bias(call, call.tensor(0), call.tensor(1).t(), 2);
 }
 
@@ -110,42 +143,6 @@ Handler product_of(int64_t left, int64_t right) {
     if (left == 3) call.facts.require(eq(call.value(0).sizes()[0], call.value(1).sizes()[0]));
     return {matmul(call.recorder, a, b)};
   };
-}
-
-/// Whether eager would use its fused kernel at every size, as ours can.
-bool suits_fused_attention(Call& call) {
-  for (const size_t i : {0, 1, 2}) {
-    const Val x = call.value(i);
-    if (x.dtype() != DType::F32 || x.rank() != 4 || call.builder.layout(x).strides.back() != 1)
-      return false;
-  }
-  if (call.has(3)) {
-    const Val mask = call.value(3);
-    if ((mask.dtype() != DType::Bool && mask.dtype() != DType::F32) || mask.rank() < 2 ||
-        mask.rank() > 4 || call.tensor(3).requires_grad() || call[5].toBool())
-      return false;
-  }
-  const Sizes q = call.value(0).sizes();
-  const Sizes k = call.value(1).sizes();
-  const Expr heads_fit = call[7].toBool() ? eq(mod(q[1], k[1]), 0) : eq(q[1], k[1]);
-  Expr fits = eq(q[0], k[0]) && eq(q[3], k[3]) && gt(k[1], 0) && gt(k[3], 0) && heads_fit;
-  const Sizes v = call.value(2).sizes();
-  for (size_t d = 0; d < 4; ++d) fits = fits && eq(k[d], v[d]);
-  // Sizes of operands from different sources agree but for broadcasting, which is rare here.
-  return call.facts.guard(fits);
-}
-
-Stack attention(Call& call) {
-  if (call[4].toDouble() > 0) throw Decline();  // running it again would draw another mask
-  // The result has the query's order of dimensions. Ours has the tokens outside the heads.
-  const ir::Order order = call.builder.order(call.value(0));
-  const bool is_contiguous = order == ir::contiguous_order(4);
-  if ((!is_contiguous && order != ir::Order{0, 2, 1, 3}) || !suits_fused_attention(call))
-    return library_call(call);
-  Stack stack = {call[0], call[1], call[2], call[3], call[6], call[5]};
-  c10::Dispatcher::singleton().findSchemaOrThrow("pliant::_attention", "").callBoxed(stack);
-  return {is_contiguous ? stack[0].toTensor().clone(at::MemoryFormat::Contiguous)
-                        : stack[0].toTensor()};
 }
 
 Stack recurrent(Call& call) {
@@ -183,7 +180,10 @@ Stack allclose(Call& call) {
 
 void add_composite_handlers(Handlers& handlers) {
   auto& table = handlers.pure;
-  table["dropout"] = dropout;
+  table["dropout"] = handlers.in_place["dropout"] = dropout;
+  handlers.in_place["bernoulli.float"] = bernoulli;
+  table["pad"] = pad;
+  table["index_fill.int_Tensor"] = handlers.in_place["index_fill.int_Tensor"] = index_fill;
   table["index.Tensor"] = [](Call& call) -> Stack {
     return {call.tensor(0).index(without_masks(call))};
   };
@@ -197,17 +197,15 @@ void add_composite_handlers(Handlers& handlers) {
   table["bmm."] = product_of(3, 3);
   table["mv"] = product_of(2, 1);
   table["einsum"] = einsum;
-  table["quantile"] = table["nanquantile"] =
-      library_call;  // taken apart, they break ties another way
-  table["scaled_dot_product_attention"] = attention;
   table["is_nonzero"] = is_nonzero;
   table["equal"] = equal;
   table["allclose"] = allclose;
   for (const char* name :
        {"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
         "_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d",
-        "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"}) {
-    table[std::string(name) + ".vec"] = library_call;
+        "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d",
+        "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}) {
+    table[std::string(name) + ".vec"] = uncast_library_call;
   }
   for (const char* name : {"lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input"})
     table[name] = recurrent;

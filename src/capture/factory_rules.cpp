@@ -1,4 +1,4 @@
-// Ops that make a tensor from numbers. An empty tensor is filled with zeros, which nobody may read.
+// Ops that make a tensor from numbers.
 #include "capture/call.h"
 
 namespace pliant::capture {
@@ -14,12 +14,23 @@ void yield_filled(Call& call, Expr value, const Sizes& sizes, const ir::Order& o
   call.yield(call.builder.fill(value, call.dtype(), sizes, order), order);
 }
 
+/// What an empty tensor holds. Nobody may read it, unless torch is asked to be deterministic.
+Expr uninitialized(const Call& call) {
+  const at::Context& settings = at::globalContext();
+  if (!settings.deterministicAlgorithms() || !settings.deterministicFillUninitializedMemory())
+    return 0;
+  const DType dtype = call.dtype();
+  if (is_float(dtype)) return Expr::real(NAN);
+  const int bits = 8 * bytes(dtype) - (is_signed_integer(dtype) ? 1 : 0);
+  return static_cast<int64_t>((uint64_t{1} << bits) - 1);
+}
+
 void empty_strided(Call& call, size_t first) {
   const Sizes sizes = sizes_at(call, first);
   const ir::Affine layout{0, call.numbers(first + 1)};
   const ir::Order order = ir::pointwise_order(sizes, {layout.strides});
   call.facts.require(is_packed(layout, sizes, order), ir::Check::Kind::Branch);
-  yield_filled(call, 0, sizes, order);
+  yield_filled(call, uninitialized(call), sizes, order);
 }
 
 void arange(Call& call) {
@@ -52,10 +63,7 @@ void arange(Call& call) {
 
 void add_factory_rules(Rules& rules) {
   // The value of `full` follows the arguments that give the sizes.
-  const auto add = [&](const std::string& name, std::optional<int64_t> constant) {
-    const auto value = [constant](const Call& call, size_t i) {
-      return constant ? Expr(*constant) : call.fitting(i, call.dtype());
-    };
+  const auto add = [&](const std::string& name, Expr (*value)(const Call&, size_t)) {
     rules[name] = [=](Call& call) {
       const Sizes sizes = sizes_at(call, 0);
       const c10::IValue format = call.named("memory_format");
@@ -71,10 +79,10 @@ void add_factory_rules(Rules& rules) {
       yield_filled(call, value(call, 1), call.value(0).sizes(), call.format_order());
     };
   };
-  add("empty", 0);
-  add("zeros", 0);
-  add("ones", 1);
-  add("full", std::nullopt);
+  add("empty", [](const Call& call, size_t) { return uninitialized(call); });
+  add("zeros", [](const Call&, size_t) { return Expr(0); });
+  add("ones", [](const Call&, size_t) { return Expr(1); });
+  add("full", [](const Call& call, size_t i) { return call.fitting(i, call.dtype()); });
   rules["empty_strided"] = [](Call& call) { empty_strided(call, 0); };
   rules["new_empty_strided"] = [](Call& call) { empty_strided(call, 1); };
   rules["scalar_tensor"] = [](Call& call) {

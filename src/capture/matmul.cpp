@@ -1,4 +1,5 @@
 #include "capture/derivative.h"
+#include "capture/views.h"
 #include "capture/whole.h"
 
 namespace pliant::capture {
@@ -53,6 +54,22 @@ at::Tensor without(Recorder& recorder, const at::Tensor& x, int from_end) {
   return at::_unsafe_view_symint(x, recorder.sym_ints(sizes));
 }
 
+/// Eager merges the first `count` dimensions of an operand into one, and saves the result for the
+/// gradient of the `other`. That is a copy, unless the strides allow a view.
+at::Tensor as_saved(Recorder& recorder, const at::Tensor& x, const Sizes& sizes, size_t count,
+                    const at::Tensor& other) {
+  if (!needs_gradient(other)) return x;
+  const Window window =
+      Traced::of(x)->window().broadcast(recorder.sizes_of(x), recorder.facts().simplify(sizes));
+  Sizes merged = {product(std::span(sizes).first(count))};
+  merged.insert(merged.end(), sizes.begin() + static_cast<ptrdiff_t>(count), sizes.end());
+  // A view that is owed to a size of 0 or 1 says nothing about other calls.
+  const bool is_typical =
+      std::ranges::all_of(sizes, [](Expr size) { return size.is_constant() || size.hint() > 1; });
+  const auto holds = [&](Expr e) { return e.is_true() || (is_typical && e.hint() != 0); };
+  return reshape(recorder.facts(), window, merged, holds) ? x : saved_copy(x);
+}
+
 }  // namespace
 
 at::Tensor matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
@@ -64,18 +81,19 @@ at::Tensor matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) 
     return (a * b).sum();  // which threads can share
   }
   if (b.dim() == 1) return without(recorder, matmul(recorder, a, b.unsqueeze(1)), 1);
-  if (b.dim() == 2) return multiply(recorder, a, b);
+  if (b.dim() == 2)
+    return multiply(recorder, as_saved(recorder, a, recorder.sizes_of(a), a.dim() - 1, b), b);
   if (a.dim() == 1) return without(recorder, matmul(recorder, a.unsqueeze(0), b), 2);
   const Sizes left = recorder.sizes_of(a);
   const Sizes right = recorder.sizes_of(b);
   const Sizes batch =
       recorder.facts().broadcast({left.begin(), left.end() - 2}, {right.begin(), right.end() - 2});
-  const auto batched = [&](const at::Tensor& x, const Sizes& own) {
+  const auto batched = [&](const at::Tensor& x, const Sizes& own, const at::Tensor& other) {
     Sizes sizes = batch;
     sizes.insert(sizes.end(), own.end() - 2, own.end());
-    return broadcast_to(recorder, x, sizes);
+    return broadcast_to(recorder, as_saved(recorder, x, sizes, batch.size(), other), sizes);
   };
-  return multiply(recorder, batched(a, left), batched(b, right));
+  return multiply(recorder, batched(a, left, b), batched(b, right, a));
 }
 
 at::Tensor matmul_add(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,

@@ -1,4 +1,5 @@
 // Ops that copy elements from place to place.
+#include "capture/memory_format.h"
 #include "capture/views.h"
 
 namespace pliant::capture {
@@ -7,6 +8,22 @@ namespace {
 using ir::IndexMap;
 
 void copy(Call& call) { call.yield(call.value(0), call.format_order()); }
+
+/// The result is channels-last if all the pieces look so. The example then shows whether it is.
+void guard_format_of_pieces(const Call& call, const Sizes& result, bool stacks) {
+  const bool has_one_format = !stacks && result.size() > 2 &&
+                              (result[1] == 1 || product(std::span(result).subspan(2)) == 1);
+  if (has_one_format) return;
+  Tensors pieces = call[0].toTensorVector();
+  if (!std::ranges::all_of(pieces,
+                           [](const at::Tensor& x) { return x.dim() == 4 || x.dim() == 5; }))
+    return;
+  const auto row_major = std::ranges::find_if(pieces, [&](const at::Tensor& x) {
+    return call.builder.unit_strides()[Traced::of(x)->window().unit_strides].is_row_major;
+  });
+  if (row_major != pieces.end()) pieces = {*row_major};
+  for (const at::Tensor& piece : pieces) guard_memory_format(*Traced::of(piece));
+}
 
 void concat(Call& call, bool stacks) {
   std::vector<Val> pieces;
@@ -35,8 +52,8 @@ void concat(Call& call, bool stacks) {
       if (static_cast<int>(d) != dim) call.facts.require(eq(own[d], sizes[d]));
     }
   }
-  const auto channels_last =
-      order_of(rank == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d, rank);
+  guard_format_of_pieces(call, sizes, stacks);
+  const auto channels_last = channels_last_order(rank);
   if (std::ranges::all_of(pieces,
                           [&](Val piece) { return call.builder.order(piece) == channels_last; }))
     throw Decline();
@@ -86,6 +103,7 @@ void yield_embedded(Call& call, Val value, Expr rest, const Sizes& sizes, const 
 void pad(Call& call) {
   const Val x = call.value(0);
   require_usual_order(x);
+  if (channels_last_order(x.rank())) guard_memory_format(call.traced(0));
   const Sizes amounts = call.numbers(1);
   Sizes sizes = x.sizes();
   Cut inside{IndexMap::identity(sizes.size()), sizes};

@@ -13,6 +13,10 @@ class Operands {
   Operands(Call& call, DType common) : call(call), common_(common) {
     if (call.is_in_place()) sizes_ = call.value(0).sizes();
     for (size_t i = 0; i < call.arguments().size(); ++i) {
+      // Eager checks a parameter against the dtype, but wraps an operand in a tensor as it is.
+      const std::string& name = call.op.schema().arguments()[i].name();
+      if (call.is_symbolic(i) && name != "self" && name != "other")
+        std::ignore = call.fitting(i, common);
       if (!call.has(i) || call.is_number(i)) continue;
       const Sizes& sizes = call.traced(i).window().sizes;
       if (call.is_in_place()) {
@@ -33,11 +37,6 @@ class Operands {
     return x.rank() == 0 ? x : call.builder.expand(x, sizes_);
   }
   Val operator[](size_t i) const { return raw(i).to(common_).to(math_type(common_)); }
-  /// An argument that eager checks against the dtype.
-  [[nodiscard]] Val bound(size_t i) const {
-    if (!call[i].isTensor()) std::ignore = call.fitting(i, common_);
-    return (*this)[i];
-  }
   /// A number that is not rounded to half precision first.
   [[nodiscard]] Val factor(size_t i) const {
     return call.is_number(i) || call.value(i).rank() == 0 ? raw(i).to(math_type(common_))
@@ -126,7 +125,7 @@ DType arithmetic_type(const Call& call) {
 
 Val scaled_sum(X x, Val a, size_t b, bool negate) {
   if (x.is(2, 1)) return negate ? a - x[b] : a + x[b];
-  const Val alpha = negate ? -x.bound(2) : x.bound(2);
+  const Val alpha = negate ? -x[2] : x[2];
   return x.is_real() ? apply(PointOp::Fma, {x[b], alpha, a}) : a + alpha * x[b];
 }
 
@@ -188,8 +187,8 @@ Val power(X x) {
 
 Val clamp(X x, int low, int high) {
   Val result = x[0];
-  if (low >= 0 && x.call.has(low)) result = maximum(result, x.bound(low));
-  if (high >= 0 && x.call.has(high)) result = minimum(result, x.bound(high));
+  if (low >= 0 && x.call.has(low)) result = maximum(result, x[low]);
+  if (high >= 0 && x.call.has(high)) result = minimum(result, x[high]);
   return result;
 }
 
@@ -217,6 +216,12 @@ Val gelu_backward(X x) {
   }
   const Val gate = gelu_gate(a);
   return x[0] * (gate + a * (gate * (1 - gate)) * (kGeluScale * (1 + 3 * kGeluCubic * (a * a))));
+}
+
+Val leaky_relu_backward(X x) {
+  const bool has_only_result = x.call[3].toBool();  // whose sign must then be the input's
+  if (has_only_result) x.call.facts.require(!lt(x.call.number(2), 0));
+  return where(x[1] > 0, x[0], x[0] * x.factor(2));
 }
 
 Val lerp(X x) {
@@ -270,7 +275,7 @@ std::unordered_map<std::string, Formula> arithmetic() {
       {"hardtanh", [](X x) { return clamp(x, 1, 2); }},
       {"where.self", [](X x) { return where(x.raw(0).to(DType::Bool), x[1], x[2]); }},
       {"relu", [](X x) { return maximum(x[0], 0); }},
-      {"threshold", [](X x) { return where(x[0] <= x.factor(1), x.bound(2), x[0]); }},
+      {"threshold", [](X x) { return where(x[0] <= x.factor(1), x[2], x[0]); }},
       {"leaky_relu", [](X x) { return where(x[0] > 0, x[0], x[0] * x.factor(1)); }},
       {"elu", [](X x) { return where(x[0] < 0, apply(PointOp::Expm1, {x[0] * x.factor(3)}) * (x.factor(1) * x.factor(2)), x[0] * x.factor(2)); }},
       {"softplus", [](X x) { const Val z = x[0] * x.factor(1); return where(z > x.factor(2), x[0], softplus(z) / x.factor(1)); }},
@@ -287,9 +292,9 @@ std::unordered_map<std::string, Formula> arithmetic() {
       {"gelu", gelu},
       {"gelu_backward", gelu_backward},
       {"threshold_backward", [](X x) { return where(x[1] <= x.factor(2), x[0].like(0), x[0]); }},
-      {"leaky_relu_backward", [](X x) { return where(x[1] > 0, x[0], x[0] * x.factor(2)); }},
+      {"leaky_relu_backward", leaky_relu_backward},
       {"hardshrink_backward", [](X x) { return where(abs(x[1]) <= x[2], x[0].like(0), x[0]); }},
-      {"hardtanh_backward", [](X x) { return where((x[1] <= x[2]) | (x[1] >= x[3]), x[0].like(0), x[0]); }},
+      {"hardtanh_backward", [](X x) { return where((x[1] <= x.factor(2)) | (x[1] >= x.factor(3)), x[0].like(0), x[0]); }},
       {"softplus_backward", [](X x) { const Val z = x[1] * x.factor(2); return where(z > x.factor(3), x[0], x[0] * sigmoid(z)); }},
       {"sigmoid_backward", [](X x) { return x[0] * (1 - x[1]) * x[1]; }},
       {"tanh_backward", [](X x) { return x[0] * (1 - x[1] * x[1]); }},
@@ -317,7 +322,8 @@ std::unordered_map<std::string, Formula> arithmetic() {
   return formulas;
 }
 
-Val truth(X x, size_t i) { return x.raw(i).to(DType::Bool); }
+/// After promotion, which may round an operand with no dimensions to zero.
+Val truth(X x, size_t i) { return x[i].to(DType::Bool); }
 
 std::unordered_map<std::string, Formula> predicates() {
   return {
@@ -342,7 +348,7 @@ void masked_fill(Call& call) {
   const Operands x(call, call.dtype());
   if (!call.is_number(2) && call.value(2).dtype() != call.dtype())
     throw Decline();  // its value is checked
-  const Val result = where(truth(x, 1), x.bound(2), x[0]);
+  const Val result = where(x.raw(1).to(DType::Bool), x[2], x[0]);
   call.yield(result);  // contiguous, unlike the others
 }
 

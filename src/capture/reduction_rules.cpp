@@ -122,7 +122,14 @@ void vector_norm(R r) {
   const Expr order = to_float(r.call.number(1));
   const Val x = widen(r.x.to(r.call.dtype()));
   if (order != Expr::real(1) && order != Expr::real(2)) throw Decline();
-  r.yield(order == Expr::real(1) ? sum(abs(x), r.dims) : sqrt(sum(x * x, r.dims)));
+  // Eager takes the absolute value of a lone element, whose square might overflow or vanish.
+  const Expr adds_magnitudes = eq(order, 1) || eq(count(x, r.dims), 1);
+  const auto either = [&](Val yes, Val no) {
+    if (adds_magnitudes.is_constant()) return adds_magnitudes.is_true() ? yes : no;
+    return where(r.call.builder.fill(adds_magnitudes, DType::Bool), yes, no);
+  };
+  const Val total = sum(either(abs(x), x * x), r.dims);
+  r.yield(either(total, sqrt(total)));
 }
 
 void softmax(R r, bool logarithm) {

@@ -1,4 +1,6 @@
 // Ops that give a view, or that choose between a view and a copy.
+#include <torch/csrc/autograd/VariableTypeUtils.h>
+
 #include "capture/derivative.h"
 #include "capture/views.h"
 #include "capture/whole.h"
@@ -6,14 +8,29 @@
 namespace pliant::capture {
 namespace {
 
-/// Copies where eager may return an alias, and notes the guess.
-at::Tensor copy_unless_aliased(Call& call, at::MemoryFormat format, PendingCopy guess) {
-  const Memory& source = *call.traced(0).window().memory;
-  const at::Tensor copy = call.tensor(0).clone(format);
-  const bool is_certain = std::ranges::all_of(guess.reasons, &Expr::is_constant);
-  if (call.facts.in_backward() || is_certain) return copy;
-  source.pending->push_back(std::move(guess));
-  Traced::of(copy)->window().memory->pending = source.pending;
+/// Notes the guess behind a copy of the first argument, made where eager may return an alias.
+/// `alias` makes that from the example.
+at::Tensor note_copy(Call& call, at::Tensor copy, PendingCopy guess,
+                     const std::function<at::Tensor(const at::Tensor&)>& alias) {
+  if (call.facts.in_backward() || std::ranges::all_of(guess.reasons, &Expr::is_constant))
+    return copy;
+  const Window& source = call.traced(0).window();
+  Traced& result = *Traced::of(copy);
+  if (guess.eager_aliases) {
+    at::Tensor eagers;
+    run_for_real(call.recorder, [&] { eagers = alias(call.traced(0).example()); });
+    result.set_example_strides(eagers.strides());
+  }
+  // An alias of a row-major tensor is row-major too, so then it does not matter which eager makes.
+  const UnitStrides& history = call.builder.unit_strides();
+  const bool source_is_row_major = history[source.unit_strides].is_row_major;
+  UnitStrides::Step step{.is_row_major = history[result.window().unit_strides].is_row_major &&
+                                         (source_is_row_major || !guess.eager_aliases)};
+  if (source_is_row_major || guess.eager_aliases) step.sources = {source.unit_strides};
+  if (!source_is_row_major || !step.is_row_major) step.conditions = guess.reasons;
+  result.derive_strides(std::move(step));
+  source.memory->pending->push_back(std::move(guess));
+  result.window().memory->pending = source.memory->pending;
   return copy;
 }
 
@@ -45,8 +62,9 @@ Stack reshape_to(Call& call, const Sizes& wanted) {
       return {x.view_symint(shape)};
     for (const Expr reason : looks_alike ? Sizes() : guess.reasons) call.facts.guard(reason);
   }
-  return {at::_unsafe_view_symint(
-      copy_unless_aliased(call, at::MemoryFormat::Contiguous, std::move(guess)), shape)};
+  return {note_copy(call, at::_unsafe_view_symint(x.clone(at::MemoryFormat::Contiguous), shape),
+                    std::move(guess),
+                    [&](const at::Tensor& example) { return example.view(hints_of(sizes)); })};
 }
 
 Stack flatten(Call& call) {
@@ -59,32 +77,39 @@ Stack flatten(Call& call) {
   return reshape_to(call, sizes);
 }
 
-/// As `broadcast_to`, for a result that the program keeps. Autograd does not know that it is a
-/// view, and so would miss a later write.
-at::Tensor broadcast_view(Call& call, const at::Tensor& x, const Sizes& sizes) {
-  at::Tensor result = broadcast_to(call.recorder, x, sizes);
-  if (needs_gradient(x) && !result.is_same(x))
-    Traced::of(x)->window().memory->has_opaque_alias = true;
-  return result;
-}
-
-/// Torch's derivative needs to know which dimensions repeat.
+/// Torch's derivative needs to know which dimensions repeat. Ours does not, but autograd could not
+/// make it anew after a write, so the memory may not be written.
 Stack expand(Call& call) {
-  if (!needs_gradient(call.tensor(0))) throw Decline();
+  const at::Tensor& x = call.tensor(0);
+  if (!needs_gradient(x)) throw Decline();
   const Sizes from = call.value(0).sizes();
   const Sizes to = expanded_sizes(call, from);
   if (std::equal(from.rbegin(), from.rend(), to.rbegin(),
                  [](Expr a, Expr b) { return a == 1 || a == b; }))
     throw Decline();
-  return {broadcast_view(call, call.tensor(0), to)};
+  const at::Tensor result = broadcast_to(call.recorder, x, to);
+  if (result.is_same(x)) throw Decline();
+  call.traced(0).window().memory->has_opaque_alias = true;
+  const torch::autograd::Edge history = torch::autograd::impl::gradient_edge(result);
+  result.unsafeGetTensorImpl()->set_autograd_meta(nullptr);
+  const at::Tensor view = torch::autograd::as_view(x, result, true, true);
+  torch::autograd::impl::set_gradient_edge(view, history);
+  return {view};
 }
 
+/// Eager returns a tensor that has the sizes already as it is, and a view of any other.
 Stack broadcast_tensors(Call& call) {
   Tensors tensors = call[0].toTensorVector();
   Sizes sizes;
   for (const at::Tensor& x : tensors)
     sizes = call.facts.broadcast(sizes, call.recorder.sizes_of(x));
-  for (at::Tensor& x : tensors) x = broadcast_view(call, x, sizes);
+  for (at::Tensor& x : tensors) {
+    const Sizes own = call.recorder.sizes_of(x);
+    Expr fits = Expr::boolean(own.size() == sizes.size());
+    for (size_t d = 0; d < own.size(); ++d) fits = fits && eq(own[d], sizes[d]);
+    if (call.facts.in_backward() || !call.facts.guard(fits))
+      x = x.expand_symint(call.recorder.sym_ints(sizes));
+  }
   return {tensors};
 }
 
@@ -96,7 +121,8 @@ Stack contiguous(Call& call) {
   const Expr packed = call.facts.simplify(is_packed(window.layout, window.sizes, *order));
   const bool exact = call.recorder.caution().exact_aliasing && !call.facts.in_backward();
   if (packed.is_true() || (exact && call.facts.guard(packed))) return {call[0]};
-  return {copy_unless_aliased(call, format, {{packed}, packed.hint() != 0})};
+  return {note_copy(call, call.tensor(0).clone(format), {{packed}, packed.hint() != 0},
+                    std::identity())};
 }
 
 Stack chunk(Call& call) {

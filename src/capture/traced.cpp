@@ -1,11 +1,12 @@
 #include "capture/traced.h"
 
 #include "capture/global.h"
+#include "capture/memory_format.h"
 
 namespace pliant::capture {
 
 Window Window::through(ir::IndexMap map, Sizes new_sizes) const {
-  Window result{memory, steps, new_sizes, compose(layout, map)};
+  Window result{memory, steps, new_sizes, compose(layout, map), unit_strides};
   if (!steps.empty()) {
     if (auto& inner = result.steps.back().map) {
       inner = compose(*inner, map);
@@ -51,6 +52,35 @@ void Traced::set_window(Window window) {
   for (const Expr stride : window_.layout.strides) sym_strides_.push_back(wrap(stride));
   // Some of torch takes its symbolic path only if the base class holds symbolic sizes.
   set_sizes_and_strides(sym_sizes_, sym_strides_, wrap(window_.layout.offset));
+  if (window_.unit_strides < 0) derive_strides({.conditions = declare_unit_strides()});
+}
+
+/// The first tensor on an input's memory is the input, whose strides the caller chooses.
+Sizes Traced::declare_unit_strides() const {
+  const Memory& memory = *window_.memory;
+  const auto may_be_one = [](Expr size) { return !size.is_constant() || size == 1; };
+  if (memory.input < 0 || !window_.steps.empty() || window_.sizes.size() < 2 ||
+      std::ranges::none_of(window_.sizes, may_be_one))
+    return {};
+  Expr& code = memory.contents.builder->graph().values[memory.first].packing.unit_strides;
+  if (code.is_constant()) {
+    code = owner_->scope->declare(shape::InputField{memory.input, shape::Field::Gap, -1},
+                                  c10::str("unit_stride_code(input ", memory.input, ")"),
+                                  shape::Type::Int, runtime::unit_stride_code(example_));
+  }
+  return {eq(code, code.hint())};
+}
+
+void Traced::derive_strides(UnitStrides::Step step) {
+  step.sizes = window_.sizes;
+  step.is_row_major =
+      step.is_row_major && runtime::is_row_major(example_) &&
+      std::ranges::is_sorted(ir::pointwise_order(step.sizes, {window_.layout.strides}));
+  window_.unit_strides = window_.memory->contents.builder->unit_strides().add(std::move(step));
+}
+
+void Traced::set_example_strides(at::IntArrayRef strides) {
+  example_ = runtime::alias_of(example_, example_.sizes(), strides, example_.storage_offset());
 }
 
 void Traced::spread(const at::Tensor& traced, Part part) {
@@ -127,14 +157,8 @@ c10::SymBool Traced::sym_is_non_overlapping_and_dense_custom() const {
 }
 
 bool Traced::is_strides_like_custom(at::MemoryFormat format) const {
-  const bool like = example_.unsafeGetTensorImpl()->is_strides_like(format);
-  Recorder* recorder = this->recorder();
-  const size_t rank = window_.sizes.size();
-  if (recorder == nullptr || !order_of(format, rank)) return like;
-  if (ir::pointwise_order(window_.sizes, {window_.layout.strides}) == ir::contiguous_order(rank))
-    return false;
-  for (const Expr size : window_.sizes) recorder->facts().guard(le(size, 1));
-  return like;
+  if (recorder() != nullptr && order_of(format, window_.sizes.size())) guard_memory_format(*this);
+  return example_.unsafeGetTensorImpl()->is_strides_like(format);
 }
 
 c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(

@@ -43,6 +43,7 @@ struct Window {
   std::vector<ViewStep> steps;
   Sizes sizes;
   ir::Affine layout;
+  int unit_strides = -1;  // its step in the builder's UnitStrides, once a tensor has it
 
   [[nodiscard]] Window through(ir::IndexMap map, Sizes new_sizes) const;
   /// `from` is its own sizes, simplified.
@@ -80,6 +81,10 @@ class Traced final : public c10::TensorImpl {
   static void spread(const at::Tensor& traced, Part part);
 
   void set_window(Window window);
+  /// Notes where its strides came from. The step need not say what the example shows.
+  void derive_strides(UnitStrides::Step step);
+  /// For a copy that stands where eager has an alias, with these strides.
+  void set_example_strides(at::IntArrayRef strides);
 
   /// Its number on the tape, and that of the tensor that it is a detached copy of. Either may be
   /// -1.
@@ -113,6 +118,7 @@ class Traced final : public c10::TensorImpl {
   const char* tensorimpl_type_name() const override { return "pliant::Traced"; }
 
   void require_local() const;
+  [[nodiscard]] Sizes declare_unit_strides() const;
   [[nodiscard]] c10::SymInt wrap(Expr e) const;
   [[nodiscard]] c10::SymBool is_packed_in(const ir::Order& order) const;
   void specialize(std::span<const Expr> list) const;
@@ -129,5 +135,9 @@ class Traced final : public c10::TensorImpl {
 
 /// The order of a memory format, or nothing if it has none at this rank.
 std::optional<ir::Order> order_of(at::MemoryFormat format, size_t rank);
+inline std::optional<ir::Order> channels_last_order(size_t rank) {
+  return order_of(rank == 4 ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::ChannelsLast3d,
+                  rank);
+}
 
 }  // namespace pliant::capture

@@ -158,7 +158,12 @@ Cut slice(const Call& call, const Sizes& sizes, size_t first) {
   const Expr start = bound(first + 1, 0);
   const Expr step = call.number(first + 3);
   call.facts.require(gt(step, 0));
-  return narrow(sizes, dim, start, ceildiv(max(bound(first + 2, size) - start, 0), step), step);
+  const Expr end = bound(first + 2, size);
+  // For `x[-k:]`, a form that stays small when a loop applies it to its own result.
+  const bool is_tail =
+      end == size && start != 0 && call.facts.proves(lt(call.number(first + 1), 0));
+  const Expr span = is_tail ? min(size, -call.number(first + 1)) : max(end - start, 0);
+  return narrow(sizes, dim, start, ceildiv(span, step), step);
 }
 
 Cut select(const Call& call, const Sizes& sizes, size_t first) {
@@ -202,7 +207,7 @@ std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& s
   auto layout = ir::reshape_layout({window.layout.offset, facts.simplify(window.layout.strides)},
                                    from, sizes, holds);
   if (!layout) return std::nullopt;
-  Window result{window.memory, window.steps, sizes, std::move(*layout)};
+  Window result{window.memory, window.steps, sizes, std::move(*layout), window.unit_strides};
   result.steps.push_back({.sizes = sizes});
   return result;
 }

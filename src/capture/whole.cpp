@@ -6,14 +6,19 @@
 namespace pliant::capture {
 namespace {
 
-const Handler* find_handler(const Call& call) {
-  static const Handlers handlers = [] {
+const Handlers& handlers() {
+  static const Handlers table = [] {
     Handlers all;
-    add_shape_handlers(all);
-    add_composite_handlers(all);
+    for (const auto add : {add_shape_handlers, add_composite_handlers, add_attention_handlers,
+                           add_subclass_handlers})
+      add(all);
     return all;
   }();
-  return find_entry(call.is_in_place() ? handlers.in_place : handlers.pure, call);
+  return table;
+}
+
+const Handler* find_handler(const Call& call) {
+  return find_entry(call.is_in_place() ? handlers().in_place : handlers().pure, call);
 }
 
 /// Broadcasts the operands that need gradients. Autograd would sum each gradient to its operand's
@@ -109,8 +114,11 @@ Tensors outputs_where(const Stack& results, bool (*is_differentiable)(const at::
 }  // namespace
 
 Stack library_call(Call& call) {
-  // Its parts may be cast.
   if (decomposes(call.op) && at::autocast::is_autocast_enabled(at::kCPU)) throw Decline();
+  return uncast_library_call(call);
+}
+
+Stack uncast_library_call(Call& call) {
   refuse_hidden_effects(call);
   call.run_example();
   record_library_call(call, "its parts would fix a size, or be slower than torch's kernel");
@@ -120,6 +128,11 @@ Stack library_call(Call& call) {
                              return x.is_floating_point() || x.is_complex();
                            }));
   return results;
+}
+
+at::Tensor saved_copy(const at::Tensor& tensor) {
+  // Any other value lasts as it is, unless the program hands it out.
+  return Traced::of(tensor)->window().memory->input >= 0 ? tensor.clone() : tensor;
 }
 
 Stack call_whole(Call& call, c10::DispatchKeySet keys) {
@@ -142,7 +155,10 @@ Stack call_whole(Call& call, c10::DispatchKeySet keys) {
   Call passed(call.recorder, op, std::move(arguments));
   bool is_whole = false;
   Stack results = pass_on(passed, keys, is_whole);
-  if (casts || is_whole || traces_derivative(passed)) return results;
+  if (casts || is_whole) return results;
+  if (const auto* derivative = find_entry(handlers().derivatives, passed))
+    (*derivative)(passed, results[0].toTensor());
+  if (traces_derivative(passed)) return results;
   const Tensors outputs =
       outputs_where(results, [](const at::Tensor& x) { return x.grad_fn() != nullptr; });
   if (std::ranges::any_of(outputs, &at::Tensor::defined)) differentiate_by_rerun(passed, outputs);

@@ -3,11 +3,36 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <unordered_map>
 #include <utility>
+
+#include "shape/walk.h"
 
 namespace pliant::ir {
 
 using shape::Kind;
+
+namespace {
+
+/// Works out `combine(e, value)` from the leaves up, where `value` gives the result for an operand.
+/// Only sums, products and selects are looked into, and each of them once.
+template <class T, class Combine>
+T fold(Expr root, const Combine& combine) {
+  std::unordered_map<Expr, T> known;
+  const auto is_leaf = [](Expr e) {
+    return e.kind() != Kind::Sum && e.kind() != Kind::Product && e.kind() != Kind::Select;
+  };
+  const std::function<T(Expr)> value = [&](Expr e) {
+    return is_leaf(e) ? combine(e, value) : known.at(e);
+  };
+  if (std::ranges::all_of(root.operands(), is_leaf)) return combine(root, value);
+  shape::walk(
+      root, [&](Expr e) { return is_leaf(e) || known.contains(e); },
+      [&](Expr e) { known.emplace(e, combine(e, value)); });
+  return value(root);
+}
+
+}  // namespace
 
 Affine Affine::unit(size_t rank, size_t dim) {
   Affine result = zero(rank);
@@ -53,14 +78,16 @@ IndexMap broadcast_map(const Sizes& from, const Sizes& to) {
 }
 
 Expr is_broadcast(Expr stride) {
-  const auto operands = stride.operands();
-  if (stride.kind() == Kind::Select && operands[1] == 0) return operands[0];
-  const bool is_sum = stride.kind() == Kind::Sum && stride.term()->coefficients.back() == 0;
-  Expr condition = Expr::boolean(is_sum);
-  if (!is_sum && stride.kind() != Kind::Product) return condition;
-  for (const Expr part : operands)
-    condition = is_sum ? condition && is_broadcast(part) : condition || is_broadcast(part);
-  return condition;
+  return fold<Expr>(stride, [](Expr e, const auto& is_zero) {
+    const auto operands = e.operands();
+    if (e.kind() == Kind::Select && operands[1] == 0) return operands[0];
+    const bool is_sum = e.kind() == Kind::Sum && e.term()->coefficients.back() == 0;
+    Expr condition = Expr::boolean(is_sum);
+    if (!is_sum && e.kind() != Kind::Product) return condition;
+    for (const Expr part : operands)
+      condition = is_sum ? condition && is_zero(part) : condition || is_zero(part);
+    return condition;
+  });
 }
 
 namespace {
@@ -119,26 +146,27 @@ Affine layout_of(const Packing& packing, const Sizes& sizes) {
   return layout;
 }
 
-double magnitude(Expr e) {
-  constexpr double kLarge = 4096;
-  const auto operands = e.operands();
-  switch (e.kind()) {
-    case Kind::Constant: return std::abs(static_cast<double>(e.hint()));
-    case Kind::Select: return std::max(magnitude(operands[1]), magnitude(operands[2]));
-    case Kind::Product: {
-      double total = 1;
-      for (const Expr factor : operands) total *= magnitude(factor);
-      return total;
-    }
-    case Kind::Sum: {
-      double total = magnitude(e.term()->coefficients.back());
-      for (size_t i = 0; i < operands.size(); ++i) {
-        total += magnitude(operands[i]) * magnitude(e.term()->coefficients[i]);
+double magnitude(Expr root) {
+  return fold<double>(root, [](Expr e, const auto& of) -> double {
+    constexpr double kLarge = 4096;
+    const auto operands = e.operands();
+    switch (e.kind()) {
+      case Kind::Constant: return std::abs(static_cast<double>(e.hint()));
+      case Kind::Select: return std::max(of(operands[1]), of(operands[2]));
+      case Kind::Product: {
+        double total = 1;
+        for (const Expr factor : operands) total *= of(factor);
+        return total;
       }
-      return total;
+      case Kind::Sum: {
+        double total = of(e.term()->coefficients.back());
+        for (size_t i = 0; i < operands.size(); ++i)
+          total += of(operands[i]) * of(e.term()->coefficients[i]);
+        return total;
+      }
+      default: return kLarge;
     }
-    default: return kLarge;
-  }
+  });
 }
 
 Order pointwise_order(const Sizes& sizes, const std::vector<std::vector<Expr>>& strides) {

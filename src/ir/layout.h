@@ -56,6 +56,8 @@ struct Packing {
   Order order;
   std::vector<Spacing> spacing;  // by dimension; empty if all are packed
   std::vector<Expr> gaps;        // by dimension; a symbol where the spacing has a gap
+  /// Of an input: a symbol for `runtime::unit_stride_code`, which guards may mention.
+  Expr unit_strides;
 
   [[nodiscard]] bool is_dense() const { return spacing.empty(); }
 };
@@ -67,8 +69,8 @@ Affine layout_of(const Packing& packing, const Sizes& sizes);
 /// every variable size is large. Earlier operands take precedence.
 Order pointwise_order(const Sizes& sizes, const std::vector<std::vector<Expr>>& strides);
 
-/// Roughly the value of `e` when every variable size is large.
-double magnitude(Expr e);
+/// Roughly the value of an expression when every variable size is large.
+double magnitude(Expr root);
 
 /// Answers a question about sizes, by proving it or by recording it as a guard.
 using Oracle = std::function<bool(Expr)>;

@@ -140,6 +140,58 @@ ir::Packing classify(const at::Tensor& tensor) {
   return packing;
 }
 
+bool is_row_major(const at::Tensor& tensor) {
+  int64_t least = 0;
+  for (int64_t d = tensor.numel() > 0 ? tensor.dim() : 0; d-- > 0;) {
+    const int64_t stride = tensor.stride(d);
+    if (stride == 0) continue;
+    if (stride < least) return false;
+    least = stride + (tensor.size(d) > 1 ? 1 : 0);
+  }
+  return true;
+}
+
+int64_t unit_stride_code(const at::Tensor& tensor) {
+  const at::IntArrayRef sizes = tensor.sizes();
+  if (std::ranges::find(sizes, 1) == sizes.end() || is_row_major(tensor)) return 0;
+  const at::IntArrayRef strides = tensor.strides();
+  uint64_t code = 0;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] != 1) continue;
+    const auto compare = [&](int64_t other) {
+      code = 3 * code + (strides[d] >= other ? 1 : 0) + (strides[d] > other ? 1 : 0);
+    };
+    compare(0);
+    for (size_t other = 0; other < sizes.size(); ++other) {
+      compare(strides[other]);
+      compare(strides[other] * sizes[other]);
+    }
+  }
+  constexpr uint64_t kPrime = (uint64_t{1} << 61) - 1;
+  return static_cast<int64_t>(code % kPrime) + 1;
+}
+
+ir::Order stride_order(const at::Tensor& tensor) {
+  ir::Order order = ir::contiguous_order(tensor.dim());
+  if (is_row_major(tensor)) return order;
+  // Of two with one stride, the dimension of size 1 is inside the other.
+  std::ranges::stable_sort(
+      order, {}, [&](int d) { return std::pair(-tensor.stride(d), tensor.size(d) == 1); });
+  return order;
+}
+
+void order_unit_strides(at::Tensor& tensor, const ir::Order& order) {
+  Dims strides(tensor.strides());
+  StrideWalk walk;
+  for (size_t i = order.size(); i-- > 0;) {
+    const int d = order[i];
+    if (tensor.size(d) == 1) strides[d] = walk.end;
+    walk.pass(strides[d], tensor.size(d));
+  }
+  if (!tensor.strides().equals(strides))
+    tensor = alias_of(tensor, tensor.sizes(), strides, tensor.storage_offset());
+}
+
 Arrival::Arrival(const ir::Value& value, shape::Program& program)
     : type_(to_torch(value.dtype)),
       packing_(value.packing),
@@ -151,6 +203,8 @@ Arrival::Arrival(const ir::Value& value, shape::Program& program)
   };
   std::ranges::transform(value.declared, std::back_inserter(sizes_), number);
   std::ranges::transform(packing_.gaps, std::back_inserter(gaps_), number);
+  if (!packing_.unit_strides.is_constant() && !program.is_bound(packing_.unit_strides))
+    unit_strides_ = program.bind(packing_.unit_strides);
 }
 
 Arrival::Fit Arrival::receive(const at::Tensor& tensor, int64_t* registers) const {
@@ -160,6 +214,7 @@ Arrival::Fit Arrival::receive(const at::Tensor& tensor, int64_t* registers) cons
   for (size_t d = 0; d < sizes.size(); ++d) {
     if (!sizes_[d].accept(sizes[d], registers)) return Fit::WrongSize;
   }
+  if (unit_strides_ >= 0) registers[unit_strides_] = unit_stride_code(tensor);
   return (contiguous_ ? tensor.is_contiguous() : has_layout(tensor, registers)) ? Fit::Yes
                                                                                 : Fit::WrongLayout;
 }

@@ -53,6 +53,17 @@ bool may_overlap(const at::Tensor& a, const at::Tensor& b);
 /// replace.
 ir::Packing classify(const at::Tensor& tensor);
 
+/// Whether no stride is smaller than a later one, zeros apart. Unlike `is_contiguous`, this also
+/// looks at the dimensions of size 1.
+bool is_row_major(const at::Tensor& tensor);
+/// Tells tensors apart by how the strides of their size-1 dimensions compare with the others. It is
+/// 0 if there are none, or if the tensor is row-major.
+int64_t unit_stride_code(const at::Tensor& tensor);
+/// All the dimensions, by falling stride.
+ir::Order stride_order(const at::Tensor& tensor);
+/// Replaces a tensor, if need be, by an alias whose size-1 dimensions have their place in `order`.
+void order_unit_strides(at::Tensor& tensor, const ir::Order& order);
+
 /// Library calls in a plan were recorded below autograd and autocast, and run there.
 class BelowAutograd {
   c10::impl::ExcludeDispatchKeyGuard guard_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
@@ -88,6 +99,7 @@ class Arrival {
   bool contiguous_;
   std::vector<Number> sizes_;
   std::vector<Number> gaps_;
+  shape::Register unit_strides_ = -1;  // if it binds that symbol
 };
 
 }  // namespace pliant::runtime
