@@ -27,6 +27,8 @@ UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "resi
 UNINITIALIZED |= {"new_empty", "new_empty_strided"}
 # Repeating values makes their arguments invalid, or all but singular. They count as not reused.
 NOT_RESCALED = {"nn.functional.embedding_bag", "linalg.householder_product"}
+# What becomes of each size above 1.
+CHANGES = {"larger": (lambda n: 2 * n, lambda n: n + 3), "tiny": (lambda n: 1, lambda n: 0)}
 
 
 @dataclasses.dataclass
@@ -34,7 +36,8 @@ class Outcome:
     runs: bool = False  # eager can run some sample
     refusal: str = ""  # the first, if any sample was refused
     library_calls: int = 0  # the most that any sample needed
-    recompiled: str = ""  # the first rescaled sample that cost a compile
+    # Why the first sample that cost a compile did so, when made larger and when made tiny.
+    recompiled: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def unseeded():
@@ -78,19 +81,21 @@ def survey(op, dtype, rescale=False):
     grad = op.supports_autograd and dtype in (torch.float32, torch.float64)
     samples = list(op.sample_inputs("cpu", dtype, requires_grad=grad))
     outcome, tolerance = Outcome(), TOLERANCES[dtype]
-    outcome.recompiled = "not tried" if op.name in NOT_RESCALED else ""
+    outcome.recompiled = dict.fromkeys(CHANGES, "not tried") if op.name in NOT_RESCALED else {}
     with unseeded():
         compiled = pliant.compile(fn, fullgraph=True)
         for sample in random.Random(0).sample(samples, min(len(samples), SAMPLES)):
             args = ((sample.input, *sample.args), sample.kwargs)
             try:
+                before = pliant.stats(compiled).eager_calls
                 if assert_call_matches(compiled, fn, args, tolerance):
                     continue
+                assert pliant.stats(compiled).eager_calls == before
                 outcome.runs = True
                 calls = pliant.stats(compiled).library_calls
                 outcome.library_calls = max(outcome.library_calls, calls)
-                if rescale and not outcome.recompiled:
-                    outcome.recompiled = try_other_sizes(fn, args, tolerance)
+                if rescale and len(outcome.recompiled) < len(CHANGES):
+                    outcome.recompiled = try_other_sizes(fn, args, tolerance) | outcome.recompiled
             except pliant.CaptureError as error:
                 outcome.runs = True
                 outcome.refusal = outcome.refusal or str(error)
@@ -100,11 +105,15 @@ def survey(op, dtype, rescale=False):
 def try_other_sizes(fn, args, tolerance):
     compiled = pliant.compile(fn, fullgraph=True)
     compiled(*twin(args))
-    for change in (lambda n: 2 * n, lambda n: n + 3):
-        other = rescaled(args, change)
-        if eager_runs(fn, other):
-            assert_call_matches(compiled, fn, other, tolerance and 10 * tolerance)
-    text = pliant.explain(compiled)
-    return (
-        text[text.find("captured because") :][:300] if pliant.stats(compiled).compiles > 1 else ""
-    )
+    causes = {}
+    for kind, changes in CHANGES.items():
+        before = pliant.stats(compiled)
+        for other in (rescaled(args, change) for change in changes):
+            if eager_runs(fn, other):
+                assert_call_matches(compiled, fn, other, tolerance and 10 * tolerance)
+        after = pliant.stats(compiled)
+        assert after.eager_calls == before.eager_calls
+        if after.compiles > before.compiles:
+            text = pliant.explain(compiled)
+            causes[kind] = text[text.rfind("captured because") :][:300]
+    return causes

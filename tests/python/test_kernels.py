@@ -97,8 +97,13 @@ def test_the_first_nan_or_tie_wins_an_argmax():
 
 
 def test_a_long_sum_keeps_its_accuracy():
-    x = torch.full((3_000_001,), 0.1)
-    assert pliant.compile(torch.sum)(x) == x.double().sum().float()
+    """Ones vanish beside 2 ** 24 in a sum of float32, as eager's is."""
+    compiled = pliant.compile(torch.sum, fullgraph=True)
+    for ones in (1001, 3_000_001):
+        x = torch.cat([torch.full((64,), 2.0**24), torch.ones(ones), torch.full((64,), -(2.0**24))])
+        assert compiled(x) == ones != x.sum()
+    stats = pliant.stats(compiled)
+    assert (stats.compiles, stats.eager_calls, stats.library_calls) == (1, 0, 0)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
