@@ -2,7 +2,6 @@
 
 #include "capture/derivative.h"
 #include "capture/library.h"
-#include "capture/taping.h"
 #include "runtime/exchange.h"
 
 namespace pliant::capture {
@@ -70,7 +69,6 @@ at::Tensor communicate(Recorder& recorder, const Communication& op, const at::Te
 
   facts.is_distributed = true;
   recorder.builder().test_failures();  // eager would raise before it sends
-  if (facts.in_inner_backward) recorder.taping().spoil();
 
   const auto node = std::make_shared<runtime::exchange::Node>(op.what, op.group);
   at::Tensor example;
