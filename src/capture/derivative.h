@@ -19,7 +19,8 @@ void differentiate(const Tensors& inputs, const Tensors& outputs, const Tensors&
 /// Broadcasts, whichever sizes are 1 at run time. The derivative sums to match.
 at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Sizes& sizes);
 
-/// Differentiates a library call by running it again, under autograd, inside the backward.
+/// Differentiates a library call by calling it again, under autograd, inside the backward. Its
+/// kernel does not run again, unless torch takes it apart. A custom operator keeps its own node.
 void differentiate_by_rerun(const Call& call, const Tensors& outputs);
 
 }  // namespace pliant::capture

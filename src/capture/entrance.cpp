@@ -1,9 +1,17 @@
 #include "capture/entrance.h"
 
 #include "capture/traced.h"
+#include "runtime/answers.h"
 
 namespace pliant::capture {
 namespace {
+
+static_assert(kBelowAutograd == runtime::Answers::kKey);
+
+void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  runtime::Answers* answers = runtime::Answers::current();
+  answers != nullptr ? answers->serve(op, keys, *stack) : below_autograd(op, keys, stack);
+}
 
 struct Entrance {
   static Entrance& instance() {
@@ -17,7 +25,7 @@ struct Entrance {
   }
 
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  c10::KernelFunction kernel = c10::KernelFunction::makeFromBoxedFunction<&below_autograd>();
+  c10::KernelFunction kernel = c10::KernelFunction::makeFromBoxedFunction<&enter>();
   std::optional<c10::RegistrationHandleRAII> fallback;
   std::mutex mutex;
   int captures = 0;

@@ -1,7 +1,8 @@
 #include "capture/stages.h"
 
+#include <bit>
+
 #include "capture/global.h"
-#include "runtime/exchange.h"
 
 namespace pliant::capture {
 
@@ -31,10 +32,53 @@ void redirect(Node& node, size_t i, const Edge& edge) {
   node.next_edges()[i] = edge;
 }
 
+/// Sets of small numbers. Equal sets have one name, and most unions are of a set with itself.
+class Sets {
+ public:
+  using Name = size_t;
+  static constexpr Name kEmpty = 0;
+
+  Sets() { name_of({}); }
+
+  Name with(Name set, size_t member) {
+    Bits bits = *sets_[set];
+    bits.resize(std::max(bits.size(), member / 64 + 1));
+    bits[member / 64] |= uint64_t{1} << (member % 64);
+    return name_of(std::move(bits));
+  }
+
+  Name join(Name a, Name b) {
+    if (a == b || a == kEmpty || b == kEmpty) return std::max(a, b);
+    if (sets_[a]->size() < sets_[b]->size()) std::swap(a, b);
+    Bits bits = *sets_[a];
+    std::ranges::transform(*sets_[b], bits, bits.begin(), std::bit_or());
+    return name_of(std::move(bits));
+  }
+
+  [[nodiscard]] int size(Name set) const { return sizes_[set]; }
+
+ private:
+  using Bits = std::vector<uint64_t>;
+
+  Name name_of(Bits bits) {
+    const auto [it, is_new] = names_.try_emplace(std::move(bits), sets_.size());
+    if (!is_new) return it->second;
+    sets_.push_back(&it->first);
+    int& size = sizes_.emplace_back();
+    for (const uint64_t word : it->first) size += std::popcount(word);
+    return it->second;
+  }
+
+  std::map<Bits, Name> names_;
+  std::vector<const Bits*> sets_;
+  std::vector<int> sizes_;
+};
+
 }  // namespace
 
-/// Two nodes are in one stage if the same roots and callouts lead to both. Then any backward that
-/// runs one runs the other, and the stages form no cycle, since that set only grows along an edge.
+/// The user's own nodes are stages of their own. Two others are in one stage if the same roots and
+/// the same such nodes lead to both. Then any backward that runs one runs the other, and the stages
+/// form no cycle, since that set only grows along an edge.
 class Stages::Cutter {
  public:
   Cutter(const Stages& stages, runtime::Trace& trace)
@@ -47,11 +91,11 @@ class Stages::Cutter {
     std::vector<Edge> edges;
     for (const at::Tensor& root : roots) {
       edges.push_back(through_hook(gradient_edge(root)));
-      vertices_[discover(edges.back().function)].reach.insert(static_cast<int>(edges.size()) - 1);
+      Sets::Name& reach = vertices_[discover(edges.back().function)].reach;
+      reach = sets_.with(reach, edges.size() - 1);
     }
-    for (size_t followed = 0; followed < nodes_.size();)
-      follow_edges(*nodes_[followed++]);  // it grows
-    group(spread_reach(static_cast<int>(roots.size())));
+    for (size_t followed = 0; followed < vertices_.size();) follow_edges(followed++);  // it grows
+    group(spread_reach(roots.size()));
 
     std::vector<Link> links;
     for (size_t i = 0; i < roots.size(); ++i) {
@@ -59,21 +103,22 @@ class Stages::Cutter {
       links.push_back(link_to(edges[i]));
       orders_.emplace(edges[i], ir::pointwise_order(window.sizes, {window.layout.strides}));
     }
+    trace_.tape.stages.resize(parts_.size());
     for (size_t s = parts_.size(); s-- > 0;)
       trace_.stages[s].is_callout ? link_callout(s) : trace_segment(s);
     return links;
   }
 
-  Taping::Marks marks;
-
  private:
-  /// A callout, or the nodes that one op made: the tape knows only the edges between ops.
   struct Vertex {
-    std::vector<Node*> nodes;
+    runtime::NodePtr node;
+    bool is_callout, is_custom;
     std::vector<size_t> next;
     int unvisited = 0;  // of the edges that lead here
-    std::set<int> reach;
+    Sets::Name reach = Sets::kEmpty;
     size_t stage = 0;
+
+    [[nodiscard]] bool is_users() const { return is_callout || is_custom; }
   };
   struct Piece {
     std::vector<Node*> nodes;
@@ -95,22 +140,18 @@ class Stages::Cutter {
   size_t discover(const runtime::NodePtr& node) {
     if (const auto it = vertex_of_.find(node.get()); it != vertex_of_.end()) return it->second;
     const bool is_callout = callout_of_.contains(node.get());
+    const bool is_custom = !is_callout && recorder_.taping().is_custom(*node);
     const Node* inner = wrapped_by(*node);
-    if (!is_callout &&
+    if (!is_callout && !is_custom &&
         (inner != nullptr ? inner : node.get())->pyobj_slot()->load_pyobj() != nullptr)
       throw Refusal("the backward " + node->name() +
                     " is written in Python, and cannot be followed");
-    const std::optional<size_t> op = is_callout ? std::nullopt : recorder_.taping().maker_of(*node);
-    const size_t vertex =
-        op ? vertex_of_op_.try_emplace(*op, vertices_.size()).first->second : vertices_.size();
-    if (vertex == vertices_.size()) vertices_.emplace_back();
-    vertices_[vertex].nodes.push_back(node.get());
-    nodes_.push_back(node);
-    return vertex_of_[node.get()] = vertex;
+    vertices_.push_back({node, is_callout, is_custom});
+    return vertex_of_[node.get()] = vertices_.size() - 1;
   }
 
-  void follow_edges(Node& node) {
-    const size_t from = vertex_of_.at(&node);
+  void follow_edges(size_t from) {
+    Node& node = *vertices_[from].node;
     for (size_t i = 0; i < node.num_outputs(); ++i) {
       Edge edge = node.next_edge(i);
       if (!edge.is_valid() || stages_.inputs_.contains(edge)) continue;
@@ -118,36 +159,33 @@ class Stages::Cutter {
       // A leaf that was made inside the call, whose gradient nobody can see.
       if (edge.function->num_outputs() == 0) edge = {};
       redirect(node, i, edge);
-      const size_t to = edge.is_valid() ? discover(edge.function) : from;
-      if (to == from) continue;
+      if (!edge.is_valid()) continue;
+      const size_t to = discover(edge.function);
       vertices_[from].next.push_back(to);
       ++vertices_[to].unvisited;
     }
   }
 
   /// Returns the vertices with those nearest the roots first.
-  std::vector<size_t> spread_reach(int marker) {
+  std::vector<size_t> spread_reach(size_t marker) {
     std::vector<size_t> order;
     for (size_t v = 0; v < vertices_.size(); ++v) {
       if (vertices_[v].unvisited == 0) order.push_back(v);
     }
     for (size_t i = 0; i < order.size(); ++i) {
       Vertex& vertex = vertices_[order[i]];
-      if (callout_of_.contains(vertex.nodes[0])) vertex.reach.insert(marker++);
+      if (vertex.is_users()) vertex.reach = sets_.with(vertex.reach, marker++);
       for (const size_t to : vertex.next) {
-        vertices_[to].reach.insert(vertex.reach.begin(), vertex.reach.end());
+        vertices_[to].reach = sets_.join(vertices_[to].reach, vertex.reach);
         if (--vertices_[to].unvisited == 0) order.push_back(to);
       }
     }
-    if (order.size() != vertices_.size())
-      throw Refusal("a hook is on a result that its own op goes on to use");
     return order;
   }
 
   /// Where eager's engine has a vertex in its order. A hook comes just after its tensor's node.
   [[nodiscard]] std::pair<uint64_t, bool> turn_of(size_t v) const {
-    Node& node = *vertices_[v].nodes[0];
-    const Edge own(node.getptr(), 0);
+    const Edge own(vertices_[v].node, 0);
     const Edge behind = behind_hook(own);
     return {behind.function->sequence_nr(), behind != own};
   }
@@ -155,27 +193,26 @@ class Stages::Cutter {
   /// Numbers the stages in the order of the forward. A distributed program's are also cut wherever
   /// eager would pass from one to another, so that collectives keep their order.
   void group(std::vector<size_t> order) {
-    const auto is_callout = [&](size_t v) { return callout_of_.contains(vertices_[v].nodes[0]); };
     const bool keeps_order = recorder_.facts().is_distributed;
     std::ranges::reverse(order);
     if (keeps_order) {
       std::ranges::stable_sort(order, {}, [&](size_t v) { return turn_of(v); });
     } else {
       std::ranges::stable_sort(order, {}, [&](size_t v) {
-        return std::pair(-std::ssize(vertices_[v].reach), is_callout(v));
+        return std::pair(-sets_.size(vertices_[v].reach), vertices_[v].is_users());
       });
     }
-    std::map<std::pair<bool, std::set<int>>, size_t> found;
+    std::map<std::pair<bool, Sets::Name>, size_t> found;
     for (const size_t v : order) {
       Vertex& vertex = vertices_[v];
-      std::pair key(is_callout(v), std::move(vertex.reach));
+      const std::pair key(vertex.is_users(), vertex.reach);
       if (keeps_order && !found.contains(key)) found.clear();
-      vertex.stage = found.try_emplace(std::move(key), parts_.size()).first->second;
+      vertex.stage = found.try_emplace(key, parts_.size()).first->second;
       if (vertex.stage == parts_.size()) {
         parts_.emplace_back();
-        trace_.stages.push_back({.is_callout = is_callout(v)});
+        trace_.stages.push_back({.is_callout = vertex.is_callout, .is_custom = vertex.is_custom});
       }
-      std::ranges::copy(vertex.nodes, std::back_inserter(parts_[vertex.stage].nodes));
+      parts_[vertex.stage].nodes.push_back(vertex.node.get());
     }
   }
 
@@ -191,9 +228,9 @@ class Stages::Cutter {
     const size_t stage = vertices_[vertex_of_.at(edge.function.get())].stage;
     if (trace_.stages[stage].is_callout) return {Link::Kind::Stage, stage, edge.input_nr};
     std::vector<Edge>& entrances = parts_[stage].entrances;
-    const size_t position = std::ranges::find(entrances, edge) - entrances.begin();
-    if (position == entrances.size()) entrances.push_back(edge);
-    return {Link::Kind::Stage, stage, position};
+    const auto [position, is_new] = positions_.try_emplace(edge, entrances.size());
+    if (is_new) entrances.push_back(edge);
+    return {Link::Kind::Stage, stage, position->second};
   }
 
   void link_callout(size_t s) {
@@ -201,7 +238,9 @@ class Stages::Cutter {
     Stage& stage = trace_.stages[s];
     stage.index = callout_of_.at(&node);
     stage.entrances = stages_.callouts_[stage.index].entrances;
-    stage.is_spent = stages_.is_spent(stages_.callouts_[stage.index].node);
+    const Edge own(stages_.callouts_[stage.index].node, 0);
+    stage.is_hook = behind_hook(own) != own;
+    stage.is_spent = stages_.is_spent(own.function);
     for (const Edge& edge : node.next_edges()) stage.exits.push_back(link_to(edge));
   }
 
@@ -254,48 +293,65 @@ class Stages::Cutter {
 
   void trace_segment(size_t s) {
     const ir::Graph& graph = recorder_.builder().graph();
+    const Piece& part = parts_[s];
     Stage& stage = trace_.stages[s];
     stage.index = trace_.joint.segments.size();
+    for (const Edge& edge : part.entrances)
+      stage.entrances.emplace_back(entrance_of(recorder_, edge))->sharding =
+          expected_sharding(edge);
+    const auto [exits, ends] = cut_off(s);
+    std::vector<Edge> histories;
+    for (const Edge& exit : exits) {
+      stage.exits.push_back(link_to(exit));
+      histories.push_back(behind_hook(exit));
+    }
+    trace_.tape.stages[s] = recorder_.taping().tape_of(part.nodes, part.entrances, histories);
+
     passes::JointGraph::Segment segment{{graph.nodes.size()}, {graph.scope->symbols().size()}};
+    segment.keeps_saved = stage.is_custom;
+    if (!stage.is_custom) trace_gradients(s, exits, ends, segment);
+    segment.saved = stage.is_custom ? recorder_.taping().values_of(*part.nodes[0])
+                                    : recorder_.taping().take_saved(forward_values_);
+    segment.nodes.end = graph.nodes.size();
+    segment.symbols.end = graph.scope->symbols().size();
+    trace_.joint.segments.push_back(std::move(segment));
+  }
+
+  void trace_gradients(size_t s, const std::vector<Edge>& exits, const std::vector<Edge>& ends,
+                       passes::JointGraph::Segment& segment) {
+    Stage& stage = trace_.stages[s];
     Tensors tangents;
     for (const Edge& edge : parts_[s].entrances) {
-      marks.insert({edge, {.stage = s, .is_exit = false, .position = tangents.size()}});
-      Stage::Entrance& entrance = *stage.entrances.emplace_back(entrance_of(recorder_, edge));
-      entrance.sharding = expected_sharding(edge);
+      const Stage::Entrance& entrance = *stage.entrances[tangents.size()];
       const ir::Order order =
           orders_.try_emplace(edge, ir::contiguous_order(entrance.sizes.size())).first->second;
       tangents.push_back(placeholder(entrance, order, segment.tangents));
     }
-    const auto [exits, ends] = cut_off(s);
     const Tensors gradients = runtime::run_between(parts_[s].entrances, tangents, ends, false);
     for (size_t i = 0; i < exits.size(); ++i) {
-      marks.insert({behind_hook(exits[i]), {.stage = s, .is_exit = true, .position = i}});
-      stage.exits.push_back(link_to(exits[i]));
       segment.gradients.push_back(ir::kNoValue);
       if (!gradients[i].defined()) continue;
       Traced& gradient = *Traced::of(gradients[i]);
       const Val local =
           (gradient.is_global() ? *Traced::of(gradient.part().local) : gradient).read();
       segment.gradients.back() = local.id;
-      Link& exit = stage.exits.back();
+      Link& exit = stage.exits[i];
       exit.order = recorder_.builder().order(local);
       exit.sharding = gradient.part().sharding;
       orders_.emplace(exits[i], exit.order);
       shardings_.emplace(exits[i], gradient.part().sharding);
     }
-    segment.nodes.end = graph.nodes.size();
-    segment.symbols.end = graph.scope->symbols().size();
-    trace_.joint.segments.push_back(std::move(segment));
   }
 
   const Stages& stages_;
   Recorder& recorder_;
   runtime::Trace& trace_;
   std::unordered_map<const Node*, size_t> callout_of_;
-  std::vector<runtime::NodePtr> nodes_;
+  size_t forward_values_ = recorder_.builder().graph().values.size();
+  Sets sets_;
   std::vector<Vertex> vertices_;
   std::unordered_map<const Node*, size_t> vertex_of_;
-  std::unordered_map<size_t, size_t> vertex_of_op_;
+  std::unordered_map<Edge, size_t> positions_;  // of each entrance, in its stage
   std::vector<Piece> parts_;                    // by stage
   std::unordered_map<Edge, ir::Order> orders_;  // that the gradient on an edge is likely to have
   std::unordered_map<Edge, std::shared_ptr<const Sharding>> shardings_;  // likewise
@@ -324,6 +380,8 @@ void Stages::spend(const std::vector<runtime::NodePtr>& nodes, std::vector<Edge>
 void Stages::cut_at_spent_nodes(const Tensors& roots) {
   std::vector<runtime::NodePtr> pending;
   for (const at::Tensor& root : roots) pending.push_back(gradient_edge(root).function);
+  std::unordered_set<runtime::NodePtr> known;
+  for (const Callout& callout : callouts_) known.insert(callout.node);
   for (std::unordered_set<const Node*> seen; !pending.empty();) {
     const runtime::NodePtr node = std::move(pending.back());
     pending.pop_back();
@@ -333,7 +391,7 @@ void Stages::cut_at_spent_nodes(const Tensors& roots) {
       continue;
     }
     node->next_edges() = *spent_.at(node);
-    if (std::ranges::count(callouts_, node, &Callout::node) > 0) continue;
+    if (known.contains(node)) continue;
     Entrances entrances(node->num_inputs());
     for (uint32_t i = 0; i < entrances.size(); ++i) {
       if (!node->input_metadata(i).was_default_constructed())
@@ -357,17 +415,12 @@ size_t Stages::add_hook(const at::Tensor& traced) {
 
 std::vector<Link> Stages::trace(const Tensors& roots, runtime::Trace& trace) {
   if (roots.empty()) return {};
-  for (const at::Tensor& root : roots) recorder_.taping().probe(root);
+  // A view whose base was written makes its history anew, with ops that belong to the forward.
+  for (const at::Tensor& root : roots) std::ignore = root.grad_fn();
   recorder_.facts().begin_backward();
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const runtime::exchange::Replay silence({});  // for a custom operator, which runs for real
   if (!spent_.empty()) cut_at_spent_nodes(roots);
-  Cutter cutter(*this, trace);
-  std::vector<Link> links = cutter.run(roots);
-  trace.tape = recorder_.taping().finish(cutter.marks, [&](size_t input) {
-    return std::ranges::count(trace.stores, input, &runtime::Trace::Store::input) > 0;
-  });
-  return links;
+  return Cutter(*this, trace).run(roots);
 }
 
 }  // namespace pliant::capture

@@ -1,7 +1,9 @@
 #include "passes/partition.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
+#include <unordered_set>
 #include <utility>
 
 #include "passes/min_cut.h"
@@ -23,6 +25,56 @@ bool binds_symbols(const Graph& graph, const Node& node) {
           }));
 }
 
+/// Copies nodes into another graph, each after whatever it needs, which thus lives no longer than
+/// it must.
+class Copier {
+ public:
+  Copier(const Graph& from, const std::vector<int>& producers, Graph& into)
+      : from_(from), producers_(producers), into_(into) {}
+
+  void add_input(ValueId id, Value value, size_t index) {
+    renamed_[id] = into_.add_value(std::move(value));
+    into_.nodes.push_back({Input{static_cast<int>(index)}, {}, {renamed_[id]}});
+  }
+
+  void copy_node(size_t position) {
+    // Each with the number of its operands that are known to be there.
+    for (std::vector<std::pair<size_t, size_t>> stack = {{position, 0}}; !stack.empty();) {
+      const Node& original = from_.nodes[stack.back().first];
+      if (size_t& next = stack.back().second; next < original.operands.size()) {
+        const ValueId id = original.operands[next++];
+        if (!renamed_.contains(id)) stack.emplace_back(producers_[id], 0);
+        continue;
+      }
+      Node node = original;
+      for (ValueId& id : node.operands) id = renamed_.at(id);
+      for (ValueId& id : node.results) {
+        const ValueId fresh = into_.add_value(from_[id]);
+        renamed_.emplace(std::exchange(id, fresh), fresh);
+      }
+      into_.nodes.push_back(std::move(node));
+      stack.pop_back();
+    }
+  }
+
+  ValueId copy_value(ValueId id) {
+    if (!renamed_.contains(id)) copy_node(producers_[id]);
+    return renamed_.at(id);
+  }
+
+ private:
+  const Graph& from_;
+  const std::vector<int>& producers_;
+  Graph& into_;
+  std::unordered_map<ValueId, ValueId> renamed_;
+};
+
+bool can_run_again(const Node& node) {
+  const auto* call = node.as<Library>();
+  return !node.is<Input>() && !communicates(node) &&
+         (call == nullptr || !call->callee->draws_random_numbers());
+}
+
 /// What a backward may do about a value of the forward.
 enum class Policy : uint8_t { Keep, Choose, Recompute };
 
@@ -35,6 +87,10 @@ class Partitioner {
         policies_(graph_.values.size(), Policy::Keep),
         in_memory_(graph_.values.size()) {
     choose_policies();
+    find_visible();
+    for (const Check& check : graph_.checks)
+      checks_.emplace(check.condition.is_constant() ? 0 : check.condition.term()->newest_symbol,
+                      &check);
   }
 
   Partition run() {
@@ -42,8 +98,9 @@ class Partitioner {
     parts.forward.nodes.assign(graph_.nodes.begin(),
                                graph_.nodes.begin() + static_cast<ptrdiff_t>(joint_.forward_nodes));
     parts.forward.checks = checks_on({0, joint_.forward_symbols});
+    const auto forward = std::make_shared<const Graph>(parts.forward);
     for (const JointGraph::Segment& segment : joint_.segments)
-      parts.segments.push_back(split(segment));
+      parts.segments.emplace_back(split(segment)).forward = forward;
     parts.forward.saved = saved_;
     return parts;
   }
@@ -64,11 +121,12 @@ class Partitioner {
   }
 
   [[nodiscard]] std::vector<Check> checks_on(JointGraph::Span symbols) const {
+    std::vector<const Check*> found;
+    for (auto it = checks_.lower_bound(symbols.begin); it != checks_.lower_bound(symbols.end); ++it)
+      found.push_back(it->second);
+    std::ranges::sort(found);  // into the graph's order
     std::vector<Check> checks;
-    std::ranges::copy_if(graph_.checks, std::back_inserter(checks), [&](const Check& check) {
-      return symbols.contains(
-          check.condition.is_constant() ? 0 : check.condition.term()->newest_symbol);
-    });
+    for (const Check* check : found) checks.push_back(*check);
     return checks;
   }
 
@@ -98,8 +156,7 @@ class Partitioner {
     for (const JointGraph::Span& region : joint_.checkpoints) {
       for (const Node& node :
            std::span(graph_.nodes).subspan(region.begin, region.end - region.begin)) {
-        const auto* call = node.as<Library>();
-        if (node.is<Input>() || (call != nullptr && call->callee->draws_random_numbers())) continue;
+        if (!can_run_again(node)) continue;
         for (const ValueId id : node.results) {
           if (last_read[id] < region.end) policies_[id] = Policy::Recompute;
         }
@@ -124,14 +181,20 @@ class Partitioner {
     return found;
   }
 
+  void find_visible() {
+    for (const Node& node : std::span(graph_.nodes).first(joint_.forward_nodes)) {
+      if (const auto* input = node.as<Input>())
+        visible_[node.results[0]] = {true, static_cast<size_t>(input->index), node.results[0]};
+    }
+    for (const ValueId id : joint_.overwritten) visible_.erase(id);
+    for (size_t i = 0; i < graph_.outputs.size(); ++i)
+      visible_.emplace(graph_.outputs[i], Kept{false, i, graph_.outputs[i]});
+  }
+
   /// Where the caller has this value, if it does.
   [[nodiscard]] std::optional<Kept> visible(ValueId id) const {
-    if (const auto* input = producer(id).as<Input>();
-        input != nullptr && std::ranges::count(joint_.overwritten, id) == 0)
-      return Kept{true, static_cast<size_t>(input->index)};
-    const auto output = std::ranges::find(graph_.outputs, id);
-    if (output == graph_.outputs.end()) return std::nullopt;
-    return Kept{false, static_cast<size_t>(output - graph_.outputs.begin())};
+    const auto it = visible_.find(id);
+    return it != visible_.end() ? std::optional(it->second) : std::nullopt;
   }
 
   /// The bytes moved to keep a value. One that is not in memory yet must also be written.
@@ -182,11 +245,13 @@ class Partitioner {
     }
     std::ranges::copy_if(segment.gradients, std::back_inserter(targets),
                          [](ValueId id) { return id != kNoValue; });
-    const Values needed = behind(targets);
+    const Values needed =
+        segment.keeps_saved ? Values(segment.saved.begin(), segment.saved.end()) : behind(targets);
+    const Values kept = segment.keeps_saved ? needed : choose(needed);
 
     BackwardGraph backward{{.scope = graph_.scope, .checks = checks_on(segment.symbols)}};
-    renamed_.clear();
-    for (const ValueId id : choose(needed)) {
+    Copier copier(graph_, producers_, backward.graph);
+    for (const ValueId id : kept) {
       const std::optional<Kept> outside = needed.contains(id) ? visible(id) : std::nullopt;
       if (!outside && saved_at_.emplace(id, graph_.outputs.size() + saved_.size()).second)
         saved_.push_back(id);
@@ -195,18 +260,18 @@ class Partitioner {
         value.packing = {value.packing.order};
       value.declared = value.sizes;
       value.is_alias = false;
-      renamed_[id] = backward.graph.add_value(std::move(value));
-      backward.graph.nodes.push_back(
-          {Input{static_cast<int>(segment.tangents.size() + backward.kept.size())},
-           {},
-           {renamed_[id]}});
-      backward.kept.push_back(outside ? *outside : Kept{false, saved_at_[id]});
+      copier.add_input(id, std::move(value), segment.tangents.size() + backward.kept.size());
+      backward.kept.push_back(outside ? *outside : Kept{false, saved_at_[id], id});
     }
-    for (const size_t n : live_nodes(segment, targets)) copy(n, backward.graph);
-    for (const ValueId id : segment.tangents) backward.tangents.push_back(renamed_.at(id));
-    for (const ValueId id : segment.gradients) {
-      if (id != kNoValue && !renamed_.contains(id)) copy(producers_[id], backward.graph);
-      backward.gradients.push_back(id == kNoValue ? id : renamed_.at(id));
+    for (const size_t n : live_nodes(segment, targets)) copier.copy_node(n);
+    for (const ValueId id : segment.tangents) backward.tangents.push_back(copier.copy_value(id));
+    for (const ValueId id : segment.gradients)
+      backward.gradients.push_back(id == kNoValue ? id : copier.copy_value(id));
+
+    backward.saved = segment.saved;
+    for (const ValueId id : segment.saved) {
+      if (const auto outside = visible(id); outside && !needed.contains(id))
+        backward.watched.push_back(*outside);
     }
     return backward;
   }
@@ -226,27 +291,6 @@ class Partitioner {
     return live;
   }
 
-  /// Copies a node, after whatever it needs computed again, which thus lives no longer than it
-  /// must.
-  void copy(size_t position, Graph& into) {
-    for (std::vector<size_t> stack = {position}; !stack.empty();) {
-      Node node = graph_.nodes[stack.back()];
-      const auto missing =
-          std::ranges::find_if(node.operands, [&](ValueId id) { return !renamed_.contains(id); });
-      if (missing != node.operands.end()) {
-        stack.push_back(producers_[*missing]);
-        continue;
-      }
-      for (ValueId& id : node.operands) id = renamed_.at(id);
-      for (ValueId& id : node.results) {
-        const ValueId fresh = into.add_value(graph_[id]);
-        renamed_.emplace(std::exchange(id, fresh), fresh);
-      }
-      into.nodes.push_back(std::move(node));
-      stack.pop_back();
-    }
-  }
-
   const JointGraph& joint_;
   const Graph& graph_;
   std::vector<int> producers_;
@@ -254,7 +298,8 @@ class Partitioner {
   std::vector<bool> in_memory_;
   std::vector<ValueId> saved_;
   std::unordered_map<ValueId, size_t> saved_at_;
-  std::unordered_map<ValueId, ValueId> renamed_;  // into the segment being built
+  std::unordered_map<ValueId, Kept> visible_;
+  std::multimap<size_t, const Check*> checks_;  // by their newest symbols
 };
 
 }  // namespace
@@ -294,6 +339,31 @@ Graph specialize_backward(const BackwardGraph& backward, const std::vector<bool>
     if (wanted[i]) graph.outputs.push_back(id);
   }
   return prune(graph, must_run);
+}
+
+Graph recompute_saved(const BackwardGraph& backward, std::vector<ValueId>& found) {
+  const Graph& forward = *backward.forward;
+  const std::vector<int> producers = forward.producers();
+  Graph graph{.scope = forward.scope};
+  Copier copier(forward, producers, graph);
+  std::unordered_set<ValueId> kept;
+  for (size_t i = 0; i < backward.kept.size(); ++i) {
+    kept.insert(backward.kept[i].value);
+    copier.add_input(backward.kept[i].value, backward.graph[backward.graph.nodes[i].results[0]], i);
+  }
+  std::vector<bool> is_known(forward.values.size());
+  for (const Node& node : forward.nodes) {
+    const bool can_run =
+        can_run_again(node) &&
+        std::ranges::all_of(node.operands, [&](ValueId id) -> bool { return is_known[id]; });
+    for (const ValueId id : node.results) is_known[id] = can_run || kept.contains(id);
+  }
+  for (const ValueId id : backward.saved) {
+    if (!is_known[id] || kept.contains(id)) continue;
+    found.push_back(id);
+    graph.outputs.push_back(copier.copy_value(id));
+  }
+  return graph;
 }
 
 }  // namespace pliant::passes

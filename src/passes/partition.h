@@ -15,6 +15,9 @@ struct JointGraph {
     Span nodes, symbols;
     std::vector<ir::ValueId> tangents;   // the gradients that it receives; each is an Input
     std::vector<ir::ValueId> gradients;  // those that it yields, with kNoValue for none
+    /// The values that eager's nodes save. Some are there only for their sizes.
+    std::vector<ir::ValueId> saved;
+    bool keeps_saved = false;  // just those, and nothing in their place
   };
 
   ir::Graph graph;             // its outputs are the forward's
@@ -29,6 +32,7 @@ struct JointGraph {
 struct Kept {
   bool is_input;
   size_t index;
+  ir::ValueId value;
 };
 
 /// Its inputs are the tangents and then the kept tensors. It may use any of the forward's symbols.
@@ -37,6 +41,9 @@ struct BackwardGraph {
   std::vector<ir::ValueId> tangents;
   std::vector<ir::ValueId> gradients;
   std::vector<Kept> kept;
+  std::vector<Kept> watched;  // eager saves these, so the caller may not change them, but no more
+  std::vector<ir::ValueId> saved;
+  std::shared_ptr<const ir::Graph> forward;
 };
 
 struct Partition {
@@ -55,5 +62,10 @@ struct Partition {
 [[nodiscard]] ir::Graph specialize_backward(const BackwardGraph& backward,
                                             const std::vector<bool>& present,
                                             std::vector<bool>& wanted);
+
+/// A graph from the kept tensors to the other values that eager saves. `found` gets the forward's
+/// name for each output. It leaves out those that cannot be had, on which no gradient depends.
+[[nodiscard]] ir::Graph recompute_saved(const BackwardGraph& backward,
+                                        std::vector<ir::ValueId>& found);
 
 }  // namespace pliant::passes

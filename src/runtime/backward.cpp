@@ -1,32 +1,81 @@
 #include "runtime/backward.h"
 
+#include <torch/csrc/autograd/anomaly_mode.h>
+
+#include "runtime/answers.h"
 #include "runtime/exchange.h"
+#include "runtime/stage_tape.h"
 
 namespace pliant::runtime {
 namespace {
 
-void check_versions(const Tensors& saved, const std::vector<int64_t>& versions) {
-  for (size_t i = 0; i < saved.size(); ++i) {
-    TORCH_CHECK(version_of(saved[i]) == versions[i],
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+/// The version that a tensor had when eager would have saved it.
+class SavedVersion {
+ public:
+  explicit SavedVersion(const at::Tensor& tensor)
+      : counter_(tensor.unsafeGetTensorImpl()->version_counter()),
+        type_(tensor.scalar_type()),
+        expected_(current()) {}
+
+  void check() const {
+    TORCH_CHECK(current() == expected_,
                 "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation: [",
-                saved[i].toString(), " ", saved[i].sizes(), "] is at version ",
-                version_of(saved[i]), "; expected version ", versions[i], " instead.");
+                "inplace operation: a ",
+                type_, " tensor is at version ", current(), "; expected version ", expected_,
+                " instead.");
   }
+
+ private:
+  [[nodiscard]] uint32_t current() const {
+    return counter_.enabled() ? counter_.current_version() : 0;
+  }
+
+  c10::VariableVersion counter_;
+  at::ScalarType type_;
+  uint32_t expected_;
+};
+
+bool has_same_data(const at::Tensor& a, const at::Tensor& b) {
+  return a.has_storage() && a.is_alias_of(b) && a.dtype() == b.dtype() &&
+         a.storage_offset() == b.storage_offset() && a.sizes() == b.sizes() &&
+         a.strides() == b.strides();
 }
 
-void make_plain(at::Tensor& tangent) {
-  if (!tangent.defined()) return;
-  if (tangent.is_sparse()) tangent = tangent.to_dense();
-  if (tangent.is_neg() || tangent.is_conj() || tangent._is_zerotensor()) tangent = tangent.clone();
-  TORCH_CHECK_NOT_IMPLEMENTED(is_plain(tangent),
-                              "pliant: the backward of a compiled function takes plain CPU "
-                              "gradients, but got one with ",
-                              tangent.key_set());
+/// Whether autocast, which is on, would cast an operand of eager's backward.
+bool is_autocast(const ir::Graph& graph) {
+  const at::ScalarType lower = at::autocast::get_autocast_dtype(at::kCPU);
+  return std::ranges::any_of(graph.nodes, [&](const ir::Node& node) {
+    if (node.is<ir::Matmul>()) {
+      const at::ScalarType type = to_torch(graph[node.results[0]].dtype);
+      return type != lower && type != at::kDouble;
+    }
+    if (!node.is<ir::Library>() || communicates(node)) return false;
+    const auto* call = dynamic_cast<const OperatorCall*>(node.as<ir::Library>()->callee.get());
+    return call == nullptr || call->op().hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
+  });
 }
 
-/// The local parts of the tangents, if each is spread as its entrance expects.
-std::optional<Tensors> local_tangents(const Stage& stage, Tensors tangents) {
+/// Whether this thread's state makes the ops of eager's backward do more than compute.
+bool changes_ops(const ir::Graph& graph) {
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  return at::GradMode::is_enabled() || c10::InferenceMode::is_enabled() ||
+         torch::autograd::AnomalyMode::is_enabled() ||
+         !(keys.included_ - c10::default_included_set).empty() ||
+         (at::autocast::is_autocast_enabled(at::kCPU) && is_autocast(graph));
+}
+
+/// Whether the gradient on an edge is to have its tensor's dtype, as a plan's has.
+bool has_usual_dtype(const Edge& edge) {
+  if (!edge.is_valid()) return true;
+  const torch::autograd::InputMetadata& takes = edge.function->input_metadata(edge.input_nr);
+  return takes.grad_dtype() == takes.dtype().toScalarType();
+}
+
+/// The tangents as a plan takes them: plain tensors, and the local parts of global ones that are
+/// spread as their entrances expect. Nothing if there is any other.
+std::optional<Tensors> plain_tangents(const Stage& stage, Tensors tangents) {
   bool fit = true;
   for (size_t i = 0; i < tangents.size(); ++i) {
     at::Tensor& tangent = tangents[i];
@@ -37,7 +86,7 @@ std::optional<Tensors> local_tangents(const Stage& stage, Tensors tangents) {
     } else if (is_wrapper(tangent)) {
       tangent = tangent.clone();  // which is a plain tensor if it only awaits a collective
     }
-    fit &= tangent.defined() && !is_wrapper(tangent);
+    fit &= tangent.defined() && is_plain(tangent) && !has_tangent(tangent);
   }
   return fit ? std::optional(std::move(tangents)) : std::nullopt;
 }
@@ -48,56 +97,120 @@ at::Tensor global_gradient(const Link& exit, const Edge& edge, const at::Tensor&
   return exit.sharding->wrap(local, sizes, dense_strides(sizes, exit.order));
 }
 
+/// `tensors` go in the order of the plan's inputs, and each lives only until its last use.
+void run_plan(const Plan& plan, Frame& frame, Tensors tensors, at::IntArrayRef numbers) {
+  std::vector<const at::Tensor*> inputs;
+  for (const at::Tensor& tensor : tensors) inputs.push_back(&tensor);
+  std::optional<Miss> miss = plan.enter(frame, inputs, numbers);
+  frame.take_inputs();
+  tensors.clear();
+  if (!miss) miss = plan.run(frame);
+  if (miss && miss->error) std::rethrow_exception(miss->error);
+  TORCH_CHECK(!miss, "pliant: the backward met sizes that it was not captured for",
+              miss->check != nullptr ? ": it needs " + to_string(miss->check->condition) : "");
+}
+
+/// Replaces edges among the nodes that lie behind some tensors and were made from `first` on.
+void redirect(const Tensors& tensors, uint64_t first, const std::unordered_map<Edge, Edge>& edges) {
+  std::vector<NodePtr> pending;
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.defined()) pending.push_back(tensor.grad_fn());
+  }
+  for (std::unordered_set<NodePtr> seen; !pending.empty();) {
+    const NodePtr node = std::move(pending.back());
+    pending.pop_back();
+    if (!node || node->sequence_nr() < first || !seen.insert(node).second) continue;
+    for (Edge& edge : node->next_edges()) {
+      if (const auto it = edges.find(edge); it != edges.end()) {
+        edge = it->second;
+      } else {
+        pending.push_back(edge.function);
+      }
+    }
+  }
+}
+
 }  // namespace
+
+/// Makes eager's nodes for a stage, from what its own node has kept.
+struct Backward::Rebuilder {
+  Rebuilder(const Backward& backward, size_t stage)
+      : segment(backward.segments_[backward.stages_[stage].index]),
+        player(backward.tape_.stages[stage], backward.interface_.given) {
+    ir::Graph graph = recompute_saved(segment, recomputed);
+    if (!recomputed.empty()) plan.emplace(std::move(graph), backward.interface_, backward.options_);
+  }
+
+  [[nodiscard]] std::vector<Edge> rebuild(TapePlayer::Forward forward, const Tensors& kept,
+                                          std::span<const Edge> exits) const {
+    const DefaultState state;
+    for (const ir::ValueId id : segment.saved) forward.values[id];
+    for (size_t i = 0; i < kept.size(); ++i) forward.values[segment.kept[i].value] = kept[i];
+    if (plan) {
+      Frame frame;
+      run_plan(*plan, frame, kept, forward.symbols);
+      for (size_t i = 0; i < recomputed.size(); ++i)
+        forward.values[recomputed[i]] = plan->output(frame, i);
+    }
+    return player.play(forward, exits);
+  }
+
+  const passes::BackwardGraph& segment;
+  TapePlayer player;
+  std::vector<ir::ValueId> recomputed;
+  std::optional<Plan> plan;
+};
 
 class Backward::Node final : public torch::autograd::Node {
  public:
   Node(std::shared_ptr<const Backward> backward, size_t stage,
-       std::shared_ptr<const Context> context)
-      : backward_(std::move(backward)), stage_(stage), context_(std::move(context)) {}
-
-  /// An alias shares the version counter, and makes no cycle when an output is kept.
-  void keep(const at::Tensor& tensor) {
-    kept_.push_back(alias_of(tensor));
-    versions_.push_back(version_of(tensor));
+       std::shared_ptr<const std::vector<int64_t>> numbers, Inputs inputs, const Forward& forward)
+      : backward_(std::move(backward)),
+        stage_(stage),
+        segment_(backward_->segments_[backward_->stages_[stage].index]),
+        numbers_(std::move(numbers)) {
+    // An alias shares the version counter, and makes no cycle when an output is kept.
+    for (const passes::Kept& kept : segment_.kept) {
+      kept_.push_back(kept.is_input ? alias_of(*inputs[kept.index])
+                                    : alias_of(forward.output(kept.index)));
+      versions_.emplace_back(kept_.back());
+      if (kept.is_input) inputs_.emplace_back(inputs[kept.index]->getIntrusivePtr());
+    }
+    for (const passes::Kept& kept : segment_.watched)
+      kept.is_input ? versions_.emplace_back(*inputs[kept.index])
+                    : versions_.emplace_back(forward.output(kept.index));
   }
+
+  /// A gradient for this entrance should go through that node first.
+  void add_hook(size_t entrance, const NodePtr& hook) { hooks_.emplace_back(entrance, hook); }
 
   [[nodiscard]] std::string name() const override { return "PliantBackward"; }
   void will_release_variables() override { is_last_run_ = true; }
   void release_variables() override {
     const std::lock_guard lock(mutex_);
     kept_.clear();
-    // A backward that keeps nothing may be run again, as in eager.
-    context_ = std::make_shared<const Context>(Context{context_->numbers});
+    // A backward that saves nothing may be run again, as in eager.
+    is_released_ = !segment_.kept.empty() || !segment_.saved.empty();
   }
 
  private:
-  Tensors apply(Tensors&& tensors) override {
-    if (std::ranges::none_of(tensors, &at::Tensor::defined)) return Tensors(num_outputs());
+  Tensors apply(Tensors&& tangents) override {
+    if (std::ranges::none_of(tangents, &at::Tensor::defined)) return Tensors(num_outputs());
     // A rank that fell back runs eager's backward, outside any call. So nothing may be merged here.
     const exchange::Call call(0);
     exchange::commit();
     const Stage& stage = backward_->stages_[stage_];
-    std::optional<Tensors> locals =
-        at::GradMode::is_enabled() ? std::nullopt : local_tangents(stage, tensors);
+    Tensors kept = take_kept();
+    TapePlayer::Forward forward{.symbols = *numbers_, .swapped = swapped_inputs(kept)};
+    std::optional<Tensors> plain =
+        can_use_plan(forward) ? plain_tangents(stage, tangents) : std::nullopt;
+    if (!plain) return run_eagers_nodes(tangents, std::move(forward), kept);
 
-    std::unique_lock lock(mutex_);
-    TORCH_CHECK(kept_.size() == versions_.size(), torch::autograd::ERR_BACKWARD_TWICE);
-    check_versions(kept_, versions_);
-    const std::shared_ptr<const Context> context = context_;
-    if (!locals) {
-      lock.unlock();
-      return backward_->run_from_tape(stage_, tensors, *context, next_edges());
-    }
-    tensors = std::move(*locals);
-    std::ranges::for_each(tensors, make_plain);
-    tensors.insert(tensors.end(), kept_.begin(), kept_.end());
-    if (is_last_run_) kept_.clear();
-    lock.unlock();
-
+    tangents.clear();
+    std::ranges::move(kept, std::back_inserter(*plain));
     std::vector<bool> wanted(num_outputs());
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
-    Tensors gradients = backward_->run(stage.index, std::move(tensors), *context, wanted);
+    Tensors gradients = backward_->run(stage.index, std::move(*plain), *numbers_, wanted);
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (stage.exits[i].sharding && gradients[i].defined())
         gradients[i] = global_gradient(stage.exits[i], next_edge(i), gradients[i]);
@@ -105,11 +218,92 @@ class Backward::Node final : public torch::autograd::Node {
     return gradients;
   }
 
+  Tensors take_kept() {
+    const std::lock_guard lock(mutex_);
+    TORCH_CHECK(!is_released_ && kept_.size() == segment_.kept.size(),
+                torch::autograd::ERR_BACKWARD_TWICE);
+    for (const SavedVersion& version : versions_) version.check();
+    return is_last_run_ ? std::exchange(kept_, {}) : kept_;
+  }
+
+  /// An assignment to `.data` does not count in the version.
+  [[nodiscard]] std::unordered_map<ir::ValueId, at::Tensor> swapped_inputs(
+      const Tensors& kept) const {
+    std::unordered_map<ir::ValueId, at::Tensor> swapped;
+    auto input = inputs_.begin();
+    for (size_t i = 0; i < kept.size(); ++i) {
+      if (!segment_.kept[i].is_input) continue;
+      const at::Tensor now((input++)->lock());
+      if (now.defined() && !has_same_data(now, kept[i]))
+        swapped[segment_.kept[i].value] = now.variable_data();
+    }
+    return swapped;
+  }
+
+  [[nodiscard]] bool can_use_plan(const TapePlayer::Forward& forward) const {
+    return !changes_ops(segment_.graph) && forward.swapped.empty() &&
+           std::ranges::all_of(next_edges(), has_usual_dtype);
+  }
+
+  Tensors run_eagers_nodes(const Tensors& tangents, TapePlayer::Forward forward,
+                           const Tensors& kept) {
+    std::vector<Edge> exits;
+    for (const Edge& edge : next_edges()) exits.push_back(edge.is_valid() ? exit_to(edge) : edge);
+    const std::vector<Edge> entrances =
+        backward_->rebuilder(stage_).rebuild(std::move(forward), kept, exits);
+
+    std::vector<Edge> roots;
+    Tensors present;
+    for (size_t i = 0; i < tangents.size(); ++i) {
+      if (!tangents[i].defined() || !entrances[i].is_valid()) continue;
+      roots.push_back(entrances[i]);
+      present.push_back(tangents[i]);
+    }
+    std::vector<size_t> positions;
+    std::vector<Edge> ends;
+    for (size_t i = 0; i < exits.size(); ++i) {
+      if (!task_should_compute_output(i)) continue;
+      positions.push_back(i);
+      ends.push_back(exits[i]);
+    }
+    Tensors gradients(exits.size());
+    if (roots.empty()) return gradients;
+    const uint64_t first = at::sequence_number::peek();
+    Tensors found = run_between(roots, present, ends, at::GradMode::is_enabled());
+    // A formula may use its op's result. The way back to that is through its hooks and this node.
+    if (at::GradMode::is_enabled()) redirect(found, first, own_edges(entrances));
+    for (size_t k = 0; k < found.size(); ++k) gradients[positions[k]] = std::move(found[k]);
+    return gradients;
+  }
+
+  /// The engine skips nodes by their distance from the leaves, which a node takes from any edge
+  /// that it has ever had. Whatever is built on this exit may come to lead to this node or a hook.
+  Edge exit_to(const Edge& edge) {
+    Edge exit = passage(edge, {getptr(), 0});
+    for (const auto& [entrance, hook] : hooks_) exit.function->set_next_edge(0, {hook.lock(), 0});
+    exit.function->set_next_edge(0, edge);
+    return exit;
+  }
+
+  std::unordered_map<Edge, Edge> own_edges(const std::vector<Edge>& entrances) {
+    std::unordered_map<Edge, Edge> edges;
+    for (const auto& [entrance, hook] : hooks_) {
+      if (const NodePtr node = hook.lock()) edges.emplace(entrances[entrance], Edge(node, 0));
+    }
+    for (size_t i = 0; i < entrances.size(); ++i) edges.emplace(entrances[i], Edge(getptr(), i));
+    edges.erase(Edge());
+    return edges;
+  }
+
   std::shared_ptr<const Backward> backward_;
   size_t stage_;
-  std::shared_ptr<const Context> context_;
+  const passes::BackwardGraph& segment_;
+  std::shared_ptr<const std::vector<int64_t>> numbers_;
   Tensors kept_;
-  std::vector<int64_t> versions_;
+  std::vector<WeakTensor> inputs_;  // those of the kept tensors that are inputs
+  std::vector<SavedVersion> versions_;
+  std::vector<std::pair<size_t, c10::weak_intrusive_ptr<torch::autograd::Node>>> hooks_;
+  bool is_released_ = false;
   std::atomic<bool> is_last_run_ = false;
 };
 
@@ -119,9 +313,16 @@ Backward::Backward(std::vector<passes::BackwardGraph> segments, std::vector<Stag
       stages_(std::move(stages)),
       tape_(std::move(tape)),
       interface_{.given = std::move(forward_symbols), .conforms = true},
-      options_(std::move(options)) {
+      options_(std::move(options)),
+      rebuilders_(stages_.size()) {
   // Now, while a failure can still become a fallback.
-  for (size_t i = 0; i < segments_.size(); ++i) std::ignore = whole(i);
+  for (size_t s = 0; s < stages_.size(); ++s) {
+    if (stages_[s].is_custom) {
+      std::ignore = rebuilder(s);
+    } else if (!stages_[s].is_callout) {
+      std::ignore = whole(stages_[s].index);
+    }
+  }
 }
 
 std::vector<ir::Expr> Backward::numbers() const {
@@ -136,31 +337,29 @@ std::vector<ir::Expr> Backward::numbers() const {
 
 std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
                                        const Forward& forward) const {
-  if (!std::ranges::all_of(stages_, &Stage::is_callout)) {
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      const at::Tensor& input = *inputs[i];
-      at::Tensor kept = forward.overwritten(i);
-      if (!kept.defined()) kept = is_wrapper(input) ? input : alias_of(input);
-      context.inputs.push_back(std::move(kept));
-    }
-    std::ranges::transform(context.inputs, std::back_inserter(context.versions), version_of);
-    context.received = exchange::results();
-    std::ranges::transform(context.received, std::back_inserter(context.received_versions),
-                           version_of);
-  }
-  const auto shared = std::make_shared<const Context>(std::move(context));
-  const int64_t* size = shared->numbers.data() + interface_.given.size();
+  const auto numbers = std::make_shared<const std::vector<int64_t>>(std::move(context.numbers));
+  const int64_t* size = numbers->data() + interface_.given.size();
   std::vector<NodePtr> nodes;
   for (const Stage& stage : stages_) {
+    std::vector<Edge> edges(stage.exits.size());
+    for (size_t i = 0; i < edges.size(); ++i) {
+      const Link& exit = stage.exits[i];
+      if (exit.kind == Link::Kind::Input)
+        edges[i] = torch::autograd::impl::gradient_edge(*inputs[exit.index]);
+      if (exit.kind == Link::Kind::Stage) edges[i] = Edge(nodes[exit.index], exit.entrance);
+    }
     NodePtr node;
     if (stage.is_callout) {
       node = c10::make_intrusive<Callout>();
+    } else if (stage.is_custom) {
+      edges = custom_node(nodes.size(), inputs, forward, *numbers, std::move(edges));
+      node = junction();
     } else {
-      auto compiled = c10::make_intrusive<Node>(shared_from_this(), nodes.size(), shared);
-      for (const auto [is_input, index] : segments_[stage.index].kept)
-        is_input ? compiled->keep(*inputs[index]) : compiled->keep(forward.output(index));
-      node = std::move(compiled);
+      node = c10::make_intrusive<Node>(shared_from_this(), nodes.size(), numbers, inputs, forward);
     }
+    if (auto* hooked = stage.is_hook ? dynamic_cast<Node*>(edges[0].function.get()) : nullptr)
+      hooked->add_hook(edges[0].input_nr, node);
+    node->set_next_edges(std::move(edges));
     for (const auto& entrance : stage.entrances) {
       if (!entrance) {
         node->add_input_metadata(torch::autograd::Node::undefined_input());
@@ -173,16 +372,23 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
                                c10::fromIntArrayRefKnownNonNegative(sizes),
                                entrance->sharding != nullptr, false, type);
     }
-    for (const Link& exit : stage.exits) {
-      Edge edge;
-      if (exit.kind == Link::Kind::Input)
-        edge = torch::autograd::impl::gradient_edge(*inputs[exit.index]);
-      if (exit.kind == Link::Kind::Stage) edge = Edge(nodes[exit.index], exit.entrance);
-      node->add_next_edge(std::move(edge));
-    }
     nodes.push_back(std::move(node));
   }
   return nodes;
+}
+
+std::vector<Edge> Backward::custom_node(size_t stage, Inputs inputs, const Forward& forward,
+                                        at::IntArrayRef numbers, std::vector<Edge> exits) const {
+  TapePlayer::Forward run{.symbols = numbers};
+  Tensors kept;
+  for (const auto [is_input, index, value] : segments_[stages_[stage].index].kept) {
+    kept.push_back(is_input ? *inputs[index] : forward.output(index));
+    if (is_input) run.originals[value] = kept.back();
+  }
+  for (Edge& exit : exits) {
+    if (exit.is_valid()) exit = passage(exit, exit);
+  }
+  return rebuilder(stage).rebuild(std::move(run), kept, exits);
 }
 
 const Plan& Backward::whole(size_t segment) const {
@@ -200,50 +406,24 @@ const Backward::Variant& Backward::variant(size_t segment, const std::vector<boo
       .first->second;
 }
 
-Tensors Backward::run(size_t segment, Tensors tensors, const Context& context,
+const Backward::Rebuilder& Backward::rebuilder(size_t stage) const {
+  const std::lock_guard lock(mutex_);
+  if (!rebuilders_[stage]) rebuilders_[stage] = std::make_shared<const Rebuilder>(*this, stage);
+  return *rebuilders_[stage];
+}
+
+Tensors Backward::run(size_t segment, Tensors tensors, at::IntArrayRef numbers,
                       const std::vector<bool>& wanted) const {
   std::vector<bool> present(segments_[segment].tangents.size());
   for (size_t i = 0; i < present.size(); ++i) present[i] = tensors[i].defined();
-  std::vector<const at::Tensor*> inputs;
-  for (const at::Tensor& tensor : tensors) inputs.push_back(&tensor);
-
   const auto& [yields, plan] = variant(segment, present, wanted);
   Frame frame;
-  std::optional<Miss> miss = plan.enter(frame, inputs, context.numbers);
-  frame.take_inputs();
-  tensors.clear();
-  if (!miss) miss = plan.run(frame);
-  if (miss && miss->error) std::rethrow_exception(miss->error);
-  TORCH_CHECK(!miss, "pliant: the backward met sizes that it was not captured for",
-              miss->check != nullptr ? ": it needs " + to_string(miss->check->condition) : "");
-
+  run_plan(plan, frame, std::move(tensors), numbers);
   Tensors gradients(yields.size());
   for (size_t i = 0, next = 0; i < yields.size(); ++i) {
     if (yields[i]) gradients[i] = plan.output(frame, next++);
   }
   return gradients;
-}
-
-Tensors Backward::run_from_tape(size_t stage, const Tensors& tangents, const Context& context,
-                                const std::vector<Edge>& exits) const {
-  TORCH_CHECK(!context.inputs.empty(), torch::autograd::ERR_BACKWARD_TWICE);
-  check_versions(context.inputs, context.versions);
-  check_versions(context.received, context.received_versions);
-  const auto evaluate = [&](ir::Expr e) {
-    shape::Program program;
-    std::vector<std::pair<shape::Register, int>> symbols;
-    for_each_symbol(e, [&](ir::Expr symbol) {
-      symbols.emplace_back(program.bind(symbol), symbol.term()->newest_symbol);
-    });
-    const shape::Register result = program.add(e);
-    std::vector<int64_t> registers = program.initial();
-    for (const auto& [into, number] : symbols) registers[into] = context.numbers[number];
-    TORCH_CHECK(program.run(registers.data(), 0, program.size()),
-                "pliant: a size does not fit 64 bits");
-    return registers[result];
-  };
-  return tape_.differentiate({context.inputs, context.generator_state, context.received, evaluate},
-                             stage, tangents, exits);
 }
 
 }  // namespace pliant::runtime

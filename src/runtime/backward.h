@@ -22,22 +22,16 @@ class Backward : public std::enable_shared_from_this<Backward> {
   /// What a forward leaves to all its stages.
   struct Context {
     std::vector<int64_t> numbers;
-    // For the tape alone.
-    Tensors inputs;
-    std::vector<int64_t> versions;
-    Tensors received;
-    std::vector<int64_t> received_versions;
-    at::Tensor generator_state;
+    at::Tensor generator_state;  // not read
   };
 
   /// A run of the forward plan.
   struct Forward {
     std::function<at::Tensor(size_t)> output;
-    /// A copy of an input as it was before the run. Undefined if the run does not write it.
-    std::function<at::Tensor(size_t)> overwritten;
+    std::function<at::Tensor(size_t)> overwritten;  // not called
   };
 
-  /// Makes the node of each stage.
+  /// Makes the node of each stage. That of a custom operator may run the host's code.
   [[nodiscard]] std::vector<NodePtr> connect(Inputs inputs, Context context,
                                              const Forward& forward) const;
 
@@ -47,6 +41,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
 
  private:
   class Node;
+  struct Rebuilder;
   struct Variant {
     Variant(const passes::BackwardGraph& segment, const std::vector<bool>& present,
             std::vector<bool> wanted, const Plan::Interface& interface,
@@ -58,12 +53,16 @@ class Backward : public std::enable_shared_from_this<Backward> {
   };
   const Variant& variant(size_t segment, const std::vector<bool>& present,
                          const std::vector<bool>& wanted) const;
+  const Rebuilder& rebuilder(size_t stage) const;
+
   /// `tensors` are the tangents and then what was kept. A gradient that is not wanted, or that no
   /// tangent reaches, is undefined.
-  [[nodiscard]] Tensors run(size_t segment, Tensors tensors, const Context& context,
+  [[nodiscard]] Tensors run(size_t segment, Tensors tensors, at::IntArrayRef numbers,
                             const std::vector<bool>& wanted) const;
-  [[nodiscard]] Tensors run_from_tape(size_t stage, const Tensors& tangents, const Context& context,
-                                      const std::vector<Edge>& exits) const;
+  /// Makes a custom operator's node, and returns the edges that lead into it.
+  [[nodiscard]] std::vector<Edge> custom_node(size_t stage, Inputs inputs, const Forward& forward,
+                                              at::IntArrayRef numbers,
+                                              std::vector<Edge> exits) const;
 
   std::vector<passes::BackwardGraph> segments_;
   std::vector<Stage> stages_;
@@ -72,10 +71,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
   CompileOptions options_;
   mutable std::mutex mutex_;
   mutable std::map<std::tuple<size_t, std::vector<bool>, std::vector<bool>>, Variant> variants_;
+  mutable std::vector<std::shared_ptr<const Rebuilder>> rebuilders_;  // by stage, made on demand
 };
-
-inline int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
 
 }  // namespace pliant::runtime

@@ -4,14 +4,23 @@ namespace pliant::runtime {
 namespace {
 
 class Passage final : public torch::autograd::Node {
+  [[nodiscard]] std::string name() const override { return "PliantBackward"; }
   Tensors apply(Tensors&& gradients) override { return std::move(gradients); }
 };
 
 }  // namespace
 
+NodePtr junction() { return c10::make_intrusive<Passage>(); }
+
+Edge dead_end(const at::Tensor& tensor) {
+  const NodePtr node = junction();
+  node->add_next_edge({});
+  return {node, node->add_input_metadata(tensor)};
+}
+
 Edge passage(const Edge& like, const Edge& next) {
   const torch::autograd::InputMetadata& takes = like.function->input_metadata(like.input_nr);
-  const NodePtr node = c10::make_intrusive<Passage>();
+  const NodePtr node = junction();
   node->add_input_metadata(takes.options(), takes.shape_as_dim_vector(), takes.is_tensor_subclass(),
                            false, takes.grad_dtype());
   node->add_next_edge(next);
@@ -21,8 +30,8 @@ Edge passage(const Edge& like, const Edge& next) {
 Tensors run_between(const std::vector<Edge>& roots, const Tensors& tangents,
                     const std::vector<Edge>& exits, bool create_graph) {
   if (exits.empty()) return {};
-  return torch::autograd::Engine::get_default_engine().execute(roots, tangents, true, create_graph,
-                                                               false, exits);
+  return torch::autograd::Engine::get_default_engine().execute(roots, tangents, create_graph,
+                                                               create_graph, false, exits);
 }
 
 void Callout::bind(std::string name, Function function, const Tensors& saved) {

@@ -11,7 +11,14 @@ using NodePtr = c10::intrusive_ptr<torch::autograd::Node>;
 /// An edge to a new node that takes the same gradients as `like`, and passes them on to `next`.
 Edge passage(const Edge& like, const Edge& next = {});
 
+/// An edge to a new node that takes the gradients of a tensor, and drops them.
+Edge dead_end(const at::Tensor& tensor);
+
+/// A node with no entrances or edges yet, that passes each gradient on to the edge of its position.
+NodePtr junction();
+
 /// The gradients that reach the exits, which must be passages, with undefined ones for the rest.
+/// The nodes on the way free what they have saved, unless it creates a graph.
 Tensors run_between(const std::vector<Edge>& roots, const Tensors& tangents,
                     const std::vector<Edge>& exits, bool create_graph);
 

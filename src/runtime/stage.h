@@ -29,8 +29,10 @@ struct Stage {
       entrances;            // a callout has one for a result that is no tensor
   std::vector<Link> exits;  // to earlier stages
   bool is_callout = false;
-  bool is_spent = false;  // a callout that is never bound, for a backward that the call has run
-  size_t index = 0;       // among the callouts, or among the joint graph's segments
+  bool is_hook = false;    // a callout that stands in the way of one gradient
+  bool is_custom = false;  // a custom operator's own node, which each forward makes
+  bool is_spent = false;   // a callout that is never bound, for a backward that the call has run
+  size_t index = 0;        // among the callouts, or among the joint graph's segments
 };
 
 }  // namespace pliant::runtime
