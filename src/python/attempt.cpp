@@ -1,6 +1,7 @@
 #include "python/attempt.h"
 
 #include "python/observer.h"
+#include "python/settings.h"
 
 namespace pliant::python {
 namespace {
@@ -90,6 +91,7 @@ class Attempt {
     const runtime::Mode mode = runtime::Mode::current();
     const object result = observer_.run(recorder_, outside_, function, arguments, keywords);
     if (!result) std::rethrow_exception(observer_.failure);
+    changed_settings_.require_restored();
     if (runtime::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
     Recipe recipe(outside_, result, observer_.callouts().states());
     outside_.seal();
@@ -148,6 +150,7 @@ class Attempt {
   const CaptureSettings& settings_;
   runtime::Mode mode_ = runtime::Mode::current();
   Isolation isolation_;
+  ChangedSettings changed_settings_;
   DTensors dtensors_{settings_.outside.history.shardings};
   Observer observer_;
   capture::Recorder recorder_;

@@ -207,9 +207,10 @@ handle Observer::shim_for(handle callee) const {
   const bool is_class =
       PyType_Check(callee.ptr()) && type_of(callee)->tp_hash == PyType_Type.tp_hash;
   if (!is_function && !is_class) return {};
-  // An optimizer that saw it true would compute its step sizes in another precision than eager's.
+  // Torch's own code takes other paths for Dynamo, and some give other results than eager's.
   static const handle is_compiling = import_name("torch.compiler", "is_compiling");
-  if (callee.is(is_compiling) && !stack_.empty() && stack_.back().code->is_optimizer) return {};
+  if (callee.is(is_compiling) && !stack_.empty() && stack_.back().code->must_act_as_eager)
+    return {};
   if (const handle shim = get_item(shims, callee)) return shim;
   if (!is_function) return {};
   const auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(callee.ptr()));

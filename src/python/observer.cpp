@@ -172,12 +172,16 @@ const Observer::Code& Observer::code_of(PyCodeObject* code) {
                          (file == torch_folder + "_ops.py" &&
                           PyUnicode_CompareWithASCIIString(code->co_name, "__getattr__") == 0);
   const bool is_library = file.starts_with(torch_folder) || file.starts_with(own_folder);
+  // Torch's own functions of this name only pass the program's question on.
+  const bool must_act_as_eager =
+      file.starts_with(torch_folder) &&
+      PyUnicode_CompareWithASCIIString(code->co_name, "is_compiling") != 0;
   return codes_[code] = {borrow(reinterpret_cast<PyObject*>(code)),
                          steal(PyCode_GetCode(code)),
                          file,
                          is_library,
                          is_import,
-                         file.starts_with(torch_folder + "optim/")};
+                         must_act_as_eager};
 }
 
 void Observer::on_call(Frame frame) {

@@ -75,7 +75,7 @@ class Observer final : public capture::Host {
     std::string file;
     bool is_torch;
     bool is_import;
-    bool is_optimizer;
+    bool must_act_as_eager;
   };
 
   struct Activation {
