@@ -2,6 +2,7 @@
 
 #include "python/observer.h"
 #include "python/settings.h"
+#include "runtime/gathered_views.h"
 
 namespace pliant::python {
 namespace {
@@ -155,6 +156,7 @@ class Attempt {
   Observer observer_;
   capture::Recorder recorder_;
   Outside outside_;
+  runtime::GatheredViews gathered_views_;
 };
 
 }  // namespace

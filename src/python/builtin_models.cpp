@@ -120,8 +120,11 @@ Model calling(std::optional<size_t> position, Depth depth) {
 }
 
 object numeric(NativeCall& call) {
-  if (call.size() == 1 && is_layer_object(call[0]) && lookup(type_of(call[0]), "through"))
-    return call.observer.call(call[0].attr("through"), py::make_tuple(call.name), {});
+  for (const handle operand : call.operands) {  // a ragged size computes row by row
+    if (is_layer_object(operand) && lookup(type_of(operand), "through") && call.keywords.empty())
+      return call.observer.call(operand.attr("through"), py::make_tuple(call.name) + call.operands,
+                                {});
+  }
   const bool converts = call.owner == "class" && call.size() == 1;
   if (converts && !PyType_HasFeature(as_type(call.callee), Py_TPFLAGS_IMMUTABLETYPE))
     return exposing(Depth::All)(call);
@@ -184,6 +187,7 @@ object variables(NativeCall& call) {
 }
 
 object size_numel(NativeCall& call) {
+  if (std::ranges::any_of(keys_of(call[0]), is_layer_object)) refuse(call);
   Expr total = 1;
   for (const object& size : keys_of(call[0])) total = total * expression_of(size).value_or(0);
   return to_python(total);

@@ -25,6 +25,7 @@ object run_model(NativeCall call) {
     add_torch_models(all);
     add_autograd_models(all);
     add_distributed_models(all);
+    add_jagged_models(all);
     return all;
   }();
   auto it = models.find(call.owner + "." + call.name);
