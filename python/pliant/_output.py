@@ -93,6 +93,10 @@ def call_method(receiver: object, name: str, *args: object) -> None:
     getattr(receiver, name)(*args)
 
 
+def call_with(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    function(*args, **kwargs)
+
+
 def format_value(conversion: int, value: object, specification: str = "") -> str:
     """One field of an f-string."""
     conversions: dict[int, Callable[[object], str]] = {1: str, 2: repr, 3: ascii}
@@ -141,7 +145,7 @@ def emit_record(
 
 
 def warn_from(
-    message: str, category: type[Warning] | None, outwards: int, file: str | None, *place: Any
+    message: str, category: type[Warning], outwards: int, file: str | None, *place: Any
 ) -> None:
     """Issue a warning from a line of the captured code, or else from one of its callers."""
     if file is None:
@@ -150,4 +154,4 @@ def warn_from(
     line, names = place
     registry = names.setdefault("__warningregistry__", {})
     module = names.get("__name__", "<string>")
-    warnings.warn_explicit(message, category or UserWarning, file, line, module, registry)
+    warnings.warn_explicit(message, category, file, line, module, registry)

@@ -31,9 +31,10 @@ bool History::has_varied(uint64_t place, int64_t value) {
   return varied = varied || first != value;
 }
 
-Outside::Place Outside::place_of(const Source& source, handle value) const {
+Outside::Place Outside::place_of(const Source& source, handle value) {
   Place place{borrow(value), borrow(value),
               source.route == Route::Argument ? Region::Argument : Region::State};
+  place.is_under_argument = source.route == Route::Argument;
   const uint64_t key = source.key && is_constant(source.key) ? PyObject_Hash(source.key.ptr()) : 0;
   place.path = mix(mix(static_cast<uint64_t>(source.route), source.index), key);
   if (source.parent < 0) {
@@ -44,6 +45,7 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
   const Place& parent = places_[source.parent];
   place.path = mix(parent.path, place.path);
   place.depth = parent.depth + 1;
+  place.is_under_argument = parent.is_under_argument;
   const bool is_inside = source.route == Route::Item || source.route == Route::Element ||
                          source.route == Route::Entry || is_tensor(parent.value) ||
                          PySlice_Check(parent.value.ptr());
@@ -55,13 +57,13 @@ Outside::Place Outside::place_of(const Source& source, handle value) const {
   if (source.route == Route::Entry) {  // as in an optimizer's state
     const Py_ssize_t own_key =
         source.index - (PyDict_Check(parent.value.ptr()) ? source.index % 2 : 0);
-    if (is_a(walks_.entry(parent.value.ptr(), own_key), as_type(ParameterClass)))
+    if (is_a(find(parent.value)->real_contents[own_key], as_type(ParameterClass)))
       place.region = Region::Parameters;
     if (source.index == own_key && !is_tensor(value)) place.region = Region::Fixed;
   }
   if (source.route == Route::Field && PyFunction_Check(parent.value.ptr()) &&
       source.index != offsetof(PyFunctionObject, func_globals)) {
-    place.region = Region::Fixed;  // defaults reach the frame unseen, so they cannot be swapped
+    place.region = Region::Fixed;  // a frame does not tell a default from an equal argument
   }
   return place;
 }
@@ -74,9 +76,24 @@ int Outside::record(Source source, Expectation expectation, handle value, std::s
                   " deep");
   if (places_.size() >= kMaxGuards)
     throw Refusal("it needs more than " + std::to_string(kMaxGuards) + " guards");
+  if (expectation.kind == Kind::Instance) expectation.snapshot = snapshot_of(type_of(value));
+  if (expectation.kind == Kind::Class) expectation.snapshot = snapshot_of(as_type(value));
   places_.push_back(std::move(place));
   return guards.add(std::move(source), std::move(expectation),
                     {std::move(name), recorder_.host().where(), std::move(expected)});
+}
+
+std::shared_ptr<ClassSnapshot> Outside::snapshot_of(PyTypeObject* type) {
+  if (!is_mutable(type)) return nullptr;
+  std::shared_ptr<ClassSnapshot>& snapshot = snapshots_[type];
+  if (!snapshot) snapshot = std::make_shared<ClassSnapshot>(type);
+  return snapshot;
+}
+
+void Outside::rely_on(PyTypeObject* type, handle name) {
+  if (!is_mutable(type)) return;
+  pin(as_object(type));
+  snapshot_of(type)->rely_on(name);
 }
 
 void Outside::expect_more(int source, Expectation expectation, std::string expected) {
@@ -91,18 +108,20 @@ object Outside::adopt(Source source, handle value, std::string name) {
 
 int Outside::follow(Source source, handle value, std::string name) {
   if (!value) return record(std::move(source), {Kind::Absent}, value, std::move(name), "absent");
+  const Place place = place_of(source, value);  // which keeps it, whatever other threads do
   const Category category = categorize(value);
   if (category == Category::Number)
     throw Refusal(name + " is a symbolic number left over from another capture");
-  const Place place = place_of(source, value);
   if (type_of(value) == as_type(nested_tensor_class()))
     return follow_nested(std::move(source), value, name);
   if (type_of(value) == distributed.dtensor)
     return follow_dtensor(std::move(source), value, name, place);
   if (category == Category::Tensor) return follow_tensor(std::move(source), value, name, place);
   if (const Known* known = find(value)) {
-    return record(std::move(source), {Kind::Same, known->source}, value, std::move(name),
-                  "the same object as " + name_of(known->source));
+    const int index = record(std::move(source), {Kind::Same, known->source}, value, std::move(name),
+                             "the same object as " + name_of(known->source));
+    places_[index].stand_in = places_[known->source].stand_in;
+    return index;
   }
   const bool is_tuple = PyTuple_Check(value.ptr()) || PySlice_Check(value.ptr());
   const bool may_vary = place.region == Region::Argument && settings_.dynamic;
@@ -114,7 +133,7 @@ int Outside::follow(Source source, handle value, std::string name) {
 
 int Outside::follow_number(Source source, handle value, std::string name, const Place& place) {
   const std::optional<Expr> number =
-      PyBool_Check(value.ptr()) ? std::nullopt : expression_of(value);
+      PyBool_Check(value.ptr()) ? std::nullopt : variable_expression_of(value);
   const bool may_vary = settings_.dynamic && !recorder_.caution().plain_numbers &&
                         place.region != Region::Fixed &&
                         number_sources.size() < kMaxSymbolicNumbers;
@@ -124,11 +143,29 @@ int Outside::follow_number(Source source, handle value, std::string name, const 
     return record(std::move(source), {Kind::Constant, 0, borrow(value)}, value, std::move(name),
                   describe(value));
   }
+  if (is_numpy_scalar(type_of(value))) return follow_numpy_number(std::move(source), value, name);
   const bool is_int = number->type() == shape::Type::Int;
   const int index = record(std::move(source), {is_int ? Kind::Int : Kind::Float}, value, name,
                            is_int ? "an int" : "a float");
   number_sources.push_back(index);
   places_[index].stand_in = to_python(recorder_.expr_of(recorder_.add_number(*number, name)));
+  stand_in_sources_[places_[index].stand_in.ptr()] = index;
+  return index;
+}
+
+/// The plan takes it as the int or the float that it converts to.
+int Outside::follow_numpy_number(Source source, handle value, const std::string& name) {
+  static const handle to_int = import_name("operator", "index");
+  const Expr number = variable_expression_of(value).value();
+  const bool is_int = number.type() == shape::Type::Int;
+  const int index = record(std::move(source), {Kind::Exactly, 0, borrow(as_object(type_of(value)))},
+                           value, name, c10::str("a ", type_of(value)->tp_name));
+  const object convert = borrow(is_int ? to_int : as_object(&PyFloat_Type));
+  number_sources.push_back(record({Route::Query, index, 0, convert, py::tuple()},
+                                  {is_int ? Kind::Int : Kind::Float}, convert(value), name,
+                                  is_int ? "an int" : "a float"));
+  places_[index].stand_in =
+      to_numpy(recorder_.expr_of(recorder_.add_number(number, name)), type_of(value));
   stand_in_sources_[places_[index].stand_in.ptr()] = index;
   return index;
 }
@@ -150,7 +187,19 @@ int Outside::follow_object(Source source, handle value, std::string name, Catego
   if (category != Category::Tuple ||
       (type_of(value)->tp_dictoffset != 0 && places_[index].stand_in.is(value)))
     known_.emplace(raw, Known{index});
+  if (is_container(category) && !PyFrozenSet_Check(raw)) follow_container(*find(value));
   return index;
+}
+
+void Outside::follow_container(Known& known) {
+  const handle container = real(known);
+  if (PyDict_Check(container.ptr())) known.version = dict_version(container.ptr());
+  known.copy = copy_of(container);
+  if (!known.copy)
+    throw Refusal(name_of(known.source) + " is " + describe(container) +
+                  ", a container with a __del__ or with state in C");
+  places_[known.source].stand_in = known.copy;
+  originals_[known.copy.ptr()] = container.ptr();
 }
 
 void Outside::follow_tuple(int source) {
@@ -200,9 +249,15 @@ void Outside::follow_method(int source) {
           ? wrapper->second
           : handle(PyCFunction_Check(method.ptr()) ? PyCFunction_GET_SELF(method.ptr()) : nullptr);
   if (!self || PyModule_Check(self.ptr()) || is_constant(self)) return;
-  if (!adopt({Route::Pinned, -1, 0, borrow(self)}, self, name_of(source) + ".__self__").is(self)) {
-    throw Refusal(name_of(source) + " is a method bound to a tensor");
-  }
+  const object receiver =
+      adopt({Route::Pinned, -1, 0, borrow(self)}, self, name_of(source) + ".__self__");
+  if (receiver.is(self)) return;
+  if (is_tensor(self)) throw Refusal(name_of(source) + " is a method bound to a tensor");
+  places_[source].stand_in =
+      wrapper ? wrapper->first.attr("__get__")(receiver)
+              : steal(PyCFunction_New(reinterpret_cast<PyCFunctionObject*>(method.ptr())->m_ml,
+                                      receiver.ptr()));
+  stand_in_sources_.emplace(places_[source].stand_in.ptr(), source);
 }
 
 int Outside::pin(handle value) {
@@ -226,6 +281,7 @@ void Outside::identify(handle value) {
     value = real;
   }
   Known& known = *find(value);
+  value = original(value);
   const Route route = guards.source(known.source).route;
   if (std::exchange(known.identified, true) || route == Route::Pinned ||
       route == Route::WeaklyPinned)
@@ -238,6 +294,16 @@ void Outside::identify(handle value) {
   record({Route::WeaklyPinned, -1, 0, steal(PyWeakref_NewRef(value.ptr(), nullptr))},
          {Kind::Same, known.source}, value, name_of(known.source),
          "the same object as when captured");
+}
+
+/// Guards which of the objects that are read are this one. Pinning it is the cheaper guard, but
+/// would cost a capture for each object that a caller passes.
+void Outside::tell_apart(handle value) {
+  const Place& place = places_[source_of(value)];
+  const bool varies =
+      place.is_under_argument ||
+      settings_.history.has_varied(mix(place.path, 1), std::bit_cast<int64_t>(value.ptr()));
+  varies ? guard_distinct(value) : identify(value);
 }
 
 handle Outside::real_tensor(handle traced) const {
@@ -253,6 +319,13 @@ void Outside::guard_class(handle traced) {
 int Outside::source_behind(handle stand_in) const {
   const auto it = stand_in_sources_.find(stand_in.ptr());
   return it != stand_in_sources_.end() ? it->second : -1;
+}
+
+handle Outside::identify_behind(handle stand_in) {
+  const int source = source_behind(stand_in);
+  expect_more(source, {Kind::Identical, 0, places_[source].value},
+              "the same object as when captured");
+  return places_[source].value;
 }
 
 bool Outside::guard_is(handle a, handle b) {
@@ -281,10 +354,10 @@ void Outside::seal() {
   std::unordered_map<PyObject*, int64_t> as_sources;
   for (const int input : tensor_sources) ++as_inputs[places_[input].value.ptr()];
   for (const Place& place : places_) ++as_sources[place.value.ptr()];
-  for (const int source : distinct_) {
+  for (const int source : std::exchange(distinct_, {})) {
     PyObject* const value = places_[source].value.ptr();
     if (as_inputs[value] > 1) throw capture::Retry(&capture::Caution::tie_inputs);
-    expect_more(source, {Kind::Occurrences, as_sources[value]++},
+    expect_more(source, {Kind::Occurrences, as_sources[value]},
                 "distinct from every other object that is read");
   }
 }

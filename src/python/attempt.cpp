@@ -12,7 +12,7 @@ using capture::Refusal;
 using Outcome = Captured::Outcome;
 using Route = Source::Route;
 
-/// Keeps out of the run whatever would otherwise outlast it, or happen inside it by chance.
+/// Keeps out of the run whatever would otherwise outlast it.
 class Isolation {
  public:
   Isolation()
@@ -26,13 +26,11 @@ class Isolation {
     PyContext_Exit(context_.ptr());
     // Giving up inside an `except` block skips the instruction that would do this.
     PyErr_SetHandledException(handled_ ? handled_.ptr() : Py_None);
-    if (collected_ != 0) PyGC_Enable();
   }
 
  private:
   object context_;
   object handled_;
-  int collected_ = PyGC_Disable();  // finalizers would be taken for part of the program
 };
 
 class Attempt {
@@ -45,7 +43,6 @@ class Attempt {
         outside_(recorder_, settings.outside) {}
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
-  ~Attempt() { outside_.restore(); }  // NOLINT(bugprone-exception-escape): it only undoes stores
 
   /// Throws Retry.
   Captured run() {
@@ -159,15 +156,7 @@ class Attempt {
   runtime::GatheredViews gathered_views_;
 };
 
-}  // namespace
-
-Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
-  const runtime::Mode mode = runtime::Mode::current();
-  if (const char* obstacle = mode.obstacle()) {
-    return {Outcome::Refused, settings.home + ": " + obstacle,
-            std::make_shared<Entry>(settings.home, mode, call.positional, borrow(call.keywords))};
-  }
-  load_distributed_layer();
+Captured capture_with_retries(const Invocation& call, const CaptureSettings& settings) {
   Caution caution;
   for (int attempts = 1;; ++attempts) {
     try {
@@ -181,6 +170,20 @@ Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
                 .attempts = attempts};
     }
   }
+}
+
+}  // namespace
+
+Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
+  const runtime::Mode mode = runtime::Mode::current();
+  if (const char* obstacle = mode.obstacle()) {
+    return {Outcome::Refused, settings.home + ": " + obstacle,
+            std::make_shared<Entry>(settings.home, mode, call.positional, borrow(call.keywords))};
+  }
+  load_distributed_layer();
+  Captured captured;
+  run_apart_from_interruptions([&] { captured = capture_with_retries(call, settings); });
+  return captured;
 }
 
 }  // namespace pliant::python

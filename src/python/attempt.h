@@ -30,7 +30,8 @@ struct Captured {
   bool has_started = false;  // the cause is in the function, and not in its arguments or the mode
 };
 
-/// Leaves no trace of the call in Python or in torch. Throws only an interrupt, or a bad mark.
+/// Leaves no trace of the call in Python or in torch. Throws only what a signal handler
+/// raises, or a bad mark.
 Captured capture_call(const Invocation& call, const CaptureSettings& settings);
 
 }  // namespace pliant::python

@@ -49,11 +49,64 @@ bool holds_object(const PyMemberDef& member) {
 }
 
 Swap read_field(Outside& outside, handle owner, Py_ssize_t offset, const std::string& name) {
-  return {borrow(field_at(owner, offset)), outside.field(owner, offset, name)};
+  object stand_in = outside.field(owner, offset, name);
+  return {borrow(field_at(owner, offset)), std::move(stand_in)};
 }
 
-Swap read_item(Outside& outside, handle dict, handle key) {
-  return {borrow(get_item(dict, key)), outside.item(dict, key)};
+/// Reads an attribute as if the owner had none of its own by that name.
+object read_past_instance(handle owner, handle name, bool is_slot, bool directly) {
+  PyObject* found = nullptr;
+  if (is_slot) {
+    PyErr_Format(PyExc_AttributeError, "'%s' object has no attribute '%U'", type_of(owner)->tp_name,
+                 name.ptr());
+  } else {
+    found = _PyObject_GenericGetAttrWithDict(owner.ptr(), name.ptr(), py::dict().ptr(), 0);
+  }
+  if (found != nullptr) return steal(found);
+  py::error_already_set error;
+  const handle hook = directly ? handle() : lookup(type_of(owner), "__getattr__");
+  if (!hook || !error.matches(PyExc_AttributeError)) throw std::move(error);
+  const descrgetfunc bind = type_of(hook)->tp_descr_get;
+  return bind != nullptr
+             ? steal(bind(hook.ptr(), owner.ptr(), as_object(type_of(owner)).ptr()))(name)
+             : hook(name);
+}
+
+/// Completes the read of an object's own attribute. `inherited` is the read from its class.
+Swap reconcile(Swap own, Swap inherited, handle owner, handle name, bool is_slot, bool directly) {
+  if (own.stand_in && !own.real) own.detour = [value = own.stand_in] { return value; };
+  if (own.stand_in) return own;
+  if (own.real) {
+    inherited.detour = [=, owner = borrow(owner), name = borrow(name)] {
+      return inherited.apply(read_past_instance(owner, name, is_slot, directly));
+    };
+  }
+  return inherited;
+}
+
+struct Detour {
+  PyObject base;
+  PyObject* owner;
+  std::function<object()>* read;
+};
+
+PyTypeObject* detour_type() {
+  static const getattrofunc read = [](PyObject* self, PyObject* /*name*/) {
+    return raising_in_python(*reinterpret_cast<Detour*>(self)->read);
+  };
+  static const destructor deallocate = [](PyObject* self) {
+    Py_DECREF(reinterpret_cast<Detour*>(self)->owner);
+    delete reinterpret_cast<Detour*>(self)->read;
+    PyObject_Free(self);
+    Py_DECREF(detour_type());
+  };
+  static std::array slots = {PyType_Slot{Py_tp_getattro, reinterpret_cast<void*>(read)},
+                             PyType_Slot{Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
+                             PyType_Slot{}};
+  static PyType_Spec spec = {"pliant._C.Detour", sizeof(Detour), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots.data()};
+  static PyTypeObject* const type = as_type(steal(PyType_FromSpec(&spec)).release());
+  return type;
 }
 
 /// The function inside a property, a classmethod or a staticmethod.
@@ -106,8 +159,7 @@ Swap read_getter(Outside& outside, handle owner, handle name) {
     return {};
   }
   if (property == "__dict__")
-    return {is_tensor(owner) ? steal(PyObject_GenericGetDict(raw, nullptr)) : object(),
-            outside.attributes(owner)};
+    return {steal(PyObject_GenericGetDict(raw, nullptr)), outside.attributes(owner)};
   if (is_tensor(owner)) {
     read_tensor_property(outside, owner, name);
     return {};
@@ -135,6 +187,8 @@ Swap read_getter(Outside& outside, handle owner, handle name) {
 Swap read_descriptor(Outside& outside, handle owner, handle name, handle found, object stand_in,
                      bool on_instance) {
   if (!found) return {};
+  if (type_of(found)->tp_descr_get != nullptr && categorize(found) == Category::Plain)
+    outside.expose(found, Depth::Top);
   if (is_a(found, &PyClassMethod_Type) || is_a(found, &PyStaticMethod_Type))
     read_member(outside, found, "__func__");
   if (on_instance && is_a(found, &PyProperty_Type)) {
@@ -156,8 +210,9 @@ Swap read_descriptor(Outside& outside, handle owner, handle name, handle found, 
 
 Swap read_from_class(Outside& outside, PyTypeObject* type, handle owner, handle name,
                      bool on_instance) {
-  return read_descriptor(outside, owner, name, lookup(type, name),
-                         outside.class_attribute(type, name), on_instance);
+  object stand_in = outside.class_attribute(type, name);
+  return read_descriptor(outside, owner, name, lookup(type, name), std::move(stand_in),
+                         on_instance);
 }
 
 Swap read_through_super(Outside& outside, handle proxy, handle name) {
@@ -170,6 +225,7 @@ Swap read_through_super(Outside& outside, handle proxy, handle name) {
        it < order.end(); ++it) {
     if (get_item(own_attributes(as_type(*it)), name))
       return read_from_class(outside, as_type(*it), self, name, !self.is(start));
+    outside.rely_on(as_type(*it), name);
   }
   return {};
 }
@@ -188,7 +244,13 @@ object attributes_of(Outside& outside, handle owner) {
   return type_of(owner)->tp_dictoffset != 0 ? outside.attributes(owner) : object();
 }
 
-Swap read_generic(Outside& outside, handle owner, handle name) {
+/// What the interpreter finds in the owner's own dict, whose private copy this is.
+handle own_attribute(Outside& outside, handle owner, handle copy, handle name) {
+  const handle dict = is_thread_local(owner) ? outside.original(copy) : existing_dict(owner.ptr());
+  return dict ? get_item(dict, name) : handle();
+}
+
+Swap read_generic(Outside& outside, handle owner, handle name, bool directly) {
   PyTypeObject* type = type_of(owner);
   const handle found = lookup(type, name);
   if (const handle real = outside.real_tensor(owner); real && !is_data_descriptor(found)) {
@@ -201,16 +263,42 @@ Swap read_generic(Outside& outside, handle owner, handle name) {
     }
     if (found) return read_from_class(outside, type, owner, name, true);
   }
-  if (!is_data_descriptor(found)) {
-    if (const object dict = attributes_of(outside, owner)) {
-      if (Swap swap = read_item(outside, dict, name); swap.real) return swap;
-      if (PyModule_Check(owner.ptr()) && !found) outside.item(dict, py::str("__getattr__"));
-    }
-  }
-  return read_from_class(outside, type, owner, name, true);
+  if (const PyMemberDef* slot = member_of(found);
+      slot != nullptr && slot->type == T_OBJECT_EX && outside.knows(owner))
+    return reconcile(read_from_class(outside, type, owner, name, true), {}, owner, name, true,
+                     directly);
+  const object dict = is_data_descriptor(found) ? object() : attributes_of(outside, owner);
+  if (!dict) return read_from_class(outside, type, owner, name, true);
+  object stand_in = outside.item(dict, name);
+  if (!stand_in && !found && PyModule_Check(owner.ptr()))
+    outside.item(dict, py::str("__getattr__"));
+  Swap inherited = stand_in ? Swap() : read_from_class(outside, type, owner, name, true);
+  // Last, since another thread may run during the steps above.
+  return reconcile({borrow(own_attribute(outside, owner, dict, name)), std::move(stand_in)},
+                   std::move(inherited), owner, name, false, directly);
+}
+
+/// C code hashes a key, or turns it into an index.
+void expose_key(Outside& outside, handle container, handle key, const char* method) {
+  const handle found = lookup(type_of(container), method);
+  if (PyDict_Check(container.ptr()) || (found && !PyFunction_Check(found.ptr())))
+    outside.expose(key, Depth::Equal);
 }
 
 }  // namespace
+
+object with_detour(handle owner, std::function<object()> detour) {
+  auto read = std::make_unique<std::function<object()>>(std::move(detour));
+  object result = steal(PyType_GenericAlloc(detour_type(), 0));
+  reinterpret_cast<Detour*>(result.ptr())->owner = owner.inc_ref().ptr();
+  reinterpret_cast<Detour*>(result.ptr())->read = read.release();
+  return result;
+}
+
+object without_detour(handle value) {
+  return borrow(type_of(value) == detour_type() ? reinterpret_cast<Detour*>(value.ptr())->owner
+                                                : value);
+}
 
 Swap before_attribute_read(Outside& outside, handle owner, handle name, bool directly) {
   PyTypeObject* type = type_of(owner);
@@ -223,45 +311,56 @@ Swap before_attribute_read(Outside& outside, handle owner, handle name, bool dir
   if (PyMethod_Check(owner.ptr()) && !lookup(type, name))
     return before_attribute_read(outside, PyMethod_GET_FUNCTION(owner.ptr()), name);
   if (PyWeakref_CheckProxy(owner.ptr())) refuse("reads", owner, name);
-  if (!PyType_Check(owner.ptr())) return read_generic(outside, owner, name);
+  if (!PyType_Check(owner.ptr())) return read_generic(outside, owner, name, directly);
   outside.pin(owner);
   const bool from_metaclass =
       is_data_descriptor(lookup(type, name)) || !lookup(as_type(owner), name);
+  if (from_metaclass) outside.rely_on(as_type(owner), name);
   return read_from_class(outside, from_metaclass ? type : as_type(owner), owner, name,
                          from_metaclass);
 }
 
-void before_attribute_write(Outside& outside, handle owner, handle name, bool deletes,
-                            bool directly) {
+bool write_attribute(Outside& outside, handle owner, handle name, handle value, bool directly) {
   PyTypeObject* type = type_of(owner);
-  if (!directly && !is_usual(outside, owner, deletes ? "__delattr__" : "__setattr__")) return;
-  const handle found = lookup(type, name);
+  if (!directly && !is_usual(outside, owner, value ? "__setattr__" : "__delattr__")) return false;
   const bool is_outside = outside.knows(owner) || outside.real_tensor(owner);
   outside.class_attribute(type, name);
-  if (found && is_a(found, &PyProperty_Type)) {
-    const object setter = read_member(outside, found, deletes ? "fdel" : "fset");
-    if (!setter || PyFunction_Check(setter.ptr())) return;
-  } else if (found && type_of(found)->tp_descr_set != nullptr &&
-             native_base(type_of(found)) == &PyBaseObject_Type) {
-    return;  // a descriptor written in Python
-  }
+  const handle found = lookup(type, name);
   const bool has_setter = found && type_of(found)->tp_descr_set != nullptr;
+  if (found && is_a(found, &PyProperty_Type)) {
+    const object setter = read_member(outside, found, value ? "fset" : "fdel");
+    if (!setter || PyFunction_Check(setter.ptr())) return false;
+  } else if (has_setter && native_base(type_of(found)) == &PyBaseObject_Type) {
+    outside.expose(found, Depth::Top);
+    return false;  // a descriptor written in Python
+  }
   if (is_tensor(owner) && text(name) == "grad") {
     before_gradient_use(outside, owner);
-    return;
+    return false;
   }
   if (PyType_Check(owner.ptr()) ||
       (is_tensor(owner) && (is_outside || (has_setter && text(name) != "requires_grad"))))
     refuse("sets", owner, name);
-  if (!is_outside) return;
+  if (!is_outside) return false;
   if (const PyMemberDef* member = member_of(found); member != nullptr && holds_object(*member)) {
-    if (deletes) outside.field(owner, member->offset, text(name));
-    outside.write_field(owner, member->offset);
-    return;
+    if ((member->flags & READONLY) != 0) return false;  // Python raises
+    if (!value && !outside.field(owner, member->offset, text(name))) {
+      if (field_at(owner, member->offset) != nullptr) refuse("deletes twice", owner, name);
+      return false;
+    }
+    check(PyCell_Set(outside.write_field(owner, member->offset).ptr(), value.ptr()));
+    return outside.original(owner).is(owner);  // a container's copy gets it too, for C to read
   }
   if (has_setter || PyWeakref_CheckProxy(owner.ptr())) refuse("sets", owner, name);
-  if (const object dict = attributes_of(outside, owner))
-    deletes ? outside.open(dict) : outside.write_item(dict, name);
+  const object dict = attributes_of(outside, owner);
+  if (!dict) return false;
+  value ? outside.write_item(dict, name) : outside.open(dict);
+  if (!value && !get_item(dict, name)) {
+    if (own_attribute(outside, owner, dict, name)) refuse("deletes twice", owner, name);
+    return false;
+  }
+  set_item(dict, name, value);
+  return true;
 }
 
 std::vector<Swap> before_class_pattern(Outside& outside, handle subject, handle type,
@@ -275,7 +374,10 @@ std::vector<Swap> before_class_pattern(Outside& outside, handle subject, handle 
   outside.pin(type);
   if (PyType_CheckExact(type.ptr()) && !is_a(subject, as_type(type))) return {};
   const auto read = [&](handle name) {
-    return PyUnicode_Check(name.ptr()) ? before_attribute_read(outside, subject, name) : Swap();
+    Swap swap =
+        PyUnicode_Check(name.ptr()) ? before_attribute_read(outside, subject, name) : Swap();
+    if (swap.detour) refuse("adds or deletes, and then matches", subject, name);
+    return swap;
   };
   std::vector<Swap> swaps(positional);
   const object names = outside.class_attribute(as_type(type), py::str("__match_args__"));
@@ -291,17 +393,17 @@ Swap before_item_read(Outside& outside, handle container, handle key) {
     outside.expose(key, Depth::Data);
     return {};
   }
-  if (is_simple_lookup(container, key)) return read_item(outside, container, key);
-  if (PyList_CheckExact(container.ptr()) && PyLong_CheckExact(key.ptr()) &&
-      outside.knows(container)) {
-    const Py_ssize_t index = PyNumber_AsSsize_t(key.ptr(), nullptr);
-    object stand_in = outside.element(container, index);
-    return {borrow(index >= 0 && stand_in ? PyList_GET_ITEM(container.ptr(), index) : nullptr),
-            std::move(stand_in)};
+  if (is_simple_lookup(container, key)) {
+    object stand_in = outside.item(container, key);
+    return {borrow(get_item(container, key)), std::move(stand_in)};
+  }
+  if (PyList_CheckExact(container.ptr()) && PyLong_CheckExact(key.ptr())) {
+    outside.element(container, PyNumber_AsSsize_t(key.ptr(), nullptr));
+    return {};
   }
   outside.expose(container, Depth::Top);
+  expose_key(outside, container, key, "__getitem__");
   if (!PyDict_Check(container.ptr())) return {};
-  outside.expose(key, Depth::All);
   if (const PyMemberDef* member = member_of(lookup(type_of(container), "default_factory"))) {
     const object factory = outside.field(container, member->offset, "default_factory");
     if (factory && !PyFunction_Check(factory.ptr()) && !PyType_Check(factory.ptr()))
@@ -316,8 +418,11 @@ void before_item_write(Outside& outside, handle container, handle key, bool dele
     return;
   }
   outside.expose(container, Depth::Top);
-  if (PyDict_Check(container.ptr()) || is_tensor(container))
-    outside.expose(key, is_tensor(container) ? Depth::Data : Depth::All);
+  if (is_tensor(container)) {
+    outside.expose(key, Depth::Data);
+  } else {
+    expose_key(outside, container, key, deletes ? "__delitem__" : "__setitem__");
+  }
 }
 
 }  // namespace pliant::python

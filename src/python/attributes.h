@@ -9,6 +9,9 @@ namespace pliant::python {
 struct Swap {
   object real;
   object stand_in;
+  /// If the call has added or deleted the attribute, the real object would not find the same. This
+  /// must then be called in place of the read.
+  std::function<object()> detour;
 
   [[nodiscard]] object apply(const object& value) const {
     return real && value.is(real) ? stand_in : value;
@@ -19,10 +22,16 @@ struct Swap {
 /// `object.__getattribute__`.
 Swap before_attribute_read(Outside& outside, handle owner, handle name, bool directly = false);
 
-/// To be called before `owner.name` is set or deleted. With `directly`, that is by
-/// `object.__setattr__`.
-void before_attribute_write(Outside& outside, handle owner, handle name, bool deletes,
-                            bool directly = false);
+/// An object to take the place of an attribute's owner. Reading from it calls the function.
+object with_detour(handle owner, std::function<object()> detour);
+/// The owner behind such an object. Anything else is returned as it is.
+object without_detour(handle value);
+
+/// To be called before `owner.name` is set, or deleted if the value is null. With `directly`, that
+/// is by `object.__setattr__`. Returns true if it has done the write, in private, and the owner is
+/// to be left alone.
+[[nodiscard]] bool write_attribute(Outside& outside, handle owner, handle name, handle value,
+                                   bool directly = false);
 
 /// To be called before `case type(...)` is tried. Gives a swap for each value that it would take
 /// out.

@@ -24,21 +24,29 @@ object get_attribute(NativeCall& call) {
   call.operands = py::make_tuple(specialize(call[0]), name_in(call[1])) + call.from(2);
   const Swap swap =
       before_attribute_read(call.outside, call[0], call[1], call.name == "__getattribute__");
-  return call.name == "hasattr" ? call.run() : swap.apply(call.run());
+  if (swap.detour) {
+    call.operands = py::make_tuple(with_detour(call[0], swap.detour)) + call.from(1);
+    if (call.name == "__getattribute__") return swap.detour();
+  }
+  return call.name == "hasattr" || swap.detour ? call.run() : swap.apply(call.run());
 }
 
 object set_attribute(NativeCall& call) {
   const bool deletes = call.name.find("del") != std::string::npos;
   if (!PyUnicode_Check(call[1].ptr())) return call.run();
   call.operands = py::make_tuple(call[0], name_in(call[1])) + call.from(2);
-  before_attribute_write(call.outside, call[0], call[1], deletes, call.name.starts_with("__"));
-  return call.run();
+  const bool is_written =
+      call.size() == (deletes ? 2 : 3) && call.keywords.empty() &&
+      write_attribute(call.outside, call[0], call[1], deletes ? handle() : call[2],
+                      call.name.starts_with("__"));
+  return is_written ? py::none() : call.run();
 }
 
 /// The object whose class a value seems to have.
 object representative(NativeCall& call, handle value) {
-  if (is_symbolic(value)) return plain_number(expression_of(value).value_or(0).type(), 0);
+  if (is_symbolic(value)) return example_of(value);
   if (is_text(value)) return py::str();
+  if (is_address(value)) return py::int_(0);
   call.outside.guard_class(value);
   const handle real = call.outside.real_tensor(value);
   return borrow(real ? real : value);
@@ -90,13 +98,18 @@ object length(NativeCall& call) {
 }
 
 object identity(NativeCall& call) {
+  Outside& outside = call.outside;
+  const handle value = call[0];
+  if (call.size() != 1) return call.run();
   // Torch hashes a tensor by its id, for which it is enough to know which tensors are distinct.
-  const handle real =
-      call.observer.is_inside_torch() ? handle() : call.outside.real_tensor(call[0]);
-  if (is_tensor(call[0])) call.outside.guard_distinct(call[0]);
-  if (real || call.outside.knows(call[0])) call.outside.identify(call[0]);
-  if (real) call.operands = py::make_tuple(real);
-  return call.run();
+  if (is_tensor(value)) outside.guard_distinct(value);
+  if (is_tensor(value) && call.observer.is_inside_torch()) return call.run();
+  if (const handle real = outside.real_tensor(value); real || outside.knows(value)) {
+    outside.identify(value);
+    return call.callee(real ? real : outside.original(value));
+  }
+  if (outside.source_behind(value) >= 0) return call.callee(outside.identify_behind(value));
+  return is_constant(value) ? call.run() : make_address(outside, value);
 }
 
 /// Has a function that C code is to call go through the observer.
@@ -141,7 +154,7 @@ object numeric(NativeCall& call) {
               ? symbolic_call(call.name, from_list ? py::tuple(borrow(call[0])) : call.operands)
               : object())
     return result;
-  return with_callback(call, std::nullopt, Depth::All);
+  return with_callback(call, std::nullopt, Depth::Equal);
 }
 
 /// `dict(x)` and `d.update(x)`: a mapping's values are only stored, but pairs are taken apart.
@@ -150,7 +163,7 @@ object merge(NativeCall& call) {
     call.outside.expose(operand,
                         PyDict_Check(operand.ptr()) || categorize(operand) == Category::Plain
                             ? Depth::Top
-                            : Depth::All);
+                            : Depth::Equal);
   return call.run();
 }
 
@@ -158,17 +171,24 @@ object keyed(NativeCall& call) {
   // Unlike `__getitem__`, these two never call a subclass's `__missing__`.
   if ((call.name == "get" || call.name == "__contains__") && PyDict_Check(call[0].ptr()) &&
       is_simple_key(call[1])) {
-    const Swap swap{borrow(get_item(call[0], call[1])), call.outside.item(call[0], call[1])};
+    const object stand_in = call.outside.item(call[0], call[1]);
+    const Swap swap{borrow(get_item(call[0], call[1])), stand_in};
     return call.name == "__contains__" ? call.run() : swap.apply(call.run());
   }
   call.outside.open(call[0]);
-  call.outside.expose(call[1], Depth::All);
+  call.outside.expose(call[1], Depth::Equal);
   return call.run();
 }
 
 object on_receiver(NativeCall& call) {
   call.outside.expose(call[0], Depth::Top);
   return call.run();
+}
+
+/// A method of a list whose first argument is an index.
+object indexed(NativeCall& call) {
+  call.outside.expose(call[1], Depth::Equal);
+  return on_receiver(call);
 }
 
 object context_variable(NativeCall& call) {
@@ -183,7 +203,8 @@ object context_variable(NativeCall& call) {
 
 object variables(NativeCall& call) {
   if (call.size() != 1 || PyType_Check(call[0].ptr())) refuse(call);
-  return before_attribute_read(call.outside, call[0], py::str("__dict__")).apply(call.run());
+  const Swap swap = before_attribute_read(call.outside, call[0], py::str("__dict__"));
+  return swap.apply(call.run());
 }
 
 object size_numel(NativeCall& call) {
@@ -211,6 +232,7 @@ Model in_python(const char* name) {
 
 void add_containers(Models& models) {
   const Model all = exposing(Depth::All);
+  const Model equal = exposing(Depth::Equal);
   const Model top = exposing(Depth::Top);
   for (const char* owner :
        {"str", "bytes", "int", "float", "complex", "range", "slice", "set", "frozenset", "tuple",
@@ -230,16 +252,21 @@ void add_containers(Models& models) {
     add(models, owner, {"update", "__init__"}, merge);
   }
   for (const char* owner : {"list", "tuple"}) {
-    add(models, owner,
-        {"insert", "pop", "copy", "clear", "reverse", "__iter__", "__len__", "__getitem__"},
-        on_receiver);
+    add(models, owner, {"copy", "clear", "reverse", "__iter__", "__len__"}, on_receiver);
+    add(models, owner, {"insert", "pop", "__getitem__"}, indexed);
+    add(models, owner, {"index", "count", "remove", "__contains__", "__eq__"}, equal);
     add(models, owner, {"extend", "__init__", "__new__"}, top);
   }
+  add(models, "set",
+      {"add", "discard", "remove", "update", "union", "intersection", "difference", "issubset",
+       "issuperset", "isdisjoint", "copy", "__contains__"},
+      equal);
+  add(models, "class", {"set", "frozenset"}, equal);
   models["list.append"] = [](NativeCall& call) {
     if (PyList_Check(call[0].ptr())) call.outside.append(call[0]);
     return call.run();
   };
-  models["list.sort"] = calling(std::nullopt, Depth::All);
+  models["list.sort"] = calling(std::nullopt, Depth::Equal);
   models["torch.Size.numel"] = size_numel;
   add(models, "generator", {"send", "throw", "close", "__next__"}, on_receiver);
   add(models, "re.Pattern", {"sub", "subn"}, [](NativeCall& call) {
@@ -254,25 +281,28 @@ void add_containers(Models& models) {
        "itertools.combinations", "itertools.permutations", "itertools.cycle"},
       top);
   add(models, "class", {"dict", "collections.OrderedDict"}, merge);
-  add(models, "class",
-      {"set", "frozenset", "bytes", "range", "complex", "itertools.count", "operator.itemgetter"},
+  add(models, "class", {"bytes", "range", "complex", "itertools.count", "operator.itemgetter"},
       all);
   add(models, "class",
-      {"object", "slice", "super", "functools.partial", "types.SimpleNamespace", "itertools.repeat",
-       "method", "property", "staticmethod", "classmethod"},
+      {"object", "slice", "super", "functools.partial", "types.SimpleNamespace", "method",
+       "property", "staticmethod", "classmethod"},
       just_run);
   add(models, "class", {"map", "itertools.takewhile"}, calling(0, Depth::Top));
-  models["class.itertools.starmap"] = calling(0, Depth::All);
+  models["class.itertools.starmap"] = calling(0, Depth::Equal);
   models["class.filter"] = [](NativeCall& call) {
-    return with_callback(call, 0, call[0].is_none() ? Depth::All : Depth::Top);
+    return with_callback(call, 0, call[0].is_none() ? Depth::Equal : Depth::Top);
   };
-  // Which element it gives depends on the set's history, which a rollback does not restore.
+  // Which element it gives depends on the set's history, which no guard holds.
   models["set.pop"] = [](NativeCall& call) {
     if (call.outside.knows(call[0])) refuse(call);
     return call.run();
   };
-  models["class.itertools.accumulate"] = calling(1, Depth::All);
-  models["itertools.chain.from_iterable"] = all;
+  models["class.itertools.accumulate"] = calling(1, Depth::Equal);
+  models["itertools.chain.from_iterable"] = equal;
+  models["class.itertools.repeat"] = [](NativeCall& call) {
+    call.expose(Depth::Top, 1);
+    return call.run();
+  };
   models["operator.itemgetter.__call__"] = top;
   models["class.collections.defaultdict"] = [](NativeCall& call) {
     if (!PyType_Check(call[0].ptr()) && !PyFunction_Check(call[0].ptr()) && !call[0].is_none())
@@ -304,10 +334,9 @@ void add_builtin_models(Models& models) {
     if (call.outside.knows(call[0])) refuse(call);
     return call.run();
   };
+  add(models, "builtins", {"sum", "any", "all"}, exposing(Depth::Equal));
   add(models, "builtins",
-      {"abs", "round", "divmod", "pow", "sum", "any", "all", "hash", "ascii", "chr", "ord", "bin",
-       "hex", "oct"},
-      all);
+      {"abs", "round", "divmod", "pow", "hash", "ascii", "chr", "ord", "bin", "hex", "oct"}, all);
   add(models, "builtins", {"min", "max"}, numeric);
   add(models, "class", {"int", "float"}, numeric);
   models["class.bool"] = exposing(Depth::Top);
@@ -324,7 +353,7 @@ void add_builtin_models(Models& models) {
     return with_callback(call, call.size() == 2 ? std::optional<size_t>(0) : std::nullopt,
                          Depth::Top);
   };
-  models["builtins.sorted"] = calling(std::nullopt, Depth::All);
+  models["builtins.sorted"] = calling(std::nullopt, Depth::Equal);
   models["_functools.reduce"] = calling(0, Depth::Top);
   models["math.*"] = models["_operator.index"] = numeric;
   add(models, "_operator",

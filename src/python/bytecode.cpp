@@ -46,8 +46,9 @@ Instruction Frame::decode(const char* bytecode) const {
   };
   const auto on_cell = [&](Instruction::Action action) {
     return Instruction{.action = action,
-                       .name = PyTuple_GET_ITEM(code()->co_localsplusnames, argument),
-                       .cell = local(argument)};
+                       .deletes = at[0] == DELETE_DEREF,
+                       .first = argument,
+                       .name = PyTuple_GET_ITEM(code()->co_localsplusnames, argument)};
   };
   const auto on_top = [](Instruction::Action action, int count = 0) {
     return Instruction{.action = action, .count = count};
@@ -65,7 +66,9 @@ Instruction Frame::decode(const char* bytecode) const {
     case BINARY_SUBSCR: return on_top(LoadItem);
     case STORE_SUBSCR:
     case DELETE_SUBSCR: return {.action = StoreItem, .deletes = at[0] == DELETE_SUBSCR};
-    case IMPORT_NAME: return on_top(Import);
+    case IMPORT_NAME: return named(Import, argument);
+    case RESUME:
+    case JUMP_BACKWARD: return on_top(Poll);
     case BINARY_OP:
       if (argument == NB_REMAINDER || argument == NB_INPLACE_REMAINDER) return on_top(Modulo, 2);
       return on_top(argument == NB_ADD || argument == NB_INPLACE_ADD ? Add : Operate, 2);
@@ -107,8 +110,8 @@ Instruction Frame::decode(const char* bytecode) const {
     case POP_JUMP_FORWARD_IF_FALSE: case POP_JUMP_FORWARD_IF_TRUE:
     case POP_JUMP_BACKWARD_IF_FALSE: case POP_JUMP_BACKWARD_IF_TRUE: return on_top(Test);
     case PRECALL: case LIST_TO_TUPLE:
-    case POP_JUMP_FORWARD_IF_NONE: case POP_JUMP_FORWARD_IF_NOT_NONE:
-    case POP_JUMP_BACKWARD_IF_NONE: case POP_JUMP_BACKWARD_IF_NOT_NONE: return {};
+    case POP_JUMP_FORWARD_IF_NONE: case POP_JUMP_FORWARD_IF_NOT_NONE: return {};
+    case POP_JUMP_BACKWARD_IF_NONE: case POP_JUMP_BACKWARD_IF_NOT_NONE: return on_top(Poll);
 #else
     case LOAD_ATTR: return named(LoadAttribute, argument >> 1);
     case LOAD_SUPER_ATTR: return named(LoadInherited, argument >> 2);
@@ -135,12 +138,12 @@ Instruction Frame::decode(const char* bytecode) const {
     case SET_FUNCTION_ATTRIBUTE:
     case LOAD_FAST_LOAD_FAST: case STORE_FAST_LOAD_FAST: case STORE_FAST_STORE_FAST:
 #endif
-    case NOP: case RESUME: case POP_TOP: case PUSH_NULL: case COPY: case SWAP:
+    case NOP: case POP_TOP: case PUSH_NULL: case COPY: case SWAP:
     case LOAD_CONST: case LOAD_FAST: case STORE_FAST: case DELETE_FAST: case LOAD_ASSERTION_ERROR:
     case MAKE_CELL: case COPY_FREE_VARS:
     case BUILD_TUPLE: case BUILD_LIST: case BUILD_CONST_KEY_MAP: case BUILD_SLICE:
     case LIST_APPEND: case MATCH_MAPPING: case MATCH_SEQUENCE:
-    case JUMP_FORWARD: case JUMP_BACKWARD: case JUMP_BACKWARD_NO_INTERRUPT:
+    case JUMP_FORWARD: case JUMP_BACKWARD_NO_INTERRUPT:
     case RETURN_GENERATOR: case YIELD_VALUE:
     case PUSH_EXC_INFO: case POP_EXCEPT: case CHECK_EXC_MATCH: case RERAISE: case WITH_EXCEPT_START:
       return {};

@@ -23,6 +23,8 @@ object run_model(NativeCall call) {
     add_builtin_models(all);
     add_output_models(all);
     add_torch_models(all);
+    add_tensor_data_models(all);
+    add_warning_models(all);
     add_autograd_models(all);
     add_distributed_models(all);
     add_jagged_models(all);
@@ -31,7 +33,14 @@ object run_model(NativeCall call) {
   auto it = models.find(call.owner + "." + call.name);
   if (it == models.end()) it = models.find(call.owner + ".*");
   if (it == models.end()) refuse(call);
-  return it->second(call);
+  try {
+    return it->second(call);
+  } catch (const py::error_already_set& error) {
+    // Whether an op's warning is an exception depends on filters that no guard holds.
+    if (error.matches(PyExc_Warning) && call.owner.starts_with("torch._C."))
+      throw std::runtime_error(py::str(error.value()).cast<std::string>());
+    throw;
+  }
 }
 
 /// The class in which a bound method is defined.
@@ -108,8 +117,8 @@ object instantiate(Observer& observer, handle callee, const py::tuple& arguments
 object call_partial(Observer& observer, handle partial, const py::tuple& arguments,
                     const py::dict& keywords) {
   const auto part = [&](const char* name) {
-    return before_attribute_read(observer.outside(), partial, py::str(name), true)
-        .apply(partial.attr(name));
+    const Swap swap = before_attribute_read(observer.outside(), partial, py::str(name), true);
+    return swap.apply(partial.attr(name));
   };
   const object stored = part("keywords");
   observer.outside().open(stored);
@@ -118,16 +127,18 @@ object call_partial(Observer& observer, handle partial, const py::tuple& argumen
   return observer.call(part("func"), part("args") + arguments, merged);
 }
 
-/// The trace holds for as long as the cache keeps the entries that it has after this call.
+/// The trace holds for as long as the cache has this entry. Each run then looks it up again, which
+/// decides what the cache drops next.
 object call_cached(Observer& observer, handle function, const py::tuple& arguments,
                    const py::dict& keywords) {
-  constexpr Py_ssize_t kMostEntries = 256;
+  static const handle call_with = import_name("pliant._output", "call_with");
+  const LruCache cache(function);
   Outside& outside = observer.outside();
   const auto refuse = [&] {
     return Refusal("it calls " + std::string(py::str(function.attr("__qualname__"))) +
                    ", whose results are cached");
   };
-  if (!outside.knows(function) || !PyFunction_Check(lru_cache_function(function).ptr()))
+  if (!outside.knows(function) || !PyFunction_Check(cache.function().ptr()) || cache.limit() == 0)
     throw refuse();
   const auto key = [&](handle argument) {
     fix_text(argument);
@@ -143,19 +154,28 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
   py::dict plain_keywords;
   for (const handle argument : arguments) plain_arguments.append(key(argument));
   for (const auto& [name, argument] : keywords) plain_keywords[name] = key(argument);
-  {
-    const Untraced untraced;
-    if (object(function.attr("cache_info")().attr("maxsize")).equal(py::int_(0))) throw refuse();
-  }
-  observer.cached_function = lru_cache_function(function);
+  const py::tuple positional(plain_arguments);
+  observer.cached_function = cache.function();
   const auto done = c10::make_scope_exit([&] { observer.cached_function = {}; });
-  const object result = call_plainly(function, py::tuple(plain_arguments), plain_keywords);
-  const handle cache = field_at(function, lru_cache_offset());
-  if (PyDict_GET_SIZE(cache.ptr()) == 0 || PyDict_GET_SIZE(cache.ptr()) > kMostEntries)
-    throw refuse();
-  outside.guard_entries(function, lru_cache_offset());
-  return outside.adopt({Source::Route::Pinned, -1, 0, result}, result,
-                       std::string(py::str(function.attr("__name__"))) + "()");
+  call_plainly(function, positional, plain_keywords);
+  if (!observer.recorder().in_checkpoint()) {  // which may have no effects
+    cache.uncount_hit();                       // the run that follows will count one
+    if (!keywords.empty()) outside.pin(call_with);
+    keywords.empty()
+        ? outside.defer(function, positional)
+        : outside.defer(call_with, py::make_tuple(function, positional, plain_keywords));
+  }
+  const Untraced untraced;  // an argument may hash itself in Python
+  return outside.cached_result(function, cache.key_for(positional, plain_keywords),
+                               std::string(py::str(function.attr("__name__"))) + "()");
+}
+
+/// A plan calls an operator before the writes to Python state are replayed.
+void require_state_unwritten(Outside& outside, handle op) {
+  static const handle has_python_kernel = import_name("pliant._special", "has_python_kernel");
+  const Untraced untraced;
+  if (has_python_kernel(op).cast<bool>() && outside.has_written(true))
+    throw Refusal("it changes Python state, and then calls a custom operator that may read it");
 }
 
 /// An operator's Python, on either side of the dispatcher, is part of the operator.
@@ -174,7 +194,11 @@ PyObject* intercepted_call(PyObject* state, PyObject* arguments, PyObject* keywo
   const bool done = observer->shield([&] {
     result = observer->call(callee, borrow(arguments),
                             keywords != nullptr ? py::dict(borrow(keywords)) : py::dict());
-    if (PyTuple_GET_ITEM(state, 1) == Py_True) observer->outside().expose(result, Depth::All);
+    if (PyTuple_GET_ITEM(state, 1) == Py_True) {
+      observer->outside().expose(result, Depth::Equal);
+    } else {
+      observer->note_call_returned();
+    }
   });
   return done ? result.release().ptr() : nullptr;
 }
@@ -256,6 +280,8 @@ object Observer::call(handle callee, const py::tuple& arguments, const py::dict&
     return call(wrapped, arguments, keywords);
   if (is_operator(callee)) {
     outside().expose(callee, Depth::All);
+    require_state_unwritten(outside(), callee);
+    const Interruptible interruptible;
     return run_model({*this, outside(), callee, "torch.ops", "call", arguments, keywords});
   }
   const object method = outside().class_attribute(type, py::str("__call__"));

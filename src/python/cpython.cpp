@@ -4,11 +4,10 @@
 
 namespace pliant::python {
 
-unsigned assign_tag(PyTypeObject* type) {
-  lookup(type, "__class__");  // a lookup gives it one, for the sake of the method cache
-  if (current_tag(type) == 0)
-    throw std::runtime_error(std::string("the class ") + type->tp_name + " has no version tag");
-  return current_tag(type);
+int64_t assign_tag(PyTypeObject* type) {
+  static const handle name = PyUnicode_InternFromString("__class__");
+  lookup(type, name);  // a lookup gives it one, for the sake of the method cache
+  return current_tag(type) != 0 ? current_tag(type) : kNoTag;
 }
 
 handle lookup(PyTypeObject* type, const char* name) {
@@ -17,17 +16,23 @@ handle lookup(PyTypeObject* type, const char* name) {
 
 namespace {
 
-struct LruCache {  // the start of lru_cache_object, in Modules/_functoolsmodule.c
+struct LruCacheObject {  // the start of lru_cache_object, in Modules/_functoolsmodule.c
   PyObject base;
   void *previous, *next;
   Py_hash_t hash;
-  PyObject *key, *result;
+  PyObject *key, *result;  // up to here it is a link itself
   void* wrapper;
   int typed;
   PyObject* cache;
   Py_ssize_t hits;
   PyObject* function;
+  Py_ssize_t maxsize, misses;
+  PyObject* keyword_mark;
 };
+
+LruCacheObject& fields_of(handle wrapper) {
+  return *reinterpret_cast<LruCacheObject*>(wrapper.ptr());
+}
 
 }  // namespace
 
@@ -36,8 +41,54 @@ PyTypeObject* method_wrapper_type() {
   return type;
 }
 
-Py_ssize_t lru_cache_offset() { return offsetof(LruCache, cache); }
-handle lru_cache_function(handle cache) { return field_at(cache, offsetof(LruCache, function)); }
+void copy_table(handle from, handle to) {
+  const auto& source = *reinterpret_cast<PySetObject*>(from.ptr());
+  auto& target = *reinterpret_cast<PySetObject*>(to.ptr());
+  if (target.fill != 0) check(PySet_Clear(to.ptr()));
+  if (source.table != source.smalltable) {
+    auto* const table = PyMem_New(setentry, source.mask + 1);
+    if (table == nullptr) throw std::bad_alloc();
+    target.table = table;
+  }
+  for (Py_ssize_t i = 0; i <= source.mask; ++i) {
+    target.table[i] = source.table[i];
+    if (source.table[i].hash != -1) Py_XINCREF(source.table[i].key);  // -1 marks a deletion
+  }
+  target.mask = source.mask;
+  target.fill = source.fill;
+  target.used = source.used;
+  target.finger = source.finger;
+}
+
+handle LruCache::function() const { return fields_of(wrapper_).function; }
+Py_ssize_t LruCache::limit() const { return fields_of(wrapper_).maxsize; }
+void LruCache::uncount_hit() const { --fields_of(wrapper_).hits; }
+Py_ssize_t LruCache::entries_offset() { return offsetof(LruCacheObject, cache); }
+Py_ssize_t LruCache::result_offset() { return offsetof(LruCacheObject, result); }
+
+object LruCache::key_for(const py::tuple& arguments, const py::dict& keywords) const {
+  const LruCacheObject& fields = fields_of(wrapper_);
+  if (fields.typed == 0 && keywords.empty() && arguments.size() == 1) {
+    PyObject* const only = PyTuple_GET_ITEM(arguments.ptr(), 0);
+    if (PyUnicode_CheckExact(only) || PyLong_CheckExact(only)) return borrow(only);
+  }
+  py::list key(arguments);
+  if (!keywords.empty()) key.append(handle(fields.keyword_mark));
+  for (const auto& [name, value] : keywords) {
+    key.append(name);
+    key.append(value);
+  }
+  if (fields.typed != 0) {
+    for (const handle value : arguments) key.append(as_object(type_of(value)));
+    for (const auto& [name, value] : keywords) key.append(as_object(type_of(value)));
+  }
+  return py::tuple(key);
+}
+
+object current_context() {
+  steal(PyContext_CopyCurrent());  // a thread has none until it is asked for
+  return borrow(PyThreadState_Get()->context);
+}
 
 std::optional<std::pair<handle, handle>> unbind_method_wrapper(handle value) {
   struct Wrapper {  // wrapperobject, in Objects/descrobject.c
@@ -107,6 +158,16 @@ handle Frame::function() const { return function_of(frame_->f_frame); }
 handle Frame::globals() const { return frame_->f_frame->f_globals; }
 handle Frame::builtins() const { return frame_->f_frame->f_builtins; }
 handle Frame::local(int index) const { return frame_->f_frame->localsplus[index]; }
+
+void Frame::set_namespaces(handle globals, handle builtins) const {
+  frame_->f_frame->f_globals = globals.ptr();
+  frame_->f_frame->f_builtins = builtins.ptr();
+}
+
+void Frame::set_local(int index, handle value) const {
+  Py_XDECREF(std::exchange(frame_->f_frame->localsplus[index], value.inc_ref().ptr()));
+}
+
 bool Frame::returns_to_c() const { return is_called_by_c(frame_->f_frame); }
 
 handle Frame::generator() const {

@@ -38,7 +38,12 @@ PyTypeObject* method_wrapper_type();
 
 /// Changes whenever a class or one of its bases does. Zero if it has none at present.
 inline unsigned current_tag(PyTypeObject* type) { return type->tp_version_tag; }
-unsigned assign_tag(PyTypeObject* type);
+/// Gives it one, or returns kNoTag if the interpreter has no more for it.
+int64_t assign_tag(PyTypeObject* type);
+constexpr int64_t kNoTag = -1;
+inline bool is_mutable(PyTypeObject* type) {
+  return !PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE);
+}
 
 /// The attribute of a class or its bases, without running descriptors. May be null.
 inline handle lookup(PyTypeObject* type, handle name) { return _PyType_Lookup(type, name.ptr()); }
@@ -50,10 +55,29 @@ inline PyObject* existing_dict(PyObject* value) {
   return dict != nullptr ? *dict : nullptr;
 }
 
-/// The offset of the dict in which a `functools.lru_cache` keeps its entries.
-Py_ssize_t lru_cache_offset();
-/// The function that it calls on a miss.
-handle lru_cache_function(handle cache);
+/// Gives a set the hash table of another, and so the same order now and after the same changes.
+void copy_table(handle from, handle to);
+
+/// The insides of a function that `functools.lru_cache` has wrapped.
+class LruCache {
+ public:
+  explicit LruCache(handle wrapper) : wrapper_(wrapper) {}
+
+  /// What it calls on a miss.
+  [[nodiscard]] handle function() const;
+  /// Negative if there is no limit.
+  [[nodiscard]] Py_ssize_t limit() const;
+  [[nodiscard]] object key_for(const py::tuple& arguments, const py::dict& keywords) const;
+  void uncount_hit() const;
+
+  /// The offset of its dict. If it has a limit, that holds links, with a result at the other
+  /// offset.
+  static Py_ssize_t entries_offset();
+  static Py_ssize_t result_offset();
+
+ private:
+  handle wrapper_;
+};
 
 /// The slot wrapper and the object behind a bound one, such as `x.__setattr__`.
 std::optional<std::pair<handle, handle>> unbind_method_wrapper(handle value);
@@ -62,18 +86,19 @@ std::optional<std::pair<handle, handle>> unbind_method_wrapper(handle value);
 struct Instruction {
   enum class Action : uint8_t {
     Harmless,
-    Unsupported,    // `count` is its opcode
-    LoadGlobal,     // `name`
-    StoreGlobal,    // `name`; also a deletion, as for the other stores
-    LoadCell,       // `cell`
-    StoreCell,      // `cell`
+    Unsupported,  // `count` is its opcode
+    LoadGlobal,   // `name`
+    StoreGlobal,  // `name`; also a deletion, as for the other stores
+    LoadCell,     // `name`, which is local `first`
+    StoreCell,
     LoadAttribute,  // `name` of the top
     StoreAttribute,
     LoadInherited,  // `name`, through `super` of the class and the object on top
     Slice,          // loads or stores a slice of the container under the two bounds on top
     LoadItem,       // the container, then the key on top
     StoreItem,
-    Import,
+    Import,         // `name`, at the level under the top
+    Poll,           // only lets signals and other threads in
     Operate,        // on the top `count`, which it may look into
     Add,            // the top two, which may be strings
     Modulo,         // likewise
@@ -100,7 +125,6 @@ struct Instruction {
   int first = 0;
   int stride = 1;
   handle name;
-  handle cell;
 };
 
 /// A frame that is stopped in the trace function.
@@ -121,7 +145,10 @@ class Frame {
   [[nodiscard]] handle function() const;
   [[nodiscard]] handle globals() const;
   [[nodiscard]] handle builtins() const;
+  /// The caller must keep both alive for as long as the frame has them.
+  void set_namespaces(handle globals, handle builtins) const;
   [[nodiscard]] handle local(int index) const;
+  void set_local(int index, handle value) const;
   /// The generator that it belongs to, or null.
   [[nodiscard]] handle generator() const;
   /// Whether C code called it, and so will receive what it returns.
@@ -182,6 +209,33 @@ class Untraced {
   Untraced(const Untraced&) = delete;
   Untraced& operator=(const Untraced&) = delete;
   ~Untraced() { PyThreadState_LeaveTracing(PyThreadState_Get()); }
+};
+
+/// Null if the variable is unset and has no default.
+inline object value_in_context(handle variable) {
+  PyObject* value = nullptr;
+  check(PyContextVar_Get(variable.ptr(), nullptr, &value));
+  return py::reinterpret_steal<object>(value);
+}
+
+/// What holds this thread's context variables.
+object current_context();
+
+/// While it lives, this thread is back in a context that it has entered before.
+class InContext {
+ public:
+  explicit InContext(handle context) : inner_(exchange(context.ptr())) {}
+  InContext(const InContext&) = delete;
+  InContext& operator=(const InContext&) = delete;
+  ~InContext() { exchange(inner_); }
+
+ private:
+  static PyObject* exchange(PyObject* context) {
+    ++PyThreadState_Get()->context_ver;
+    return std::exchange(PyThreadState_Get()->context, context);
+  }
+
+  PyObject* inner_;
 };
 
 }  // namespace pliant::python

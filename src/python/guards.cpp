@@ -1,5 +1,7 @@
 #include "python/guards.h"
 
+#include <c10/util/flat_hash_map.h>
+
 #include "python/distributed.h"
 
 namespace pliant::python {
@@ -29,6 +31,7 @@ std::string Invocation::name_of(size_t i, const std::vector<std::string>& names)
 }
 
 int Guards::add(Source source, Expectation expectation, Label label) {
+  if (expectation.kind != Kind::Occurrences) first_occurrences_ = guards_.size() + 1;
   guards_.push_back({std::move(source), std::move(expectation)});
   labels_.push_back(std::move(label));
   return static_cast<int>(guards_.size() - 1);
@@ -80,9 +83,17 @@ inline PyObject* Guards::fetch(const Guard& guard, const Invocation& call, const
   return nullptr;
 }
 
-inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& values,
-                          size_t position) {
-  const auto& [kind, number, expected] = guard.expectation;
+inline bool Guards::is_of_class(const Guard& guard, PyTypeObject* type) {
+  Expectation& expectation = guard.expectation;
+  if (current_tag(type) == expectation.number) [[likely]]
+    return true;
+  if (!expectation.snapshot || !expectation.snapshot->matches(type)) return false;
+  expectation.number = assign_tag(type);
+  return true;
+}
+
+inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& values) {
+  const auto& [kind, number, expected, snapshot] = guard.expectation;
   if (value == nullptr) return kind == Kind::Absent;
   switch (kind) {
     case Kind::Absent: return false;
@@ -90,9 +101,9 @@ inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& val
     case Kind::Identical: return value == expected.ptr();
     case Kind::Same: return value == values[number];
     case Kind::Other: return value != values[number];
-    case Kind::Instance: return current_tag(Py_TYPE(value)) == number;
+    case Kind::Instance: return is_of_class(guard, Py_TYPE(value));
     case Kind::Exactly: return Py_TYPE(value) == as_type(expected);
-    case Kind::Class: return PyType_Check(value) && current_tag(as_type(value)) == number;
+    case Kind::Class: return PyType_Check(value) && is_of_class(guard, as_type(value));
     case Kind::Tensor:
       return THPVariable_CheckExact(value) || Py_TYPE(value) == distributed.awaited;
     case Kind::Int: return PyLong_CheckExact(value) && fits_64_bits(value);
@@ -105,20 +116,37 @@ inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& val
       if (dict_version(value) != guard.version && !has_keys(value, expected.ptr())) return false;
       guard.version = dict_version(value);
       return true;
-    case Kind::Occurrences:
-      return std::count(values.begin(), values.begin() + position, value) == number;
+    case Kind::Occurrences: return true;  // they are counted together
   }
   return false;
+}
+
+int Guards::check_occurrences(Values& values) const {
+  constexpr size_t kFew = 8;  // for which a search each is faster than a table
+  const std::span<PyObject* const> read(values.data(), first_occurrences_);
+  ska::flat_hash_map<PyObject*, int64_t> counts;
+  for (size_t i = read.size(); i < guards_.size(); ++i) {
+    values[i] = values[guards_[i].source.parent];
+    if (guards_.size() - read.size() > kFew) counts[values[i]] = 0;
+  }
+  for (size_t i = 0; !counts.empty() && i < read.size(); ++i) {
+    if (const auto it = counts.find(read[i]); it != counts.end()) ++it->second;
+  }
+  for (size_t i = read.size(); i < guards_.size(); ++i) {
+    const int64_t count = counts.empty() ? std::ranges::count(read, values[i]) : counts[values[i]];
+    if (count != guards_[i].expectation.number) return static_cast<int>(i);
+  }
+  return -1;
 }
 
 int Guards::check(const Invocation& call, Values& values) const {
   Walks walks;
   values.resize_for_overwrite(guards_.size());
-  for (size_t i = 0; i < guards_.size(); ++i) {
+  for (size_t i = 0; i < first_occurrences_; ++i) {
     values[i] = fetch(guards_[i], call, values, walks);
-    if (!holds(guards_[i], values[i], values, i)) return static_cast<int>(i);
+    if (!holds(guards_[i], values[i], values)) return static_cast<int>(i);
   }
-  return -1;
+  return first_occurrences_ < guards_.size() ? check_occurrences(values) : -1;
 }
 
 std::string Guards::describe_failure(int failed, const Values& values) const {
@@ -136,7 +164,7 @@ std::string Guards::describe_failure(int failed, const Values& values) const {
 
 bool Guards::is_spent(int failed, const Values& values) const {
   const Guard& guard = guards_[failed];
-  // A pinned object has died, or its class has been changed and will never have that tag again.
+  // A pinned object has died, or its class has been changed in a way that matters.
   return guard.source.route == Route::WeaklyPinned &&
          (values[failed] == Py_None || guard.expectation.kind != Kind::Same);
 }

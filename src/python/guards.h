@@ -1,7 +1,7 @@
 // The Python state that a trace read: how to reach each piece, and what it must be.
 #pragma once
 
-#include "python/objects.h"
+#include "python/classes.h"
 
 namespace pliant::python {
 
@@ -50,20 +50,22 @@ struct Expectation {
     Identical,  // to `value`
     Same,       // as source `number`
     Other,      // than that source
-    Instance,   // of the class with version tag `number`
+    Instance,   // of the class with version tag `number`, or which `snapshot` matches
     Exactly,    // of the class `value`, whatever is done to that
-    Class,      // with that tag
+    Class,      // likewise
     Tensor,     // a Tensor, a Parameter or an AsyncCollectiveTensor: an input
     Int,        // an input too
     Float,
     Length,       // `number`
     Filled,       // not empty
     Keys,         // of a dict or a set, in order: the tuple `value`
-    Occurrences,  // reached by exactly `number` sources, so that no others alias it
+    Occurrences,  // reached by exactly `number` sources, so that no others alias it; these come
+                  // last
   };
   Kind kind;
   int64_t number = 0;
   object value;
+  std::shared_ptr<ClassSnapshot> snapshot;
 };
 
 inline Expectation instance_of(handle value) {
@@ -101,7 +103,7 @@ class Guards {
  private:
   struct Guard {
     Source source;
-    Expectation expectation;
+    mutable Expectation expectation;  // a class's tag follows the changes that do not matter
     // While a dict has this version, its item or its keys are as they were last time.
     mutable uint64_t version = 0;
     mutable PyObject* item = nullptr;
@@ -110,9 +112,12 @@ class Guards {
 
   static PyObject* fetch(const Guard& guard, const Invocation& call, const Values& values,
                          Walks& walk);
-  static bool holds(const Guard& guard, PyObject* value, const Values& values, size_t position);
+  static bool holds(const Guard& guard, PyObject* value, const Values& values);
+  static bool is_of_class(const Guard& guard, PyTypeObject* type);
+  [[nodiscard]] int check_occurrences(Values& values) const;
 
   std::vector<Guard> guards_;
+  size_t first_occurrences_ = 0;  // the position of the first guard of that kind
   std::vector<Label> labels_;
 };
 

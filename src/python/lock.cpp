@@ -40,10 +40,7 @@ Holder* own() {
 }  // namespace
 
 CaptureLock::CaptureLock() {
-  static const int registered = pthread_atfork(nullptr, nullptr, [] {
-    state = new State;
-    observers = 0;
-  });
+  static const int registered = pthread_atfork(nullptr, nullptr, [] { state = new State; });
   std::ignore = registered;
   {
     const py::gil_scoped_release release;

@@ -1,5 +1,4 @@
-// One capture runs at a time, and no guard is checked meanwhile: shared objects may hold stand-ins
-// until it is rolled back.
+// One capture runs at a time. Calls that need none do not wait for it.
 #pragma once
 
 #include "python/python.h"
@@ -17,9 +16,10 @@ class CaptureLock {
   /// False in Python that a capture runs for real, such as an import, and at a debugger's prompt.
   static bool can_take();
   static bool is_held_here() { return holds > 0; }
+  /// Whether this thread is capturing.
   static bool is_observing() { return observers > 0; }
 
-  /// While it lives, a capture is under way.
+  /// While it lives, this thread is capturing.
   struct Observing {
     Observing() { ++observers; }
     Observing(const Observing&) = delete;
@@ -39,7 +39,7 @@ class CaptureLock {
   };
 
  private:
-  static inline int observers = 0;  // guarded by the GIL
+  static inline thread_local int observers = 0;
   static inline thread_local int holds = 0;
   int outer_observers_;
 };

@@ -15,8 +15,14 @@ void define_numbers(py::module_& module);
 bool is_symbolic(handle value);
 /// The expression of a symbolic number, a bool, a float, or an int that fits 64 bits.
 std::optional<Expr> expression_of(handle value);
+/// Likewise, and also of a NumPy scalar that can be a variable.
+std::optional<Expr> variable_expression_of(handle value);
 /// A plain number if the expression is a constant.
 object to_python(Expr e);
+/// A number that behaves as NumPy's scalars of this class do.
+object to_numpy(Expr e, PyTypeObject* type);
+/// A symbolic number's value in this call, with no guard. Anything else is returned as it is.
+object example_of(handle value);
 object plain_number(shape::Type type, int64_t bits);
 /// A symbolic number's value in this call, under a guard. Anything else is returned as it is.
 object specialize(handle value);

@@ -25,27 +25,53 @@ bool is_constant(handle value, int depth) {
       import_name("torch", "device"), import_name("torch", "finfo"), import_name("torch", "iinfo")};
   static const handle size = import_name("torch", "Size");
   PyTypeObject* type = type_of(value);
-  static const std::unordered_set<std::string_view> numpy_scalars = {"numpy.float64", "numpy.int64",
-                                                                     "numpy.int32"};
-  if (is_one_of(type, singletons) || is_one_of(type, values) || is_distributed_value(type))
+  if (is_one_of(type, singletons) || is_one_of(type, values) || is_distributed_value(type) ||
+      is_numpy_scalar(type))
     return true;
-  if (type->tp_name[0] == 'n' && numpy_scalars.contains(type->tp_name)) return true;
   if (type != &PyTuple_Type && type != as_type(size) && type != &PySlice_Type) return false;
   return depth < kMaxConstantDepth &&
          std::ranges::all_of(
              keys_of(value), [&](handle item) { return is_constant(item, depth + 1); });
 }
 
+bool same_bits(double a, double b) {
+  return std::bit_cast<int64_t>(a) == std::bit_cast<int64_t>(b);
+}
+
+bool same_bytes(handle a, handle b) {
+  const auto bytes = [](handle x) { return steal(PyBytes_FromObject(x.ptr())); };
+  return bytes(a).equal(bytes(b));
+}
+
 }  // namespace
 
 bool is_constant(handle value) { return is_constant(value, 0); }
 
+bool is_numpy_scalar(PyTypeObject* type) {
+  static const std::unordered_set<std::string_view> names = {
+      "bool",     "bool_",   "int8",    "int16",     "int32",     "int64",
+      "longlong", "uint8",   "uint16",  "uint32",    "uint64",    "ulonglong",
+      "float16",  "float32", "float64", "complex64", "complex128"};
+  constexpr std::string_view kPrefix = "numpy.";
+  if (type->tp_name[0] != kPrefix[0]) return false;
+  const std::string_view name = type->tp_name;
+  return name.starts_with(kPrefix) && names.contains(name.substr(kPrefix.size()));
+}
+
 bool same_constant(PyObject* a, PyObject* b) {
   if (a == b) return true;
   if (Py_TYPE(a) != Py_TYPE(b) || PyCode_Check(a)) return false;
+  // For these, `==` passes values that a program can tell apart, or fails for the same value.
   if (PyFloat_Check(a) && is_constant(a))
-    return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(a)) ==
-           std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(b));
+    return same_bits(PyFloat_AS_DOUBLE(a), PyFloat_AS_DOUBLE(b));
+  if (PyComplex_CheckExact(a))
+    return same_bits(PyComplex_RealAsDouble(a), PyComplex_RealAsDouble(b)) &&
+           same_bits(PyComplex_ImagAsDouble(a), PyComplex_ImagAsDouble(b));
+  if (is_numpy_scalar(Py_TYPE(a))) return same_bytes(a, b);
+  if (PyRange_Check(a))
+    return std::ranges::all_of(std::array{"start", "stop", "step"}, [&](const char* name) {
+      return handle(a).attr(name).equal(handle(b).attr(name));
+    });
   if (PyTuple_Check(a) || PySlice_Check(a))
     return std::ranges::equal(keys_of(a), keys_of(b), same_constant, address, address);
   if (Py_TYPE(a) == distributed.mesh) return same_mesh(a, b);
@@ -124,12 +150,53 @@ std::vector<object> contents_of(handle container) {
 }
 
 PyObject* Walks::entry(PyObject* container, Py_ssize_t position) {
-  for (const auto& [known, contents] : walked_) {
-    if (known == container) return contents[position];
-  }
-  std::vector<PyObject*>& contents = walked_.emplace_back(container, 0).second;
-  std::ranges::transform(contents_of(container), std::back_inserter(contents), address);
+  if (!walked_) walked_.emplace();
+  std::vector<PyObject*>& contents = (*walked_)[container];
+  if (contents.empty())
+    std::ranges::transform(contents_of(container), std::back_inserter(contents), address);
   return contents[position];
+}
+
+object blank_instance(PyTypeObject* type) {
+  return steal(native_base(type)->tp_new(type, py::tuple().ptr(), nullptr));
+}
+
+object copy_of(handle container) {
+  static const std::array bases = {as_object(&PyList_Type), as_object(&PyDict_Type),
+                                   as_object(&PyODict_Type), as_object(&PySet_Type),
+                                   import_name("collections", "defaultdict")};
+  PyTypeObject* type = type_of(container);
+  if (!is_one_of(native_base(type), bases) || type->tp_finalize != nullptr) return {};
+  object copy = blank_instance(type);
+  refill(copy, container);
+  for (const Py_ssize_t offset : slots_of(type))
+    Py_XDECREF(std::exchange(field_at(copy, offset), Py_XNewRef(field_at(container, offset))));
+  return copy;
+}
+
+void refill(handle copy, handle container) {
+  const Untraced untraced;  // a key may hash itself in Python
+  if (PyAnySet_Check(copy.ptr())) {
+    copy_table(container, copy);
+  } else if (PyDict_CheckExact(copy.ptr())) {
+    PyDict_Clear(copy.ptr());
+    check(PyDict_Update(copy.ptr(), container.ptr()));
+  } else {
+    overwrite(copy, contents_of(container));
+  }
+}
+
+std::vector<Py_ssize_t> slots_of(PyTypeObject* type) {
+  std::vector<Py_ssize_t> offsets;
+  for (; type != nullptr; type = type->tp_base) {
+    for (const PyMemberDef* member = type->tp_members; member != nullptr && member->name != nullptr;
+         ++member) {
+      if ((member->type == T_OBJECT || member->type == T_OBJECT_EX) &&
+          (member->flags & READONLY) == 0)
+        offsets.push_back(member->offset);
+    }
+  }
+  return offsets;
 }
 
 void extend(handle container, std::span<const object> contents) {
@@ -141,6 +208,16 @@ void extend(handle container, std::span<const object> contents) {
   }
   for (const object& item : contents)
     check(PyList_Check(raw) ? PyList_Append(raw, item.ptr()) : PySet_Add(raw, item.ptr()));
+}
+
+void remove(handle container, std::span<const object> keys) {
+  for (const object& key : keys) {
+    if (!PyDict_Check(container.ptr())) {
+      check(PySet_Discard(container.ptr(), key.ptr()));
+    } else if (get_item(container, key)) {
+      set_item(container, key, nullptr);
+    }
+  }
 }
 
 bool identical(std::span<const object> a, std::span<const object> b) {

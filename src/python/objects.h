@@ -23,6 +23,7 @@ enum class Category : uint8_t {
 Category categorize(handle value);
 inline bool is_tensor(handle value) { return is_a(value, as_type(THPVariableClass)); }
 bool is_constant(handle value);
+bool is_numpy_scalar(PyTypeObject* type);
 bool same_constant(PyObject* a, PyObject* b);
 inline bool is_container(Category category) {
   return category >= Category::List && category <= Category::Set;
@@ -48,11 +49,23 @@ class Walks {
   PyObject* entry(PyObject* container, Py_ssize_t position);
 
  private:
-  std::vector<std::pair<PyObject*, std::vector<PyObject*>>> walked_;
+  std::optional<std::unordered_map<PyObject*, std::vector<PyObject*>>> walked_;
 };
+
+/// An instance that is made without running the class's Python.
+object blank_instance(PyTypeObject* type);
+/// Another container of the same class, with the same contents and slots. Null if the class has
+/// state in C or a finalizer.
+object copy_of(handle container);
+/// Gives such a copy the present contents of the container.
+void refill(handle copy, handle container);
+/// The offsets of the fields that hold an object and can be assigned to, such as slots.
+std::vector<Py_ssize_t> slots_of(PyTypeObject* type);
 
 /// Adds such contents to a list, a dict or a set.
 void extend(handle container, std::span<const object> contents);
+/// Takes those of these keys that it has out of a dict or a set.
+void remove(handle container, std::span<const object> keys);
 /// Gives it these contents. A dict whose keys stay the same is not disturbed, nor are its
 /// iterators.
 void overwrite(handle container, std::span<const object> contents);

@@ -1,6 +1,8 @@
 #include "python/observer.h"
 
+#include "python/imports.h"
 #include "python/numbers.h"
+#include "python/tensor_data.h"
 #include "python/texts.h"
 
 namespace pliant::python {
@@ -151,6 +153,7 @@ int Observer::trace(PyObject* /*unused*/, PyFrameObject* frame, int event, PyObj
     notify([&] { self.on_exception(PyTuple_GET_ITEM(argument, 1)); });
   if (event != PyTrace_OPCODE) return 0;
   if (self.recorder_->failure) self.give_up(self.recorder_->failure);
+  if (is_interrupted()) self.give_up(std::make_exception_ptr(Refusal("it is interrupted", true)));
   if (!self.failure) notify([&] { self.on_instruction(); });
   if (!self.failure) return 0;
   // Raising at every instruction unwinds the stack without running a handler or a `finally`.
@@ -188,18 +191,19 @@ void Observer::on_call(Frame frame) {
   PyCodeObject* raw = frame.code();
   ++ignored_frames_;
   frame.trace_instructions(false);
-  if (pause_ && !is_suspended_ && PyUnicode_CompareWithASCIIString(raw->co_name, "<module>") == 0)
+  if (pause_ && !for_real_ && PyUnicode_CompareWithASCIIString(raw->co_name, "<module>") == 0)
     run_for_real(frame);
   // Python that runs under an op, or sets up a number, is no part of the program.
   if (ignored_frames_ > 1 || Recorder::current() != recorder_ ||
-      (raw->co_argcount > 0 && !frame.generator() && claim_number(raw, frame.local(0))))
+      (raw->co_argcount > 0 && !frame.generator() && claim_number(raw, frame.local(0))) ||
+      defer_warning_of_op(frame))
     return;
   const Code& code = code_of(raw);
-  const bool handles_signal = frame.returns_to_c() && raw->co_argcount >= 2 && !frame.generator() &&
-                              PyFrame_Check(frame.local(raw->co_argcount - 1).ptr());
   const bool fills_cache = frame.function().is(cached_function);
-  if (code.is_import || handles_signal || fills_cache ||
-      (!stack_.empty() && stack_.back().last == Action::Import)) {
+  const bool is_in_import = !stack_.empty() && stack_.back().last == Action::Import;
+  if (code.is_import || fills_cache || is_in_import) {
+    if (!fills_cache && !is_in_import && code.file.find("importlib") != std::string::npos)
+      imported_ = name_passed_to(frame);
     pause_.emplace();
     if (fills_cache) run_for_real(frame);
     return;
@@ -207,36 +211,70 @@ void Observer::on_call(Frame frame) {
   --ignored_frames_;
   frame.trace_instructions(true);
   stack_.push_back({frame, &code, frame.function().is(std::exchange(called_directly_, {}))});
-  if (failure) return;
-  if (!born_functions_.contains(frame.function().ptr())) outside_->enter(frame.function());
+  if (!failure) enter(frame);
+}
+
+/// Gives a frame the stand-ins for what reaches it with no instruction.
+void Observer::enter(Frame frame) {
+  if (!born_functions_.contains(frame.function().ptr())) {
+    const std::vector<object>& defaults = outside_->enter(frame.function());
+    const int parameters = frame.code()->co_argcount + frame.code()->co_kwonlyargcount;
+    for (int i = 0; i < parameters; ++i) {
+      const handle local = frame.local(i);
+      for (size_t k = 0; local && k < defaults.size(); k += 2) {
+        if (local.is(defaults[k])) {
+          frame.set_local(i, defaults[k + 1]);
+        } else if (PyCell_Check(local.ptr()) && !outside_->knows(local) &&
+                   PyCell_GET(local.ptr()) == defaults[k].ptr()) {
+          check(PyCell_Set(local.ptr(), defaults[k + 1].ptr()));
+        }
+      }
+    }
+  }
+  const object globals = outside_->stand_in_of(frame.globals());
+  frame.set_namespaces(globals, outside_->stand_in_of(frame.builtins()));
+  // C code notes there which warnings it has shown, and those of a capture are not shown.
+  static const handle registry = PyUnicode_InternFromString("__warningregistry__");
+  if (const handle shown = get_item(globals, registry);
+      shown && shown.is(get_item(outside_->original(globals), registry)))
+    set_item(globals, registry, nullptr);
 }
 
 /// A module's body and a cached function run once, so they are not replayed: they run now, for
 /// real. They then come before the rest of the call, which is right only if it has had no effect so
 /// far.
 void Observer::run_for_real(Frame frame) {
-  is_suspended_ = !failure && !recorder_->has_effects() && outside_->suspend();
-  if (is_suspended_) return;
-  frame.trace_instructions(true);  // to stop it at its first
-  throw WarmUp("it fills a cache or imports a module after it has changed something");
+  if (failure || recorder_->has_effects() || outside_->has_written(false)) {
+    frame.trace_instructions(true);  // to stop it at its first
+    throw WarmUp("it fills a cache or imports a module after it has changed something");
+  }
+  for_real_.emplace();
+}
+
+void Observer::end_pause(handle value) {
+  const bool was_for_real = for_real_.has_value();
+  const object imported = std::exchange(imported_, {});
+  for_real_.reset();
+  if (was_for_real && value) load_distributed_layer();
+  if (was_for_real) recorder_->keep_random_state();
+  pause_.reset();
+  if (was_for_real && !outside_->catch_up())
+    throw WarmUp("a cached function or an import changes what it has read");
+  if (failure || (!stack_.empty() && stack_.back().last == Action::Import)) return;
+  if (imported) guard_import(*outside_, imported);
+  if (value && categorize(value) == Category::Plain && (!was_for_real || imported))
+    outside_->pin(value);
 }
 
 void Observer::on_return(handle value) {
   if (ignored_frames_ > 0) {
-    if (--ignored_frames_ > 0 || !pause_) return;
-    const bool was_suspended = std::exchange(is_suspended_, false);
-    if (was_suspended && value) load_distributed_layer();
-    if (was_suspended) recorder_->keep_random_state();
-    pause_.reset();
-    if (was_suspended && !outside_->resume())
-      throw WarmUp("a cached function or an import changes what it has read");
-    if (value && !was_suspended && categorize(value) == Category::Plain) outside_->pin(value);
-    if (value && PyModule_Check(value.ptr())) outside_->pin(value);
+    if (--ignored_frames_ == 0 && pause_) end_pause(value);
     return;
   }
   if (stack_.empty()) return;  // a generator that had not started is being closed
   const Frame frame = stack_.back().frame;
   const bool is_direct = stack_.back().is_direct;
+  frame.set_namespaces(stack_.back().globals, stack_.back().builtins);
   stack_.pop_back();
   if (value && frame.generator()) {
     object reference = steal(PyWeakref_NewRef(frame.generator().ptr(), nullptr));
@@ -249,7 +287,7 @@ void Observer::on_return(handle value) {
   // into.
   const bool to_loop = !stack_.empty() && stack_.back().advancing.is(frame.generator());
   const std::string name = py::str(frame.code()->co_name);
-  if (frame.generator() && !to_loop) outside_->expose(value, Depth::All);
+  if (frame.generator() && !to_loop) outside_->expose(value, Depth::Equal);
   if (name == "keys") outside_->expose(value, Depth::Top);
   if (name == "__iter__" && outside_->knows(value) && categorize(value) == Category::Opaque)
     outside_->expose(value, Depth::Top);
@@ -262,10 +300,14 @@ void Observer::on_exception(handle error) {
   active.swap = {};
   active.matched.clear();
   active.text = {};
+  // Between two instructions, only another thread can have raised, as some timeouts do.
+  if (std::exchange(active.is_done, false)) interrupt_with(error);
+  if (const object name = std::exchange(active.imported, {})) guard_import(*outside_, name);
   raised_on_purpose |= last == Action::Raise;
   // Whether a tensor op raises depends on more than the guards say, so nothing may catch it.
   const bool from_op = PyErr_GivenExceptionMatches(error.ptr(), PyExc_RuntimeError) != 0 ||
-                       PyErr_GivenExceptionMatches(error.ptr(), PyExc_IndexError) != 0;
+                       PyErr_GivenExceptionMatches(error.ptr(), PyExc_IndexError) != 0 ||
+                       PyErr_GivenExceptionMatches(error.ptr(), PyExc_Warning) != 0;
   if (recorder_->failure || (active.on_tensors && from_op)) {
     give_up(std::make_exception_ptr(std::runtime_error(py::str(error).cast<std::string>())));
   }
@@ -277,6 +319,8 @@ void Observer::on_instruction() {
   const Instruction instruction =
       active.frame.decode(PyBytes_AS_STRING(active.code->bytecode.ptr()));
   active.last = instruction.action;
+  active.is_done = instruction.action == Action::Poll ||
+                   (instruction.action == Action::Test && PyBool_Check(active.frame.peek(0).ptr()));
   begin_instruction(active, instruction);
 }
 
@@ -294,19 +338,59 @@ void Observer::finish_instruction(Activation& active) {
   if (active.text) frame.replace(0, std::exchange(active.text, {}));
   if (active.last == Action::MakeFunction)
     born_functions_[frame.peek(0).ptr()] = borrow(frame.peek(0));
+  if (const object name = std::exchange(active.imported, {})) guard_import(*outside_, name);
   if (active.last == Action::Import) outside_->pin(frame.peek(0));
   active.advancing = {};
   active.on_tensors = false;
 }
 
-Swap Observer::load_global(Frame frame, handle name) {
+void Observer::load_global(Frame frame, handle name) {
   if (!PyDict_CheckExact(frame.globals().ptr()))
     throw Refusal("a function's globals are not a plain dict");
-  const handle value = get_item(frame.globals(), name);
-  if (object stand_in = outside_->item(frame.globals(), name))
-    return {borrow(value), std::move(stand_in)};
-  outside_->pin(frame.builtins());
-  return {borrow(get_item(frame.builtins(), name)), outside_->item(frame.builtins(), name)};
+  if (!outside_->item(frame.globals(), name)) outside_->item(frame.builtins(), name);
+}
+
+void Observer::use_cell(Frame frame, const Instruction& instruction) {
+  constexpr Py_ssize_t kContents = offsetof(PyCellObject, ob_ref);
+  const handle cell = frame.local(instruction.first);
+  if (!outside_->knows(cell)) return;
+  if (instruction.action == Action::LoadCell || instruction.deletes)
+    outside_->field(cell, kContents, py::str(instruction.name), true);
+  if (instruction.action == Action::StoreCell) outside_->write_field(cell, kContents);
+  frame.set_local(instruction.first, outside_->cell_for(cell));
+}
+
+void Observer::load_attribute(Activation& active, handle name) {
+  const Frame frame = active.frame;
+  frame.replace(0, specialize(without_detour(frame.peek(0))));  // `from a import b` leaves one
+  if (awaits(*outside_, *recorder_, frame.peek(0), name)) {
+    static const handle arrived = import_name("pliant._distributed", "Arrived");
+    frame.replace(0, arrived(frame.peek(0)));
+  }
+  active.on_tensors = is_tensor(frame.peek(0));
+  active.swap = before_attribute_read(*outside_, frame.peek(0), name);
+  if (active.swap.detour)
+    frame.replace(0, with_detour(frame.peek(0), std::exchange(active.swap, {}).detour));
+}
+
+void Observer::store_attribute(Frame frame, const Instruction& instruction) {
+  static const handle name_space = import_name("types", "SimpleNamespace");
+  const handle value = instruction.deletes ? handle() : frame.peek(1);
+  if (!(value && is_own_data(frame.peek(0), instruction.name, value)) &&
+      !write_attribute(*outside_, frame.peek(0), instruction.name, value))
+    return;
+  const object scratch = name_space();  // for the instruction to work on
+  py::setattr(scratch, instruction.name, py::none());
+  frame.replace(0, scratch);
+}
+
+/// If the container's method is one that the interpreter would run unobserved, has Python call it.
+void Observer::route_subscript(Frame frame, const char* method) {
+  static const handle by_method = import_name("pliant._special", "ByMethod");
+  const handle container = frame.peek(1);
+  if (is_mutable(type_of(container)) && !is_tensor(container) &&
+      is_foreign_method(lookup(type_of(container), method)))
+    frame.replace(1, by_method(container));
 }
 
 /// If the instruction makes a string that differs from call to call, has it yield a text.
@@ -341,16 +425,17 @@ void Observer::compare_identity(Frame frame) {
   const handle a = frame.peek(1);
   const handle b = frame.peek(0);
   if (a.is(b)) return;
+  if (outside_->original(a).is(outside_->original(b))) {
+    frame.replace(1, b);
+    return;
+  }
   if (const handle real = outside_->real_tensor(a); real && real.is(outside_->real_tensor(b)))
     throw capture::Retry(&capture::Caution::tie_inputs);
   if ((outside_->knows(a) && outside_->knows(b) && type_of(a) == type_of(b)) ||
       (outside_->real_tensor(a) && outside_->real_tensor(b))) {
     outside_->guard_distinct(a);
   }
-  const auto kind = [](handle value) {
-    return is_symbolic(value) ? type_of(plain_number(expression_of(value).value_or(0).type(), 0))
-                              : type_of(value);
-  };
+  const auto kind = [](handle value) { return type_of(example_of(value)); };
   if (kind(a) == kind(b) && (is_symbolic(a) || is_symbolic(b) || outside_->source_behind(a) >= 0 ||
                              outside_->source_behind(b) >= 0)) {
     if (outside_->guard_is(a, b)) frame.replace(1, b);
@@ -365,16 +450,22 @@ void Observer::compare_identity(Frame frame) {
   }
 }
 
-/// Torch's indexing fixes an integer that is symbolic, and a slice's bound that is a tensor. It
-/// keeps each symbolic in the other form.
+/// Torch's indexing fixes a symbolic integer, also in a list, and a slice's bound that is a tensor.
+/// It keeps each symbolic in the other form.
 void Observer::keep_index_symbolic(Frame frame) {
   static const handle scalar_tensor = import_name("torch", "scalar_tensor");
   const handle key = frame.peek(0);
   const bool is_tuple = PyTuple_CheckExact(key.ptr());
-  if (!is_tensor(frame.peek(1)) || (!is_tuple && !is_symbolic(key) && !PySlice_Check(key.ptr())))
+  if (!is_tensor(frame.peek(1))) return;
+  outside_->expose(key, Depth::Data);
+  if (const object index = index_from_list(key); !index.is(key)) {
+    frame.replace(0, index);
     return;
+  }
+  if (!is_tuple && !is_symbolic(key) && !PySlice_Check(key.ptr())) return;
   std::vector<object> indices = is_tuple ? keys_of(key) : std::vector{borrow(key)};
   for (object& index : indices) {
+    index = index_from_list(index);
     if (is_symbolic(index) && PyIndex_Check(index.ptr()) != 0)
       index = scalar_tensor(index, py::arg("dtype") = at::kLong);
     if (!PySlice_Check(index.ptr())) continue;
@@ -397,8 +488,8 @@ void Observer::test_membership(handle item, handle container) {
   outside_->expose(container,
                    PyDict_Check(container.ptr()) || categorize(container) == Category::Plain
                        ? Depth::Top
-                       : Depth::All);
-  outside_->expose(item, Depth::All);
+                       : Depth::Equal);
+  outside_->expose(item, Depth::Equal);
 }
 
 void Observer::begin_instruction(Activation& active, const Instruction& instruction) {
@@ -409,9 +500,12 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
   };
   switch (instruction.action) {
     case Action::Harmless:
-    case Action::Import:
+    case Action::Poll:
     case Action::MakeFunction:
     case Action::Raise: break;
+    case Action::Import:
+      active.imported = name_imported_by(outside, frame, instruction.name);
+      break;
     case Action::Unsupported:
       throw Refusal("it runs the instruction " +
                     std::string(py::str(py::module_::import("opcode").attr(
@@ -427,27 +521,13 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
         frame.replace(0, specialize(frame.peek(0)));
       }
       break;
-    case Action::LoadGlobal: active.swap = load_global(frame, instruction.name); break;
+    case Action::LoadGlobal: load_global(frame, instruction.name); break;
     case Action::StoreGlobal:
       before_item_write(outside, frame.globals(), instruction.name, instruction.deletes);
       break;
     case Action::LoadCell:
-      active.swap = {borrow(PyCell_GET(instruction.cell.ptr())),
-                     outside.field(instruction.cell, offsetof(PyCellObject, ob_ref),
-                                   py::str(instruction.name), true)};
-      break;
-    case Action::StoreCell:
-      outside.write_field(instruction.cell, offsetof(PyCellObject, ob_ref));
-      break;
-    case Action::LoadAttribute:
-      if (is_symbolic(frame.peek(0))) frame.replace(0, specialize(frame.peek(0)));
-      if (awaits(outside, *recorder_, frame.peek(0), instruction.name)) {
-        static const handle arrived = import_name("pliant._distributed", "Arrived");
-        frame.replace(0, arrived(frame.peek(0)));
-      }
-      active.swap = before_attribute_read(outside, frame.peek(0), instruction.name);
-      active.on_tensors = top_has_tensor(1);
-      break;
+    case Action::StoreCell: use_cell(frame, instruction); break;
+    case Action::LoadAttribute: load_attribute(active, instruction.name); break;
     case Action::LoadInherited:
       if (!frame.peek(2).is(as_object(&PySuper_Type))) throw Refusal("it has replaced `super`");
       active.swap = before_attribute_read(outside, frame.peek(2)(frame.peek(1), frame.peek(0)),
@@ -458,23 +538,19 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       frame.replace(2, sliced(frame.peek(2)));
       break;
     }
-    case Action::StoreAttribute:
-      if (!instruction.deletes && is_own_data(frame.peek(0), instruction.name, frame.peek(1))) {
-        static const handle scratch = import_name("types", "SimpleNamespace");
-        frame.replace(0, scratch());
-      }
-      before_attribute_write(outside, frame.peek(0), instruction.name, instruction.deletes);
-      break;
+    case Action::StoreAttribute: store_attribute(frame, instruction); break;
     case Action::LoadItem:
       if (type_of(frame.peek(1)) == distributed.mesh) {
         static const handle sliced = import_name("pliant._distributed.groups", "SlicedMesh");
         frame.replace(1, sliced(frame.peek(1)));
       }
+      route_subscript(frame, "__getitem__");
       keep_index_symbolic(frame);
       active.swap = before_item_read(outside, frame.peek(1), frame.peek(0));
       active.on_tensors = top_has_tensor(2);
       break;
     case Action::StoreItem:
+      route_subscript(frame, instruction.deletes ? "__delitem__" : "__setitem__");
       keep_index_symbolic(frame);
       before_item_write(outside, frame.peek(1), frame.peek(0), instruction.deletes);
       active.on_tensors = top_has_tensor(2);
@@ -502,8 +578,10 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       [[fallthrough]];
     case Action::Compare:
       active.on_tensors = top_has_tensor(2);
-      for (int i = 0; i < 2; ++i)
-        outside.expose(frame.peek(i), active.on_tensors ? Depth::Top : Depth::All);
+      for (int i = 0; i < 2; ++i) {
+        const Depth depth = instruction.action == Action::Compare ? Depth::Equal : Depth::All;
+        outside.expose(frame.peek(i), active.on_tensors ? Depth::Top : depth);
+      }
       break;
     case Action::Identity: compare_identity(frame); break;
     case Action::Contains: test_membership(frame.peek(1), frame.peek(0)); break;
@@ -534,7 +612,7 @@ void Observer::begin_instruction(Activation& active, const Instruction& instruct
       break;
     case Action::Inspect:
       for (int i = 0; i < instruction.count; ++i)
-        outside.expose(frame.peek(instruction.first + i * instruction.stride), Depth::All);
+        outside.expose(frame.peek(instruction.first + i * instruction.stride), Depth::Equal);
       break;
     case Action::CallUnpacking:
       for (int i = 0; i < instruction.count; ++i) outside.expose(frame.peek(i), Depth::Top);

@@ -4,6 +4,7 @@
 
 #include "python/attributes.h"
 #include "python/callouts.h"
+#include "python/interruptions.h"
 
 namespace pliant::python {
 
@@ -67,6 +68,8 @@ class Observer final : public capture::Host {
 
   /// Runs an action from a Python callback. If it throws, sets a Python error and returns false.
   bool shield(const std::function<void()>& action);
+  /// Notes that the call which the innermost frame is making has succeeded.
+  void note_call_returned() { stack_.back().is_done = true; }
 
  private:
   struct Code {
@@ -82,23 +85,35 @@ class Observer final : public capture::Host {
     Frame frame;
     const Code* code;
     bool is_direct;  // no C code will see what it returns
+    // The frame's own. Meanwhile it has their private copies.
+    handle globals = frame.globals();
+    handle builtins = frame.builtins();
+    bool is_done = !frame.generator();  // the last instruction can no longer raise
     Instruction::Action last = Instruction::Action::Harmless;
     Swap swap;                  // for the result of the last instruction
     std::vector<Swap> matched;  // for the items of that result
     object text;                // to take that result's place
+    object imported;            // the name of the module that it imports
     handle advancing;           // the iterator of the last instruction
     bool on_tensors = false;    // the last instruction may have run a tensor op
   };
 
   static int trace(PyObject* unused, PyFrameObject* frame, int event, PyObject* argument);
   void on_call(Frame frame);
+  void enter(Frame frame);
+  bool defer_warning_of_op(Frame frame);  // in warning_models.cpp
   void run_for_real(Frame frame);
+  void end_pause(handle value);
   void on_return(handle value);
   void on_exception(handle error);
   void on_instruction();
   void finish_instruction(Activation& active);
   void begin_instruction(Activation& active, const Instruction& instruction);
-  Swap load_global(Frame frame, handle name);
+  void load_global(Frame frame, handle name);
+  void use_cell(Frame frame, const Instruction& instruction);
+  void load_attribute(Activation& active, handle name);
+  void store_attribute(Frame frame, const Instruction& instruction);
+  void route_subscript(Frame frame, const char* method);
   bool keep_text(Activation& active, const Instruction& instruction);
   void compare_identity(Frame frame);
   void keep_index_symbolic(Frame frame);
@@ -118,7 +133,8 @@ class Observer final : public capture::Host {
   std::vector<object> generators_;  // weak references
   int ignored_frames_ = 0;
   std::optional<capture::Recorder::Pause> pause_;  // while those frames run
-  bool is_suspended_ = false;                      // likewise, if they may change things
+  std::optional<Interruptible> for_real_;          // likewise, if they may change things
+  object imported_;                                // the name that they were asked to import
 };
 
 /// Defined in compiled.cpp: the function that a compiled one wraps, or null for anything else.

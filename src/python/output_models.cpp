@@ -1,4 +1,4 @@
-// Making strings, and sending them out: `print`, streams, logging and warnings. What is sent is
+// Making strings, and sending them out: `print`, streams and logging. What is sent is
 // deferred until after each run.
 #include <regex>
 
@@ -79,27 +79,6 @@ object logging_place(NativeCall& call) {
   return std::move(place);
 }
 
-/// A warning is issued after each run, from the line that it names here.
-object warn(NativeCall& call) {
-  static const handle replay = import_name("pliant._output", "warn_from");
-  const auto argument = [&](size_t i, const char* name) {
-    return i < call.size() ? borrow(call[i]) : call.keywords.attr("get")(name);
-  };
-  const object level = specialize(argument(2, "stacklevel"));
-  const size_t outwards = level.is_none() ? 0 : std::max(level.cast<int>(), 1) - 1;
-  const object message = argument(0, "message");
-  if (!PyUnicode_Check(message.ptr())) refuse(call);
-  py::tuple place = py::make_tuple(py::none(), 0, py::none());
-  size_t inside = 0;
-  while (inside <= outwards && call.observer.frame(inside)) ++inside;
-  if (const std::optional<Frame> frame = call.observer.frame(outwards))
-    place = py::make_tuple(handle(frame->code()->co_filename), frame->line(), frame->globals());
-  call.outside.pin(replay);
-  call.outside.defer(
-      replay, py::make_tuple(message, argument(1, "category"), outwards + 1 - inside) + place);
-  return py::none();
-}
-
 }  // namespace
 
 void add_output_models(Models& models) {
@@ -125,7 +104,6 @@ void add_output_models(Models& models) {
   for (const char* owner : {"_io.TextIOWrapper", "_io.StringIO"})
     models[std::string(owner) + ".write"] = use_stream;
   models["_io.TextIOWrapper.flush"] = models["_io._IOBase.flush"] = use_stream;
-  models["_warnings.warn"] = warn;
 
   models["pliant._C.defer"] = [](NativeCall& call) {
     call.outside.defer(call[0], call.from(1));

@@ -1,4 +1,4 @@
-// The part of Outside that follows reads and writes.
+// The part of Outside that follows reads.
 #include "python/outside.h"
 
 #include "python/gradients.h"
@@ -12,12 +12,6 @@ namespace {
 using capture::Refusal;
 using Route = Source::Route;
 using Kind = Expectation::Kind;
-
-object context_now(handle variable) {
-  PyObject* value = nullptr;
-  check(PyContextVar_Get(variable.ptr(), nullptr, &value));
-  return py::reinterpret_steal<object>(value);
-}
 
 bool compares_by_identity(handle value) {
   return type_of(value)->tp_richcompare == PyBaseObject_Type.tp_richcompare ||
@@ -34,9 +28,26 @@ bool has_objects_as_keys(handle container) {
 
 }  // namespace
 
+// The copies may refer to each other, and would keep the real objects until the next collection.
+Outside::~Outside() {  // NOLINT(bugprone-exception-escape): it only drops references
+  for (const auto& [copy, original] : originals_) native_base(Py_TYPE(copy))->tp_clear(copy);
+}
+
+handle Outside::original(handle value) const {
+  const auto it = originals_.find(value.ptr());
+  return it != originals_.end() ? it->second : value;
+}
+
 Outside::Known* Outside::find(handle value) {
-  const auto it = known_.find(value.ptr());
+  const auto it = known_.find(original(value).ptr());
   return it != known_.end() ? &it->second : nullptr;
+}
+
+Outside::Known* Outside::find_copy(handle container) {
+  Known* known = find(container);
+  if (known != nullptr && known->copy && !container.is(known->copy))
+    throw Refusal("it comes by " + name_of(known->source) + " on a route that cannot be followed");
+  return known;
 }
 
 std::string Outside::item_name(int parent, handle key) const {
@@ -71,35 +82,76 @@ object Outside::read_position(Known& known, Route route, Py_ssize_t index, handl
 
 object Outside::item(handle dict, handle key) {
   Known* known = find(dict);
-  const handle value = get_item(dict, key);
-  if (known == nullptr || known->is_open || get_item(known->overwritten, key)) return borrow(value);
-  return read_key(*known, Route::Item, key, value,
-                  get_item(known->items, key) ? "" : item_name(known->source, key));
+  if (known == nullptr) return borrow(get_item(dict, key));
+  if (known->is_open || get_item(known->overwritten, key))
+    return borrow(get_item(known->copy, key));
+  // A value stays as it was first read. But Python that runs unobserved adds keys, as torch does
+  // when an operator is first named, so a key that is missing is looked for again.
+  const bool was_read = static_cast<bool>(get_item(known->items, key));
+  object stand_in = borrow(read_before(*known, key));
+  if (!stand_in) {
+    const object value = borrow(get_item(real(*known), key));
+    if (was_read && value) set_item(known->items, key, nullptr);
+    if (!was_read || value)
+      stand_in = read_key(*known, Route::Item, key, value, item_name(known->source, key));
+  }
+  if (get_item(known->copy, key).ptr() != stand_in.ptr()) set_item(known->copy, key, stand_in);
+  return stand_in;
+}
+
+handle Outside::read_before(const Known& known, handle key) const {
+  const handle source = get_item(known.items, key);
+  return source ? handle(places_[source.cast<int>()].stand_in) : handle();
 }
 
 object Outside::element(handle list, Py_ssize_t index) {
-  Known* known = find(list);
-  if (known != nullptr && (index < 0 || known->old_length >= 0)) open(list);
+  Known* known = find_copy(list);
+  if (known != nullptr && !known->is_open && (index < 0 || known->old_length >= 0)) open(list);
   if (index < 0) index += PyList_GET_SIZE(list.ptr());
   const handle value = index >= 0 && index < PyList_GET_SIZE(list.ptr())
                            ? PyList_GET_ITEM(list.ptr(), index)
                            : nullptr;
   if (known == nullptr || known->is_open) return borrow(value);
-  return read_position(*known, Route::Element, index, value,
-                       name_of(known->source) + "[" + std::to_string(index) + "]");
+  object stand_in = read_position(*known, Route::Element, index, value,
+                                  name_of(known->source) + "[" + std::to_string(index) + "]");
+  if (value) check(PyList_SetItem(list.ptr(), index, stand_in.inc_ref().ptr()));
+  return stand_in;
 }
 
 object Outside::field(handle owner, Py_ssize_t offset, const std::string& name, bool is_variable) {
   Known* known = find(owner);
-  if (known == nullptr || known->old_fields.contains(offset))
-    return borrow(field_at(owner, offset));
-  // Fields count downwards, to keep clear of a list's elements.
-  if (!known->positions.contains(-offset)) {
-    const int source = follow({Route::Field, known->source, offset}, field_at(owner, offset),
-                              is_variable ? name : name_of(known->source) + "." + name);
-    known->positions[-offset] = source;
+  if (known == nullptr) return borrow(field_at(owner, offset));
+  Field& field = known->fields[offset];
+  if (field.source < 0 && !field.is_written) {
+    field.source = follow({Route::Field, known->source, offset}, field_at(real(*known), offset),
+                          is_variable ? name : name_of(known->source) + "." + name);
+    check(PyCell_Set(field.cell.ptr(), places_[field.source].stand_in.ptr()));
   }
-  return places_[known->positions[-offset]].stand_in;
+  return borrow(PyCell_GET(field.cell.ptr()));
+}
+
+object Outside::cell_for(handle cell) {
+  Known* known = find(cell);
+  if (known == nullptr) return borrow(cell);
+  const object& own = known->fields[offsetof(PyCellObject, ob_ref)].cell;
+  originals_[own.ptr()] = real(*known).ptr();
+  return own;
+}
+
+object Outside::cached_result(handle function, handle key, const std::string& name) {
+  const auto step = [&](Source source, handle value) {
+    if (!value) throw Refusal("the cache of " + name + " does not keep its result", true);
+    return record(std::move(source), instance_of(value), value, name, "cached");
+  };
+  const object entries = borrow(field_at(function, LruCache::entries_offset()));
+  const object entry = borrow(get_item(entries, key));
+  const Source of_entry{
+      Route::Item, step({Route::Field, source_of(function), LruCache::entries_offset()}, entries),
+      0, borrow(key)};
+  if (entry && LruCache(function).limit() < 0) return adopt(of_entry, entry, name);
+  const int link = step(of_entry, entry);
+  return adopt({Route::Field, link, LruCache::result_offset()},
+               field_at(entry, LruCache::result_offset()), name);
 }
 
 object Outside::attributes(handle owner) {
@@ -110,23 +162,25 @@ object Outside::attributes(handle owner) {
                        return places_[i].value.is(real);
                      })});
   }
-  object dict = steal(PyObject_GenericGetDict(owner.ptr(), nullptr));
+  object dict = steal(PyObject_GenericGetDict(original(owner).ptr(), nullptr));
   Known* known = find(owner);
-  if (known != nullptr && known->attributes < 0)
+  if (known == nullptr) return dict;
+  if (known->attributes < 0)
     known->attributes =
         follow({Route::Attributes, known->source}, dict, name_of(known->source) + ".__dict__");
-  return dict;
+  return places_[known->attributes].stand_in;
 }
 
 object Outside::class_attribute(PyTypeObject* type, handle name) {
-  const handle value = lookup(type, name);
-  if (PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE)) return borrow(value);
+  if (!is_mutable(type)) return borrow(lookup(type, name));
   const int source = pin(as_object(type));
-  // The class's tag covers these already, and there is nothing inside them to read.
-  if (!value || (is_constant(value) && !expression_of(value)) ||
+  object value = borrow(lookup(type, name));
+  // There is nothing inside these to read, so the guard on the class can cover them.
+  if (!value || (is_constant(value) && !variable_expression_of(value)) ||
       Py_IS_TYPE(value.ptr(), &PyMethodDescr_Type) ||
       Py_IS_TYPE(value.ptr(), &PyGetSetDescr_Type)) {
-    return borrow(value);
+    rely_on(type, name);
+    return value;
   }
   return read_key(*find(as_object(type)), Route::ClassAttribute, name, value,
                   name_of(source) + "." + std::string(py::str(name)));
@@ -135,7 +189,7 @@ object Outside::class_attribute(PyTypeObject* type, handle name) {
 object Outside::context_value(handle variable, bool has_default) {
   Known* known = find(variable);
   if (known == nullptr) throw Refusal("it makes a context variable");
-  object value = context_now(variable);
+  object value = value_in_context(variable);
   if (known->context_sets > 0) return value;
   // The guard cannot tell a variable that is unset from one that is set to its own default.
   if (has_default && value && variable.attr("get")(variable).is(variable))
@@ -181,29 +235,48 @@ void Outside::follow_gradient(handle traced) {
   guard_distinct(traced);
 }
 
-void Outside::enter(handle function) {
+const std::vector<object>& Outside::enter(handle function) {
   pin(function);
-  if (std::exchange(find(function)->entered, true)) return;
+  std::optional<std::vector<object>>& swapped = find(function)->defaults;
+  if (swapped) return *swapped;
+  swapped.emplace();
   const auto part = [&](size_t offset, const char* name) {
     return field(function, static_cast<Py_ssize_t>(offset), name);
+  };
+  const auto compare = [&](const std::vector<object>& real, const std::vector<object>& seen) {
+    for (size_t i = 0; i < std::min(real.size(), seen.size()); ++i) {
+      if (!real[i].is(seen[i])) swapped->insert(swapped->end(), {real[i], seen[i]});
+    }
   };
   part(offsetof(PyFunctionObject, func_code), "__code__");
   part(offsetof(PyFunctionObject, func_globals), "__globals__");
   part(offsetof(PyFunctionObject, func_closure), "__closure__");
-  const object defaults = part(offsetof(PyFunctionObject, func_defaults), "__defaults__");
-  const object keywords = part(offsetof(PyFunctionObject, func_kwdefaults), "__kwdefaults__");
-  if (keywords) open(keywords);
-  if (!defaults.is(handle(PyFunction_GET_DEFAULTS(function.ptr()))) ||
-      (keywords && !identical(find(keywords)->real_contents, find(keywords)->swapped_contents))) {
-    throw Refusal(name_of(source_of(function)) + " has a tensor as a default argument");
+  if (const object defaults = part(offsetof(PyFunctionObject, func_defaults), "__defaults__");
+      defaults && source_behind(defaults) >= 0)
+    compare(keys_of(places_[source_behind(defaults)].value), keys_of(defaults));
+  if (const object keywords = part(offsetof(PyFunctionObject, func_kwdefaults), "__kwdefaults__")) {
+    open(keywords);
+    compare(find(keywords)->real_contents, contents_of(keywords));
+  }
+  return *swapped;
+}
+
+void Outside::open_list(Known& known) {
+  const handle list = known.copy;
+  const Py_ssize_t length = known.old_length >= 0 ? known.old_length : PyList_GET_SIZE(list.ptr());
+  expect_more(known.source, {Kind::Length, length}, "of length " + std::to_string(length));
+  for (Py_ssize_t i = 0; i < length; ++i) {
+    const object& stand_in = known.unwritten_contents.emplace_back(
+        read_position(known, Route::Element, i, PyList_GET_ITEM(list.ptr(), i),
+                      name_of(known.source) + "[" + std::to_string(i) + "]"));
+    check(PyList_SetItem(list.ptr(), i, stand_in.inc_ref().ptr()));
   }
 }
 
 void Outside::open_keys(Known& known, handle container) {
   std::vector<object> keys = keys_of(container);
   std::erase_if(keys, [&](const object& key) {
-    const handle old = get_item(known.overwritten, key);
-    return old && py::len(old) == 0;  // added in this call
+    return get_item(known.overwritten, key).ptr() == Py_False;  // added in this call
   });
   const object expected = tuple_of(&PyTuple_Type, keys);
   expect_more(known.source, {Kind::Keys, 0, expected},
@@ -212,13 +285,17 @@ void Outside::open_keys(Known& known, handle container) {
     if (!is_constant(key) && !places_[pin(key)].stand_in.is(key))
       throw Refusal(name_of(known.source) + " is keyed by tensors");
     if (!is_constant(key) && knows(key)) identify(key);
+    known.unwritten_contents.push_back(key);
+    if (!PyDict_Check(container.ptr())) continue;
+    item(container, key);
+    known.unwritten_contents.push_back(borrow(read_before(known, key)));
   }
 }
 
 /// Keys that are tensors get stand-ins too, and no guard keeps a tensor or a module alive as a key.
-std::vector<object> Outside::open_by_position(Known& known, handle container) {
-  std::vector<object> contents = contents_of(container);
-  const Py_ssize_t stride = PyDict_Check(container.ptr()) ? 2 : 1;
+void Outside::open_by_position(Known& known) {
+  std::vector<object> contents = known.real_contents;
+  const Py_ssize_t stride = PyDict_Check(known.copy.ptr()) ? 2 : 1;
   const Py_ssize_t length = std::ssize(contents) / stride;
   expect_more(known.source, {Kind::Length, length}, "of length " + std::to_string(length));
   for (Py_ssize_t i = 0; i < std::ssize(contents); ++i) {
@@ -228,35 +305,55 @@ std::vector<object> Outside::open_by_position(Known& known, handle container) {
     const std::string name =
         c10::str(name_of(known.source), is_key ? ".keys()[" : ".values()[", i / stride, "]");
     contents[i] = adopt({Route::Entry, known.source, i}, contents[i], name);
-    if (is_key) expose(contents[i], Depth::All);
+    if (is_key) expose(contents[i], Depth::Equal);
   }
-  return contents;
+  overwrite(known.copy, contents);
+  known.unwritten_contents = std::move(contents);
 }
 
 void Outside::open(handle container) {
-  Known* known = find(container);
-  if (known == nullptr || known->is_open) return;
-  const std::vector<object> real = contents_of(container);
-  std::vector<object> swapped = real;
+  Known* known = find_copy(container);
+  if (known == nullptr) return;
+  if (known->is_open) {
+    // Each change is preceded by this, so one that a later change undoes is seen here.
+    const std::vector<object>& before = known->unwritten_contents;
+    if (known->is_written || PyDict_Check(container.ptr())) return;
+    known->is_written =
+        length_of(container.ptr()) != std::ssize(before) ||
+        (PyList_Check(container.ptr()) &&
+         !std::ranges::equal(std::span(PySequence_Fast_ITEMS(container.ptr()), before.size()),
+                             before, {}, {}, address));
+    return;
+  }
+  const Untraced untraced;  // a key may hash itself in Python
+  known->real_contents = contents_of(real(*known));
   if (PyList_Check(container.ptr())) {
-    const Py_ssize_t length = known->old_length >= 0 ? known->old_length : std::ssize(real);
-    expect_more(known->source, {Kind::Length, length}, "of length " + std::to_string(length));
-    for (Py_ssize_t i = 0; i < length; ++i)
-      swapped[i] = read_position(*known, Route::Element, i, real[i],
-                                 name_of(known->source) + "[" + std::to_string(i) + "]");
+    open_list(*known);
   } else if (known->overwritten.empty() && has_objects_as_keys(container)) {
-    swapped = open_by_position(*known, container);
+    open_by_position(*known);
   } else {
     open_keys(*known, container);
-    for (size_t i = 0; PyDict_Check(container.ptr()) && i < real.size(); i += 2)
-      swapped[i + 1] = item(container, real[i]);
   }
   known->is_open = true;
-  known->real_contents = real;
-  known->swapped_contents = swapped;
-  changed_.push_back(container.ptr());
-  const Untraced untraced;  // a tensor hashes itself in Python
-  overwrite(container, swapped);
+  if (PyDict_Check(container.ptr())) known->version = dict_version(container.ptr());
+  if (!known->is_written) changed_.push_back(known);
+}
+
+/// The interpreter finds an object's special methods unobserved, and runs them unless they are
+/// Python functions.
+void Outside::check_operators(handle value) {
+  PyTypeObject* type = type_of(value);
+  if (!is_mutable(type) || is_text(value)) return;
+  const int64_t tag = assign_tag(type);
+  if (tag != kNoTag && checked_classes_.contains(tag)) return;
+  for (const handle name : operator_names()) {
+    const handle method = lookup(type, name);
+    if (is_foreign_method(method))
+      throw Refusal(c10::str("the ", std::string(py::str(name)), " of ", describe(value),
+                             " cannot be followed"));
+    if (method && categorize(method) == Category::Plain) class_attribute(type, name);
+  }
+  checked_classes_.insert(tag);
 }
 
 void Outside::expose(handle value, Depth depth) {
@@ -275,6 +372,8 @@ void Outside::expose(handle value, Depth depth) {
     };
     if (category == Category::Opaque && knows(next)) throw refuse();
     if (is_container(category)) open(next);
+    if (is_container(category) || category == Category::Tuple || category == Category::Plain)
+      check_operators(next);
     if (depth == Depth::Top) return;
     if (is_container(category) || category == Category::Tuple)
       std::ranges::copy(contents_of(next), std::back_inserter(pending));
@@ -288,18 +387,27 @@ void Outside::expose(handle value, Depth depth) {
         PyLong_Check(next.ptr()) || PyFloat_Check(next.ptr()) || PyUnicode_Check(next.ptr());
     if (depth == Depth::Data && category == Category::Plain && !is_value && !is_layer_object(next))
       throw refuse();
-    if (depth == Depth::All && category == Category::Tensor) guard_distinct(next);
+    if (depth == Depth::Data) continue;
+    if (category == Category::Tensor) guard_distinct(next);
+    if (depth == Depth::Equal && PyMethod_Check(next.ptr())) {
+      pending.insert(pending.end(), {borrow(PyMethod_GET_FUNCTION(next.ptr())),
+                                     borrow(PyMethod_GET_SELF(next.ptr()))});
+      continue;
+    }
+    const bool is_in_python =
+        PyFunction_Check(next.ptr()) || native_base(type_of(next)) == &PyBaseObject_Type;
     const bool has_identity =
         category == Category::Routine ||
-        (category == Category::Plain &&
-         (compares_by_identity(next) || native_base(type_of(next)) != &PyBaseObject_Type));
-    if (depth == Depth::All && has_identity && knows(next)) identify(next);
+        (category == Category::Plain && (compares_by_identity(next) || !is_in_python));
+    if (has_identity && knows(next))
+      depth == Depth::Equal&& is_in_python ? tell_apart(next) : identify(next);
   }
 }
 
 void Outside::guard_length(handle container, bool only_emptiness) {
   Known* known = find(container);
   if (known == nullptr || known->is_open) return;
+  if (known->copy) container = known->copy;
   if (!known->overwritten.empty() || known->old_length >= 0) {
     open(container);
     return;
@@ -314,136 +422,31 @@ void Outside::guard_length(handle container, bool only_emptiness) {
   }
 }
 
-void Outside::guard_entries(handle owner, Py_ssize_t offset) {
-  const object dict = field(owner, offset, "cache");
-  Known& known = *find(dict);
-  for (const auto& [key, value] : py::reinterpret_borrow<py::dict>(dict)) {
-    if (get_item(known.items, key)) continue;
-    known.items[key] =
-        record({Route::Item, known.source, 0, borrow(key)}, {Kind::Identical, 0, borrow(value)},
-               value, name_of(known.source), "unchanged");
-  }
-}
-
-void Outside::write_item(handle dict, handle key) {
-  Known* known = find(dict);
-  if (known == nullptr || known->is_open || get_item(known->overwritten, key)) return;
-  const handle old = get_item(dict, key);
-  known->overwritten[key] = old ? py::tuple(py::make_tuple(old)) : py::tuple();
-  changed_.push_back(dict.ptr());
-}
-
-void Outside::write_field(handle owner, Py_ssize_t offset) {
-  Known* known = find(owner);
-  if (known != nullptr &&
-      known->old_fields.try_emplace(offset, borrow(field_at(owner, offset))).second)
-    changed_.push_back(owner.ptr());
-}
-
-void Outside::append(handle list) {
-  Known* known = find(list);
-  if (known == nullptr || known->is_open || known->old_length >= 0) return;
-  known->old_length = PyList_GET_SIZE(list.ptr());
-  changed_.push_back(list.ptr());
-}
-
-void Outside::write_context(handle variable, bool resets) {
-  Known* known = find(variable);
-  if (known == nullptr) throw Refusal("it makes a context variable");
-  known->context_sets += resets ? -1 : 1;
-  changed_.push_back(variable.ptr());
-  guard_distinct(variable);
-}
-
-void Outside::defer(handle function, const py::tuple& arguments) {
-  deferred_.push_back({Effect::Kind::Call, borrow(function), keys_of(arguments)});
-}
-
-std::vector<Outside::Effect> Outside::effects() {
-  std::vector<Effect> list;
-  std::unordered_set<PyObject*> seen;
-  for (PyObject* raw : std::vector(changed_)) {
-    if (!seen.insert(raw).second) continue;
-    const object target = borrow(raw);
-    Known& known = *find(target);
-    const size_t before = list.size();
-    if (known.context_sets > 0)
-      list.push_back({Effect::Kind::Context, target, {context_now(target)}});
-    for (const auto& [offset, old] : known.old_fields) {
-      list.push_back({Effect::Kind::Field, target,
-                      field_at(target, offset) != nullptr
-                          ? std::vector{borrow(field_at(target, offset))}
-                          : std::vector<object>(),
-                      offset});
+bool Outside::catch_up() {
+  for (auto& [raw, known] : known_) {
+    const auto is_stale = [&](int source, handle now) {
+      return places_[source].value.ptr() != now.ptr();
+    };
+    for (auto& [offset, field] : known.fields) {
+      if (field.source >= 0 && is_stale(field.source, field_at(raw, offset))) field.source = -1;
     }
-    if (known.is_open && !identical(contents_of(target), known.swapped_contents)) {
-      list.push_back({Effect::Kind::Replace, target, contents_of(target)});
-    } else if (known.old_length >= 0) {
-      const std::vector<object> all = contents_of(target);
-      list.push_back({Effect::Kind::Extend, target, {all.begin() + known.old_length, all.end()}});
-    } else if (!known.overwritten.empty()) {
-      Effect effect{Effect::Kind::Extend, target};
-      for (const auto& [key, old] : known.overwritten) {
-        if (const handle value = get_item(target, key))
-          effect.contents.insert(effect.contents.end(), {borrow(key), borrow(value)});
-      }
-      list.push_back(std::move(effect));
+    if (known.is_open && !identical(contents_of(raw), known.real_contents)) return false;
+    if (!known.copy || known.is_open) continue;
+    const uint64_t version = PyDict_Check(raw) ? dict_version(raw) : known.version + 1;
+    if (std::exchange(known.version, version) == version) continue;
+    refill(known.copy, raw);
+    known.overwritten.clear();
+    known.old_length = -1;
+    for (const object& key : keys_of(known.items)) {
+      if (is_stale(get_item(known.items, key).cast<int>(), get_item(raw, key)))
+        set_item(known.items, key, nullptr);
     }
-    if (list.size() > before) guard_distinct(target);
-  }
-  for (const auto& [traced, before] : gradients_) {
-    const at::Tensor& after = THPVariable_Unpack(traced.ptr()).grad();
-    if (after.is_same(before)) continue;
-    pin(gradient_setter());
-    list.push_back(
-        {Effect::Kind::Call, borrow(gradient_setter()), {traced, steal(THPVariable_Wrap(after))}});
-  }
-  std::ranges::copy(deferred_, std::back_inserter(list));
-  return list;
-}
-
-bool Outside::suspend() {
-  const auto is_written = [&](PyObject* raw) {
-    const Known& known = *find(raw);
-    return !known.overwritten.empty() || !known.old_fields.empty() || known.old_length >= 0 ||
-           (known.is_open && !identical(contents_of(raw), known.swapped_contents));
-  };
-  if (std::ranges::any_of(changed_, is_written)) return false;
-  for (PyObject* raw : changed_) {
-    if (find(raw)->is_open) overwrite(raw, find(raw)->real_contents);
+    std::erase_if(known.positions, [&, list = raw](const auto& position) {
+      const auto [index, source] = position;
+      return is_stale(source, index < Py_SIZE(list) ? PyList_GET_ITEM(list, index) : nullptr);
+    });
   }
   return true;
-}
-
-bool Outside::resume() {
-  std::vector<PyObject*> opened = changed_;
-  std::erase_if(opened, [&](PyObject* raw) { return !find(raw)->is_open; });
-  if (!std::ranges::all_of(opened, [&](PyObject* raw) {
-        return identical(contents_of(raw), find(raw)->real_contents);
-      })) {
-    changed_.clear();  // what is there now is real, and must stay
-    return false;
-  }
-  for (PyObject* raw : opened) overwrite(raw, find(raw)->swapped_contents);
-  return true;
-}
-
-// Context variables need nothing, since the call ran in a copy of the context.
-void Outside::restore() {
-  std::unordered_set<PyObject*> seen;
-  for (PyObject* raw : std::exchange(changed_, {})) {
-    const Known& known = *find(raw);
-    if (!seen.insert(raw).second) continue;
-    if (known.is_open) overwrite(raw, known.real_contents);
-    if (known.old_length >= 0)
-      check(PyList_SetSlice(raw, known.old_length, PY_SSIZE_T_MAX, nullptr));
-    for (const auto& [key, old] : known.overwritten) {
-      if (py::len(old) > 0 || get_item(raw, key))
-        set_item(raw, key, py::len(old) > 0 ? PyTuple_GET_ITEM(old.ptr(), 0) : nullptr);
-    }
-    for (const auto& [offset, old] : known.old_fields)
-      Py_XDECREF(std::exchange(field_at(raw, offset), old.inc_ref().ptr()));
-  }
 }
 
 }  // namespace pliant::python

@@ -8,6 +8,29 @@ namespace pliant::python {
 
 using capture::Refusal;
 
+namespace {
+
+/// Stores `written` where the call has read `read`. If another thread has changed that number while
+/// the plan ran, adds the difference to it instead.
+void increment(handle target, Py_ssize_t offset, std::span<const object> operands) {
+  const object& read = operands[0];
+  const auto sum = [&](handle now) {
+    const bool has_changed =
+        now && type_of(now) == type_of(read) && !same_constant(now.ptr(), read.ptr());
+    return has_changed ? now + (operands[1] - read) : operands[1];
+  };
+  if (operands.size() == 2) {
+    PyObject*& field = field_at(target, offset);
+    Py_XDECREF(std::exchange(field, sum(field).release().ptr()));
+  } else if (PyDict_Check(target.ptr())) {
+    set_item(target, operands[2], sum(get_item(target, operands[2])));
+  } else if (const auto i = operands[2].cast<Py_ssize_t>(); i < PyList_GET_SIZE(target.ptr())) {
+    check(PyList_SetItem(target.ptr(), i, sum(PyList_GET_ITEM(target.ptr(), i)).release().ptr()));
+  }
+}
+
+}  // namespace
+
 class Recipe::Writer {
  public:
   using Kind = Step::Kind;
@@ -23,10 +46,11 @@ class Recipe::Writer {
     return step;
   }
 
-  void change(Kind kind, int target, const std::vector<object>& contents, Py_ssize_t offset = 0) {
+  void change(Kind kind, int target, const std::vector<object>& contents, Py_ssize_t offset = 0,
+              object constant = {}) {
     std::vector<int> operands = write_all(contents);
     operands.insert(operands.begin(), target);
-    recipe_.steps_.push_back({kind, offset, {}, std::move(operands)});
+    recipe_.steps_.push_back({kind, offset, std::move(constant), std::move(operands)});
   }
 
  private:
@@ -60,6 +84,11 @@ class Recipe::Writer {
         source >= 0) {
       return add(value, {Kind::Source, recipe_.sources_.emplace_back(source)});
     }
+    if (category == Category::Number && is_numpy_scalar(type_of(example_of(value)))) {
+      const object numpy_type = borrow(as_object(type_of(example_of(value))));
+      return add(value,
+                 {Kind::Call, 0, {}, write_all({numpy_type, to_python(*expression_of(value))})});
+    }
     if (category == Category::Number) {
       recipe_.number_types_.push_back(
           recipe_.numbers_.emplace_back(expression_of(value).value_or(0)).type());
@@ -67,6 +96,12 @@ class Recipe::Writer {
     }
     if (category == Category::Tuple)
       return with_state(value, add(value, {Kind::Tuple, 0, type, write_all(keys_of(value))}));
+    // The order of a set depends on all that it has ever held.
+    if (PyAnySet_CheckExact(raw) &&
+        std::ranges::all_of(keys_of(value), [](const object& item) { return is_constant(item); })) {
+      return add(value, PySet_Check(raw) ? Step{Kind::Set, 0, copy_of(value)}
+                                         : Step{Kind::Constant, 0, borrow(value)});
+    }
     if (PyFrozenSet_CheckExact(raw))
       return add(value, {Kind::FrozenSet, 0, {}, write_all(keys_of(value))});
     if (PyMethod_Check(raw))
@@ -118,7 +153,7 @@ class Recipe::Writer {
          offsetof(PyFunctionObject, func_annotations)});
   }
 
-  int with_fields(handle value, int step, std::initializer_list<Py_ssize_t> offsets) {
+  int with_fields(handle value, int step, const std::vector<Py_ssize_t>& offsets) {
     for (const Py_ssize_t offset : offsets) {
       if (const handle field = field_at(value, offset))
         change(Kind::SetField, step, {borrow(field)}, offset);
@@ -150,15 +185,7 @@ class Recipe::Writer {
   }
 
   int with_state(handle value, int step) {
-    for (PyTypeObject* type = type_of(value); type != nullptr; type = type->tp_base) {
-      for (const PyMemberDef* member = type->tp_members;
-           member != nullptr && member->name != nullptr; ++member) {
-        const bool is_state = (member->type == T_OBJECT || member->type == T_OBJECT_EX) &&
-                              (member->flags & READONLY) == 0;
-        if (is_state && field_at(value, member->offset) != nullptr)
-          change(Kind::SetField, step, {borrow(field_at(value, member->offset))}, member->offset);
-      }
-    }
+    with_fields(value, step, slots_of(type_of(value)));
     return with_attributes(value, step, existing_dict(value.ptr()));
   }
 
@@ -169,16 +196,16 @@ class Recipe::Writer {
 };
 
 Recipe::Recipe(Outside& outside, handle result, const std::vector<Callouts::State>& callouts) {
-  static constexpr std::array kSteps = {Step::Kind::Extend, Step::Kind::Replace,
-                                        Step::Kind::SetField, Step::Kind::SetContext,
-                                        Step::Kind::Call};
+  using enum Step::Kind;
+  static constexpr std::array kSteps = {Extend,    Remove,     Splice, SetField,
+                                        Increment, SetContext, Call,   CallIf};
   Writer writer(*this, outside);
   result_ = writer.write(result);
   for (const auto& [index, description] : callouts)
     writer.change(Step::Kind::Bind, writer.write(description), {}, static_cast<Py_ssize_t>(index));
   for (const Outside::Effect& effect : outside.effects()) {
     writer.change(kSteps[static_cast<size_t>(effect.kind)], writer.write(effect.target),
-                  effect.contents, effect.offset);
+                  effect.contents, effect.offset, py::int_(effect.count));
   }
 }
 
@@ -199,6 +226,10 @@ object Recipe::cook(const Values& values, runtime::Results& results) const {
   c10::SmallVector<object, 8> made;
   c10::SmallVector<object, 8> in;
   std::vector<object> displaced;  // released at the end, since that may run any code
+  const auto from = [&](size_t first) { return std::span<const object>(in).subspan(first); };
+  const auto call = [](handle function, std::span<const object> arguments) {
+    return steal(PyObject_Call(function.ptr(), tuple_of(&PyTuple_Type, arguments).ptr(), nullptr));
+  };
   for (const Step& step : steps_) {
     in.clear();
     for (const int operand : step.operands) in.push_back(made[operand]);
@@ -215,22 +246,30 @@ object Recipe::cook(const Values& values, runtime::Results& results) const {
       case Kind::Tuple: out = tuple_of(as_type(step.constant), in); break;
       case Kind::FrozenSet: out = steal(PyFrozenSet_New(tuple_of(&PyTuple_Type, in).ptr())); break;
       case Kind::Method: out = steal(PyMethod_New(in[0].ptr(), in[1].ptr())); break;
-      case Kind::Blank:
-        out = steal(native_base(as_type(step.constant))
-                        ->tp_new(as_type(step.constant), py::tuple().ptr(), nullptr));
+      case Kind::Set:
+        out = steal(PySet_New(nullptr));
+        copy_table(step.constant, out);
         break;
+      case Kind::Blank: out = blank_instance(as_type(step.constant)); break;
       case Kind::Function: out = steal(PyFunction_New(step.constant.ptr(), in[0].ptr())); break;
       case Kind::Cell: out = steal(PyCell_New(nullptr)); break;
-      case Kind::Call:
-        out = in[0](*tuple_of(&PyTuple_Type, std::span<const object>(in).subspan(1)));
+      case Kind::Call: out = call(in[0], from(1)); break;
+      case Kind::CallIf:
+        if (PyLong_AsLong(in[1].ptr()) != 0) call(in[0], from(2));
         break;
       case Kind::Bind:
         if (step.index < std::ssize(results.callouts) && results.callouts[step.index])
           Callouts::bind(*results.callouts[step.index], in[0]);
         break;
       case Kind::Attributes: out = steal(PyObject_GenericGetDict(in[0].ptr(), nullptr)); break;
-      case Kind::Replace: overwrite(in[0], std::span<const object>(in).subspan(1)); break;
-      case Kind::Extend: extend(in[0], std::span<const object>(in).subspan(1)); break;
+      case Kind::Extend: extend(in[0], from(1)); break;
+      case Kind::Remove: remove(in[0], from(1)); break;
+      case Kind::Splice:
+        check(PyList_SetSlice(in[0].ptr(), step.index,
+                              step.index + step.constant.cast<Py_ssize_t>(),
+                              tuple_of(&PyTuple_Type, from(1)).ptr()));
+        break;
+      case Kind::Increment: increment(in[0], step.index, from(1)); break;
       case Kind::SetField:
         displaced.push_back(py::reinterpret_steal<object>(std::exchange(
             field_at(in[0], step.index), in.size() > 1 ? in[1].inc_ref().ptr() : nullptr)));

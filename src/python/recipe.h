@@ -34,6 +34,7 @@ class Recipe {
       Number,
       Tuple,
       FrozenSet,
+      Set,  // a copy of the constant
       Method,
       Blank,     // an instance of a class, made without running its code
       Function,  // of the code and the globals
@@ -41,10 +42,13 @@ class Recipe {
       Attributes,
       // These change their first operand.
       Extend,
-      Replace,
+      Remove,
+      Splice,  // from `index` on, as many as the constant says
       SetField,
+      Increment,
       SetContext,
       Call,
+      CallIf,
       Bind,  // to callout `index`
     };
     Kind kind;

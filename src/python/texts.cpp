@@ -35,6 +35,14 @@ handle printed_class() {
   return type;
 }
 
+/// A subclass of int can have no slots, so this one has a dict.
+handle address_class() {
+  static const handle type = as_object(&PyType_Type)("int", py::make_tuple(as_object(&PyLong_Type)),
+                                                     py::dict(py::arg("__module__") = "pliant"))
+                                 .release();
+  return type;
+}
+
 object made_by(object value, const py::tuple& maker) {
   value.attr("_made_by") = maker;
   return value;
@@ -59,8 +67,7 @@ class Copier {
       return depth < kMaxDepth ? copy_container(value, depth) : std::nullopt;
     std::optional<Copy> result;
     if (is_text(value)) result = {borrow(value), characters_of(value)};
-    if (const auto e = is_symbolic(value) ? expression_of(value) : std::nullopt)
-      result = {borrow(value), plain_number(e->type(), e->hint())};
+    if (is_symbolic(value)) result = {borrow(value), example_of(value)};
     if (category == Category::Tensor) result = copy_tensor(value);
     // The call can do nothing to it, such as a NumPy array, without being refused.
     if (category == Category::Opaque && outside_.knows(value))
@@ -121,7 +128,16 @@ class Copier {
 
 bool is_text(handle value) { return type_of(value) == as_type(text_class()); }
 
+bool is_address(handle value) { return type_of(value) == as_type(address_class()); }
+
+object make_address(Outside& outside, handle value) {
+  static const handle id = import_name("builtins", "id");
+  outside.pin(id);
+  return made_by(address_class()(id(value)), py::make_tuple(id, value));
+}
+
 handle maker_of(handle value) {
+  if (is_address(value)) return get_item(existing_dict(value.ptr()), py::str("_made_by"));
   if (!is_text(value) && type_of(value) != as_type(printed_class())) return {};
   const handle maker = field_at(value, type_of(value)->tp_members[0].offset);
   return maker && !maker.is_none() ? maker : handle();

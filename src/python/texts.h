@@ -15,6 +15,11 @@ bool is_text(handle value);
 /// A text as an exact `str`, with no guard.
 object characters_of(handle text);
 
+/// The `id` of an object that the call has made. If it outlives the call, each run gives the `id`
+/// of the object that it has made itself.
+object make_address(Outside& outside, handle value);
+bool is_address(handle value);
+
 /// Guards all that a text was made from. Anything else is left alone.
 void fix_text(handle value);
 
