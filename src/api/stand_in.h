@@ -64,6 +64,7 @@ class StandIn final : public c10::TensorImpl {
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
                                                          bool allow_change) const override;
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& source) override;
+  void release_resources() override;
 
  private:
   class History;
@@ -85,7 +86,6 @@ class StandIn final : public c10::TensorImpl {
     return real().unsafeGetTensorImpl()->is_strides_like(format);
   }
   const char* tensorimpl_type_name() const override { return "pliant::StandIn"; }
-  void release_resources() override;
 
   void leave_cell();
   void expose_memory() const;

@@ -1,6 +1,7 @@
 #include "api/traces.h"
 
 #include "runtime/exchange.h"
+#include "runtime/transaction.h"
 
 namespace pliant::api {
 
@@ -8,6 +9,7 @@ using Verdict = Trace::Outcome::Verdict;
 
 Flat Traces::call(const Flat& arguments, Ledger::Call& call) {
   const runtime::exchange::Call exchange(0);
+  const runtime::JournalScope journal;
   Flat results;
   const Trace::Outcome outcome = replay(arguments, results);
   if (outcome.verdict == Verdict::Served) return results;

@@ -169,10 +169,7 @@ std::vector<size_t> Call::written() const {
   if (name_ == "batch_norm_update_stats") return {1, 2};
   std::vector<size_t> positions;
   for (size_t i = 0; i < arguments_.size(); ++i) {
-    const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
-    if (alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(),
-                                                                     &c10::AliasInfo::isWrite)))
-      positions.push_back(i);
+    if (runtime::is_written(op.schema().arguments()[i])) positions.push_back(i);
   }
   return positions;
 }

@@ -1,5 +1,7 @@
 #include "capture/library.h"
 
+#include "capture/memory_format.h"
+#include "capture/result_sizes.h"
 #include "capture/taping.h"
 
 namespace pliant::capture {
@@ -37,40 +39,6 @@ Argument split(const Call& call, const c10::IValue& value, bool is_written,
   if (value.isTensorList()) list.kind = Kind::Tensors;
   if (value.isOptionalTensorList()) list.kind = Kind::OptionalTensors;
   return list;
-}
-
-/// Sizes that follow from the operands'. Knowing them lets later ops fuse; a plan still verifies.
-Prediction predict_sizes(const Call& call, const LibraryArguments& split) {
-  using Predict = std::function<Prediction(const Call&)>;
-  static const auto table = [] {
-    std::unordered_map<std::string, Predict> rules;
-    const auto add = [&](std::initializer_list<const char*> names, const Predict& predict) {
-      for (const char* name : names) rules[name] = predict;
-    };
-    const auto like = [](const Call& c, size_t i) { return c.value(i).sizes(); };
-    const auto with_last = [=](const Call& c, Expr last) {
-      Sizes sizes = like(c, 0);
-      sizes.back() = last;
-      return Prediction{sizes};
-    };
-    add({"cumsum", "cumprod", "logcumsumexp", "roll", "bernoulli", "rand_like", "randn_like",
-         "randint_like", "native_batch_norm", "_native_batch_norm_legit_no_training",
-         "native_group_norm", "index_put", "index_add", "index_copy", "index_fill", "scatter",
-         "scatter_add", "scatter_reduce", "masked_scatter"},
-        [=](const Call& c) { return Prediction{like(c, 0)}; });
-    add({"sort", "cummax", "cummin", "native_dropout"},
-        [=](const Call& c) { return Prediction(2, like(c, 0)); });
-    add({"rand", "randn"}, [](const Call& c) { return Prediction{c.numbers(0)}; });
-    add({"scaled_dot_product_attention"},
-        [=](const Call& c) { return with_last(c, like(c, 2).back()); });
-    add({"linear"}, [=](const Call& c) { return with_last(c, like(c, 1).front()); });
-    return rules;
-  }();
-  if (const Predict* predict = find_entry(table, call)) return (*predict)(call);
-  if (!call.op.hasTag(at::Tag::pointwise)) return {};
-  Sizes sizes;
-  for (const Val operand : split.operands) sizes = call.facts.broadcast(sizes, operand.sizes());
-  return Prediction(call.examples().size(), sizes);
 }
 
 }  // namespace
@@ -159,10 +127,11 @@ void record_library_call(Call& call, const char* why) {
   };
   std::ranges::copy_if(call.examples(), std::back_inserter(examples),
                        [&](const at::Tensor& x) { return written_as(x) == split.written.end(); });
-  std::ranges::copy(predict_sizes(call, split), std::back_inserter(sizes));
+  std::ranges::copy(predict_sizes(call), std::back_inserter(sizes));
 
   const auto routine =
       std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
+  routine->operand_orders = operand_orders(call, split.tensors);
   routine->why = why;
   if (call.has_opaque_dtype()) routine->why = "kernels do not compute in its dtype";
   if (routine->draws_random_numbers()) routine->why = "it draws from torch's generator";

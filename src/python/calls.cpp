@@ -24,6 +24,7 @@ object run_model(NativeCall call) {
     add_output_models(all);
     add_torch_models(all);
     add_tensor_data_models(all);
+    add_parameter_models(all);
     add_warning_models(all);
     add_autograd_models(all);
     add_distributed_models(all);

@@ -58,7 +58,7 @@ object Function::fall_back_from(const Invocation& call, size_t kind, Captured& c
   if (options_.fullgraph) return fall_back(call, fallback);
 
   // An entry could not tell the calls that take the other side, and would refuse them too.
-  const bool is_behind_branch = captured.trace && false /*omits*/;
+  const bool is_behind_branch = captured.trace && captured.trace->omits_branches;
   if (is_behind_branch) captured.entry.reset();
   const auto count_failure = [&](bool eager_raised) {
     Failures& failures =

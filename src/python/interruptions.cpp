@@ -28,6 +28,7 @@ struct Watch {
 class Aside {
   Untraced untraced_;
   capture::Recorder::Pause pause_;
+  runtime::OutsideCall outside_;
   InContext context_{Watch::innermost->context};
 };
 
@@ -102,7 +103,7 @@ PyObject* run_handler(PyObject* handler, PyObject* arguments) {
 
 bool is_main_thread() {
   static const handle main_thread = import_name("threading", "main_thread");
-  return main_thread().attr("ident").equal(py::int_(PyThread_get_thread_ident()));
+  return main_thread().attr("ident").cast<uint64_t>() == PyThread_get_thread_ident();
 }
 
 // The collector. It stays on, since its switch is shared with other threads and with forks.

@@ -36,7 +36,8 @@ using Models = std::unordered_map<std::string, Model>;
 void add_builtin_models(Models& models);
 void add_output_models(Models& models);
 void add_torch_models(Models& models);
-void add_tensor_data_models(Models& models);  // these two build on torch's
+void add_tensor_data_models(Models& models);  // these three build on torch's
+void add_parameter_models(Models& models);
 void add_warning_models(Models& models);
 void add_autograd_models(Models& models);
 void add_distributed_models(Models& models);

@@ -413,7 +413,7 @@ object example_of(handle value) {
 }
 
 object specialize(handle value) {
-  if (is_symbolic(value)) static_cast<SizeNode&>(*node_of(value)).specialize();
+  if (is_symbolic(value)) std::ignore = static_cast<SizeNode&>(*node_of(value)).specialize();
   return example_of(value);
 }
 

@@ -1,7 +1,9 @@
-#include "python/parameter_models.h"
+// Torch's functions with an `int` or `float` parameter that a program often varies. Torch's parser
+// would fix a symbolic number there, and so cost a compile for each value.
 
 #include "capture/call.h"
 #include "python/jagged.h"
+#include "python/native.h"
 #include "python/numbers.h"
 
 namespace pliant::python {

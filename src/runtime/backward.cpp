@@ -163,12 +163,11 @@ struct Backward::Rebuilder {
 
 class Backward::Node final : public torch::autograd::Node {
  public:
-  Node(std::shared_ptr<const Backward> backward, size_t stage,
-       std::shared_ptr<const std::vector<int64_t>> numbers, Inputs inputs, const Forward& forward)
+  Node(std::shared_ptr<const Backward> backward, size_t stage, Inputs inputs, const Forward& forward)
       : backward_(std::move(backward)),
         stage_(stage),
         segment_(backward_->segments_[backward_->stages_[stage].index]),
-        numbers_(std::move(numbers)) {
+        numbers_(forward.numbers) {
     // An alias shares the version counter, and makes no cycle when an output is kept.
     for (const passes::Kept& kept : segment_.kept) {
       kept_.push_back(kept.is_input ? alias_of(*inputs[kept.index])
@@ -335,10 +334,8 @@ std::vector<ir::Expr> Backward::numbers() const {
   return list;
 }
 
-std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
-                                       const Forward& forward) const {
-  const auto numbers = std::make_shared<const std::vector<int64_t>>(std::move(context.numbers));
-  const int64_t* size = numbers->data() + interface_.given.size();
+std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) const {
+  const int64_t* size = forward.numbers->data() + interface_.given.size();
   std::vector<NodePtr> nodes;
   for (const Stage& stage : stages_) {
     std::vector<Edge> edges(stage.exits.size());
@@ -352,10 +349,10 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
     if (stage.is_callout) {
       node = c10::make_intrusive<Callout>();
     } else if (stage.is_custom) {
-      edges = custom_node(nodes.size(), inputs, forward, *numbers, std::move(edges));
+      edges = custom_node(nodes.size(), inputs, forward, std::move(edges));
       node = junction();
     } else {
-      node = c10::make_intrusive<Node>(shared_from_this(), nodes.size(), numbers, inputs, forward);
+      node = c10::make_intrusive<Node>(shared_from_this(), nodes.size(), inputs, forward);
     }
     if (auto* hooked = stage.is_hook ? dynamic_cast<Node*>(edges[0].function.get()) : nullptr)
       hooked->add_hook(edges[0].input_nr, node);
@@ -378,8 +375,8 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, Context context,
 }
 
 std::vector<Edge> Backward::custom_node(size_t stage, Inputs inputs, const Forward& forward,
-                                        at::IntArrayRef numbers, std::vector<Edge> exits) const {
-  TapePlayer::Forward run{.symbols = numbers};
+                                        std::vector<Edge> exits) const {
+  TapePlayer::Forward run{.symbols = *forward.numbers};
   Tensors kept;
   for (const auto [is_input, index, value] : segments_[stages_[stage].index].kept) {
     kept.push_back(is_input ? *inputs[index] : forward.output(index));

@@ -19,21 +19,14 @@ class Backward : public std::enable_shared_from_this<Backward> {
   /// What it needs to know of each forward: the symbols, and then the sizes of the entrances.
   [[nodiscard]] std::vector<ir::Expr> numbers() const;
 
-  /// What a forward leaves to all its stages.
-  struct Context {
-    std::vector<int64_t> numbers;
-    at::Tensor generator_state;  // not read
-  };
-
   /// A run of the forward plan.
   struct Forward {
+    std::shared_ptr<const std::vector<int64_t>> numbers;  // the values of `numbers()`
     std::function<at::Tensor(size_t)> output;
-    std::function<at::Tensor(size_t)> overwritten;  // not called
   };
 
   /// Makes the node of each stage. That of a custom operator may run the host's code.
-  [[nodiscard]] std::vector<NodePtr> connect(Inputs inputs, Context context,
-                                             const Forward& forward) const;
+  [[nodiscard]] std::vector<NodePtr> connect(Inputs inputs, const Forward& forward) const;
 
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
   /// A segment's plan for all tangents and all gradients.
@@ -61,8 +54,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
                             const std::vector<bool>& wanted) const;
   /// Makes a custom operator's node, and returns the edges that lead into it.
   [[nodiscard]] std::vector<Edge> custom_node(size_t stage, Inputs inputs, const Forward& forward,
-                                              at::IntArrayRef numbers,
-                                              std::vector<Edge> exits) const;
+ std::vector<Edge> exits) const;
 
   std::vector<passes::BackwardGraph> segments_;
   std::vector<Stage> stages_;

@@ -2,9 +2,9 @@
 
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
+#include "jit/loader.h"
 #include "runtime/aliasing.h"
 #include "runtime/exchange.h"
-#include "runtime/generator.h"
 #include "runtime/transaction.h"
 
 namespace pliant::runtime {
@@ -32,6 +32,7 @@ at::Tensor as_inference(const at::Tensor& tensor) {
 
 // The plan reports the number results, then each handout's geometry, then what the backward needs.
 Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std::move(trace)) {
+  jit::require_loading();
   const passes::JointGraph joint = std::move(trace_.joint);
   Plan::Interface interface{.given = trace_.number_inputs, .reports = trace_.number_results};
   for (const Trace::Store& store : trace_.stores) {
@@ -99,11 +100,6 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
   if (auto unfit = plan.enter(frame, inputs, numbers)) return unfit;
   if (miss) return miss;
 
-  Tensors overwritten(backward_ && !written_.empty() ? inputs.size() : 0);
-  for (const size_t i : backward_ ? std::span(written_) : std::span<const size_t>())
-    overwritten[i] = inputs[i]->variable_data().clone();
-  at::Tensor generator =
-      backward_ && plan.draws_random_numbers() ? generator_state() : at::Tensor();
   exchange::rewind();
   {
     std::optional<Transaction> transaction;
@@ -114,7 +110,7 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
   }
 
   const Nodes nodes =
-      backward_ ? connect(inputs, frame, std::move(generator), overwritten, results) : Nodes();
+      backward_ ? connect(inputs, frame, results) : Nodes();
   store(inputs, frame, nodes);
   for (size_t i = 0; i < trace_.number_results.size(); ++i)
     results.numbers.push_back(plan.report(frame, i));
@@ -122,18 +118,16 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
   return std::nullopt;
 }
 
-Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, at::Tensor generator_state,
-                                      const Tensors& overwritten, Results& results) const {
+Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results& results) const {
   const Plan& plan = forward();
-  Backward::Context context{.generator_state = std::move(generator_state)};
+  auto numbers = std::make_shared<std::vector<int64_t>>();
   for (size_t i = backward_reports_.begin; i < backward_reports_.end; ++i)
-    context.numbers.push_back(plan.report(frame, i));
+    numbers->push_back(plan.report(frame, i));
   const auto output = [&](size_t i) {
     const at::Tensor tensor = plan.output(frame, i);
     return plan.is_in_place(i) ? tensor.variable_data().clone() : tensor;
   };
-  const auto before = [&](size_t i) { return overwritten.empty() ? at::Tensor() : overwritten[i]; };
-  Nodes nodes = backward_->connect(inputs, std::move(context), {output, before});
+  Nodes nodes = backward_->connect(inputs, {std::move(numbers), output});
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Stage& stage = backward_->stages()[i];
     if (!stage.is_callout) continue;

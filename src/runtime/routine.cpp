@@ -99,6 +99,9 @@ torch::jit::Stack OperatorCall::arguments(const Tensors& operands, at::IntArrayR
 Tensors OperatorCall::run_in_place(Tensors operands, at::IntArrayRef numbers,
                                    const std::vector<bool>& in_place,
                                    const std::function<void(Region)>& save) const {
+  for (size_t i = 0; i < operand_orders.size(); ++i) {
+    if (!operand_orders[i].empty()) order_unit_strides(operands[i], operand_orders[i]);
+  }
   Tensors results;
   for (const size_t i : written_) {
     const bool stays = !in_place.empty() && in_place[i];
@@ -135,7 +138,12 @@ bool OperatorCall::draws_random_numbers() const {
 std::string OperatorCall::print(std::span<const std::string> tensors,
                                 std::span<const std::string> numbers) const {
   const std::string list = text({.kind = Kind::Tensors, .items = arguments_}, tensors, numbers);
-  return c10::str(op_.operator_name(), "(", list.substr(1, list.size() - 2), ")");
+  std::string call = c10::str(op_.operator_name(), "(", list.substr(1, list.size() - 2), ")");
+  for (size_t i = 0; i < operand_orders.size(); ++i) {
+    if (!std::ranges::is_sorted(operand_orders[i]))
+      call += c10::str(" ", tensors[i], " in order ", at::ArrayRef(operand_orders[i]));
+  }
+  return call;
 }
 
 }  // namespace pliant::runtime

@@ -108,13 +108,6 @@ std::pair<intptr_t, intptr_t> span_of(const at::Tensor& tensor) {
 
 bool has_elements(const at::Tensor& tensor) { return tensor.numel() > 0 && !is_wrapper(tensor); }
 
-bool may_overlap(const at::Tensor& a, const at::Tensor& b) {
-  if (!has_elements(a) || !has_elements(b)) return false;
-  const auto [a_begin, a_end] = span_of(a);
-  const auto [b_begin, b_end] = span_of(b);
-  return a_begin < b_end && b_begin < a_end;
-}
-
 ir::Packing classify(const at::Tensor& tensor) {
   const auto rank = static_cast<size_t>(tensor.dim());
   ir::Packing packing{ir::contiguous_order(rank)};

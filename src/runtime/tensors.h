@@ -46,8 +46,6 @@ bool has_elements(const at::Tensor& tensor);
 
 /// The range of addresses from the first element of a tensor that has some to the end of its last.
 std::pair<intptr_t, intptr_t> span_of(const at::Tensor& tensor);
-/// Whether those of two tensors meet.
-bool may_overlap(const at::Tensor& a, const at::Tensor& b);
 
 /// The family of strides that a tensor belongs to. Its gaps are constants, for the caller to
 /// replace.

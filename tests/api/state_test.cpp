@@ -10,6 +10,8 @@
 
 #include <future>
 
+#include <torch/csrc/autograd/autograd.h>
+
 #include "fixtures.h"
 #include "pliant/compile.h"
 
