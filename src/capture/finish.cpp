@@ -1,5 +1,6 @@
 // The end of a capture: which tensors leave it and how, which inputs changed, and the backward.
 #include "capture/global.h"
+#include "capture/library.h"
 #include "capture/stages.h"
 #include "passes/simplify.h"
 #include "runtime/aliasing.h"
@@ -118,7 +119,8 @@ class Finisher {
   /// Whether a library call made this memory as a view of an input, and can do so again.
   [[nodiscard]] bool is_view_of_input(const Memory& memory) const {
     return std::ranges::any_of(recorder_.inputs_, [&](const Recorder::Input& input) {
-      return memory_of(input.traced)->storage.is_alias_of(memory.storage);
+      return memory_of(input.traced)->storage.unsafeGetStorageImpl() ==
+ memory.storage.unsafeGetStorageImpl();
     });
   }
 
@@ -134,6 +136,24 @@ class Finisher {
       }
       if (!alone) recorder_.settle(*memory);
     }
+  }
+
+  /// A write gives a dense version, also of a library call's result that has gaps in eager.
+  Val with_gaps(const Memory& memory) {
+    const Val first{&recorder_.builder(), memory.first};
+    if (!memory.written || graph_[first.id].packing.is_dense()) return memory.contents;
+    const Sizes sizes = first.sizes();
+    const Sizes strides = recorder_.builder().layout(first).strides;
+    const auto routine = std::make_shared<runtime::FunctionCall>(
+        "restride", [](Tensors& operands, at::IntArrayRef steps) {
+          const at::Tensor& dense = operands[0];
+          return Tensors{at::empty_strided(dense.sizes(), steps, dense.options()).copy_(dense)};
+        });
+    at::Tensor example;
+    run_for_real(recorder_, [&] {
+      example = at::empty_strided(hints_of(sizes), hints_of(strides), runtime::to_torch(first.dtype()));
+    });
+    return record_routine(recorder_, "restride", {routine, strides}, {memory.contents}, {example}, {sizes})[0];
   }
 
   size_t add(const at::Tensor& tensor) {
@@ -152,7 +172,7 @@ class Finisher {
     if (memory.input >= 0) return append(tensor, std::move(handout));
 
     const auto [output, is_new] = outputs_.try_emplace(&memory, graph_.outputs.size());
-    if (is_new) graph_.outputs.push_back(memory.contents.id);
+    if (is_new) graph_.outputs.push_back(with_gaps(memory).id);
     handout.kind = Kind::AliasOfOutput;
     handout.index = output->second;
     if (is_new && window.steps.empty()) handout = {Kind::Output, handout.index};

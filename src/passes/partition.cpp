@@ -157,8 +157,13 @@ class Partitioner {
       for (const Node& node :
            std::span(graph_.nodes).subspan(region.begin, region.end - region.begin)) {
         if (!can_run_again(node)) continue;
+        // To compute a result again would bring all of the region to life before its turn.
         for (const ValueId id : node.results) {
-          if (last_read[id] < region.end) policies_[id] = Policy::Recompute;
+          if (last_read[id] < region.end) {
+            policies_[id] = Policy::Recompute;
+          } else if (policies_[id] == Policy::Choose) {
+            policies_[id] = Policy::Keep;
+          }
         }
       }
     }

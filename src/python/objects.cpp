@@ -53,7 +53,7 @@ bool is_numpy_scalar(PyTypeObject* type) {
       "longlong", "uint8",   "uint16",  "uint32",    "uint64",    "ulonglong",
       "float16",  "float32", "float64", "complex64", "complex128"};
   constexpr std::string_view kPrefix = "numpy.";
-  if (type->tp_name[0] != kPrefix[0]) return false;
+  if (type->tp_name[0] != kPrefix[0] || PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE)) return false;
   const std::string_view name = type->tp_name;
   return name.starts_with(kPrefix) && names.contains(name.substr(kPrefix.size()));
 }

@@ -17,7 +17,7 @@ object may_be_error(const py::tuple& warning) {
     const std::vector<object> filter = keys_of(entry);  // action, text, category, module, line
     bool is_certain = true;
     const auto fits = [&](handle pattern, const object& value) {
-      if (!pattern.cast<bool>()) return true;
+      if (!py::bool_(borrow(pattern))) return true;
       is_certain = is_certain && !value.is_none();
       if (value.is_none() || pattern.equal(value)) return true;
       return py::hasattr(pattern, "match") && !pattern.attr("match")(value).is_none();

@@ -336,14 +336,20 @@ std::vector<ir::Expr> Backward::numbers() const {
 
 std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) const {
   const int64_t* size = forward.numbers->data() + interface_.given.size();
+  std::vector<std::vector<Edge>> exits;
+  for (const Stage& stage : stages_) {
+    std::vector<Edge>& edges = exits.emplace_back(stage.exits.size());
+    for (size_t i = 0; i < edges.size(); ++i) {
+      if (const Link& exit = stage.exits[i]; exit.kind == Link::Kind::Input)
+        edges[i] = torch::autograd::impl::gradient_edge(*inputs[exit.index]);
+    }
+  }
   std::vector<NodePtr> nodes;
   for (const Stage& stage : stages_) {
-    std::vector<Edge> edges(stage.exits.size());
+    std::vector<Edge>& edges = exits[nodes.size()];
     for (size_t i = 0; i < edges.size(); ++i) {
-      const Link& exit = stage.exits[i];
-      if (exit.kind == Link::Kind::Input)
-        edges[i] = torch::autograd::impl::gradient_edge(*inputs[exit.index]);
-      if (exit.kind == Link::Kind::Stage) edges[i] = Edge(nodes[exit.index], exit.entrance);
+      if (const Link& exit = stage.exits[i]; exit.kind == Link::Kind::Stage)
+        edges[i] = forward.edge_to(exit, nodes[exit.index]);
     }
     NodePtr node;
     if (stage.is_callout) {

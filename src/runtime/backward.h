@@ -23,6 +23,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
   struct Forward {
     std::shared_ptr<const std::vector<int64_t>> numbers;  // the values of `numbers()`
     std::function<at::Tensor(size_t)> output;
+    /// The edge by which a later stage comes to an entrance. It may change an input's history.
+    std::function<Edge(const Link&, const NodePtr&)> edge_to;
   };
 
   /// Makes the node of each stage. That of a custom operator may run the host's code.

@@ -18,6 +18,10 @@ void set_history(const at::Tensor& tensor, const Link& link, const std::vector<N
     torch::autograd::impl::set_gradient_edge(tensor, Edge(nodes[link.index], link.entrance));
 }
 
+bool is_left_to_torch(const Trace::Store& store, Inputs inputs) {
+  return store.history.kind != Link::Kind::None && inputs[store.input]->is_view();
+}
+
 /// The same elements, as if they had been made in inference mode.
 at::Tensor as_inference(const at::Tensor& tensor) {
   at::Tensor result = at::detail::make_tensor<c10::TensorImpl>(
@@ -127,7 +131,31 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results
     const at::Tensor tensor = plan.output(frame, i);
     return plan.is_in_place(i) ? tensor.variable_data().clone() : tensor;
   };
-  Nodes nodes = backward_->connect(inputs, {std::move(numbers), output});
+  // Torch gives a written view its history, and its base too. The function's later uses are uses
+  // of the view, for whoever asks for its gradient.
+  std::vector<const Trace::Store*> views;
+  for (const Trace::Store& store : trace_.stores) {
+    if (is_left_to_torch(store, inputs)) views.push_back(&store);
+  }
+  std::unordered_set<const Trace::Store*> stored;
+  const auto store_view = [&](const Trace::Store* store, const NodePtr& node) {
+    const at::Tensor& input = *inputs[store->input];
+    if (stored.insert(store).second) {
+      const at::Tensor contents = alias_of(plan.output(frame, store->output));
+      torch::autograd::impl::set_gradient_edge(contents, Edge(node, store->history.entrance));
+      const at::AutoGradMode mode(true);
+      input.copy_(contents);
+    }
+    return torch::autograd::impl::gradient_edge(input);
+  };
+  const auto edge_to = [&](const Link& link, const NodePtr& node) {
+    const auto view = std::ranges::find_if(views, [&](const Trace::Store* store) {
+      return store->history.index == link.index && store->history.entrance == link.entrance;
+    });
+    return view != views.end() ? store_view(*view, node) : Edge(node, link.entrance);
+  };
+  Nodes nodes = backward_->connect(inputs, {std::move(numbers), output, edge_to});
+  for (const Trace::Store* store : views) store_view(store, nodes[store->history.index]);
   for (size_t i = 0; i < nodes.size(); ++i) {
     const Stage& stage = backward_->stages()[i];
     if (!stage.is_callout) continue;
@@ -138,28 +166,16 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results
 }
 
 void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) const {
-  for (const auto& [index, output, bumps_version, history] : trace_.stores) {
+  for (const Trace::Store& store : trace_.stores) {
+    if (is_left_to_torch(store, inputs)) continue;
+    const auto& [index, output, bumps_version, history] = store;
     const at::Tensor& input = *inputs[index];
-    const bool has_history = history.kind != Link::Kind::None;
-    if (has_history && input.is_view()) {  // torch must give its base a history too
-      const at::Tensor contents = alias_of(forward().output(frame, output));
-      set_history(contents, history, nodes);
-      const at::AutoGradMode mode(true);
-      input.copy_(contents);
-      // The function's later uses are uses of the view, for whoever asks for its gradient.
-      const Edge written(nodes[history.index], history.entrance);
-      for (const NodePtr& node : nodes) {
-        std::ranges::replace(node->next_edges(), written,
-                             torch::autograd::impl::gradient_edge(input));
-      }
-      continue;
-    }
     if (!forward().is_in_place(output)) {
       const BelowAutograd below;
       input.copy_(forward().output(frame, output));
     }
     if (bumps_version) input.unsafeGetTensorImpl()->bump_version();
-    if (has_history)
+    if (history.kind != Link::Kind::None)
       torch::autograd::impl::rebase_history(input, Edge(nodes[history.index], history.entrance));
   }
 }
