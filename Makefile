@@ -44,6 +44,7 @@ bench: build
 	$(PYTHON) benchmarks/run.py --plot $(BUILD)/speed.svg
 	$(PYTHON) benchmarks/families.py
 	$(PYTHON) benchmarks/scaling.py
+	$(PYTHON) benchmarks/first_call.py
 	$(PYTHON) -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/collectives.py
 	$(PYTHON) benchmarks/ops.py
 

@@ -43,12 +43,17 @@ def megabytes(field: str) -> float:
     return int(re.findall(field + r":\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def peak_megabytes(work: Workload, program: Program) -> float:
-    """How far two passes raise the resident set, once all freed memory has been given back."""
+def start_peak() -> float:
+    """Gives back all freed memory, forgets the peak so far, and returns the resident set."""
     pliant._C.empty_pool()
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-    before = megabytes("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    return megabytes("VmRSS")
+
+
+def peak_megabytes(work: Workload, program: Program) -> float:
+    """How far two passes raise the resident set."""
+    before = start_peak()
     for _ in range(2):
         seconds_per_pass(work, program, 0)
     return megabytes("VmHWM") - before

@@ -6,6 +6,7 @@
 #include "capture/library.h"
 #include "capture/taping.h"
 #include "capture/whole.h"
+#include "runtime/answers.h"
 
 namespace pliant::capture {
 namespace {
@@ -89,6 +90,12 @@ Stack call_above_autograd(Call& call, c10::DispatchKeySet keys) {
 }
 
 void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  static_assert(kAboveAutograd == runtime::Answers::kAboveAutograd);
+  if (const runtime::Answers* answers = runtime::Answers::current()) {
+    open_entrance(op);
+    answers->enter(op, keys, *stack);
+    return;
+  }
   Recorder* recorder = Recorder::current();
   if (recorder == nullptr) {
     run_leaked(op, *stack);

@@ -196,8 +196,11 @@ class Finisher {
   size_t add_view(const at::Tensor& tensor) {
     const Traced* traced = Traced::of(tensor);
     if (const auto it = positions_.find(traced); it != positions_.end()) return it->second;
-    return append(tensor, {Kind::View, add(at::Tensor(tensor._base())), traced->window().sizes,
-                           traced->window().layout});
+    return append(tensor, {.kind = Kind::View,
+                           .index = add(at::Tensor(tensor._base())),
+                           .sizes = traced->window().sizes,
+                           .layout = traced->window().layout,
+                           .creation = torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta()});
   }
 
   size_t append(const at::Tensor& tensor, Handout handout) {

@@ -75,7 +75,6 @@ std::error_code try_executable_page() {
 
 }  // namespace
 
-bool can_load() { return !try_executable_page(); }
 
 void require_loading() {
   if (const std::error_code error = try_executable_page())

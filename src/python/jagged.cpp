@@ -98,4 +98,11 @@ object LayerInFallback::arguments() {
   return std::move(named);
 }
 
+// Here, since the C++ interface has no jagged layer and puts the key to another use.
+// NOLINTBEGIN: torch's registration macros
+TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&runtime::GatheredViews::watch>());
+}
+// NOLINTEND
+
 }  // namespace pliant::python

@@ -45,10 +45,11 @@ std::string Answers::name_of(const c10::OperatorHandle& op) {
              : name;
 }
 
-void Answers::call(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  const c10::impl::ExcludeDispatchKeyGuard no_subclass(DispatchKey::Python);
-  hidden_ = name_of(op);
-  op.callBoxed(stack);
+void Answers::enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    torch::jit::Stack& stack) const {
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAboveAutograd);
+  const bool has_answer = std::ranges::count(answers_, op.schema().name(), &Answer::name) > 0;
+  op.redispatchBoxed(has_answer ? keys.remove(DispatchKey::Python) : keys, &stack);
 }
 
 void Answers::serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -59,8 +60,6 @@ void Answers::serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     torch::jit::drop(stack, op.schema().arguments().size());
     std::ranges::move(answer->results, std::back_inserter(stack));
     answers_.erase(answer);
-    // Autograd goes on to save the results, and a subclass must be asked for those copies.
-    if (name == hidden_) c10::impl::tls_set_dispatch_key_excluded(DispatchKey::Python, false);
   } else if (skips_products_ && (name == "aten::mm" || name == "aten::bmm")) {
     const at::Tensor right = torch::jit::pop(stack).toTensor();
     const at::Tensor left = torch::jit::pop(stack).toTensor();

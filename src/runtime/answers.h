@@ -40,8 +40,10 @@ class Answers {
   static Answers* current();
   void serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
 
-  /// Calls an op whose own answer is the last. A tensor subclass does not see the call.
-  void call(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+  /// And at this one, whose kernel calls `enter`.
+  static constexpr c10::DispatchKey kAboveAutograd = c10::DispatchKey::DeferredInit;
+  /// Keeps an op that has an answer from tensor subclasses. They still see autograd's own ops.
+  void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) const;
 
   /// The name under which an op arrives beneath autograd.
   static std::string name_of(const c10::OperatorHandle& op);
@@ -49,9 +51,8 @@ class Answers {
  private:
   std::deque<Answer> answers_;
   bool skips_products_;
-  std::string hidden_;  // the op that subclasses are not to see
   Answers* outer_;
-  c10::impl::IncludeDispatchKeyGuard key_{kKey};
+  c10::impl::IncludeDispatchKeyGuard keys_{c10::DispatchKeySet({kKey, kAboveAutograd})};
 };
 
 /// A flat tensor of this many elements, with no memory. To read it is an error.

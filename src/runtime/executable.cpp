@@ -202,8 +202,10 @@ void Executable::hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes,
       const Handout& of = trace_.handouts[handout.index];
       const at::Tensor& base =
           of.kind == Kind::Input ? *inputs[of.index] : results.tensors[handout.index];
-      const at::AutoGradMode mode(handout.history.kind != Link::Kind::None);
+      const at::AutoGradMode mode(handout.history.kind != Link::Kind::None || !base.requires_grad());
       tensor = base.as_strided(sizes, strides, behind(of).storage_offset() + offset);
+      if (handout.creation != torch::autograd::CreationMeta::DEFAULT && tensor.is_view())
+        torch::autograd::impl::get_view_autograd_meta(tensor)->set_creation_meta(handout.creation);
     } else if (handout.kind == Kind::Global) {
       const Handout& of = trace_.handouts[handout.index];
       tensor = handout.sharding->wrap(

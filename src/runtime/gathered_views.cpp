@@ -1,9 +1,14 @@
 #include "runtime/gathered_views.h"
 
+#include "runtime/routine.h"
+
 namespace pliant::runtime {
 namespace {
 
 thread_local GatheredViews* innermost = nullptr;
+
+/// `is_alias_of` reads the data pointers, which traced tensors have not.
+const c10::StorageImpl* storage_of(const at::Tensor& x) { return x.storage().unsafeGetStorageImpl(); }
 
 int64_t version_or_zero(const at::Tensor& x) { return x.is_inference() ? 0 : x._version(); }
 
@@ -12,11 +17,8 @@ std::vector<at::Tensor> written_arguments(const c10::FunctionSchema& schema,
   std::vector<at::Tensor> written;
   const auto values = torch::jit::last(stack, schema.arguments().size());
   for (size_t i = 0; i < values.size(); ++i) {
-    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-    if (alias == nullptr || !alias->isWrite()) continue;
-    if (values[i].isTensor()) written.push_back(values[i].toTensor());
-    if (values[i].isTensorList())
-      std::ranges::copy(values[i].toTensorVector(), std::back_inserter(written));
+    if (is_written(schema.arguments()[i]))
+      for_each_tensor(values[i], [&](const at::Tensor& x) { written.push_back(x); });
   }
   return written;
 }
@@ -44,14 +46,14 @@ GatheredViews::~GatheredViews() {
 at::Tensor GatheredViews::make(const at::Tensor& source, int64_t dim, const at::Tensor& places) {
   const at::Tensor copy = source.index_select(dim, places);
   if (innermost == nullptr) return copy;
+  // The program gets only an alias, so the storage's count tells when it has let go of the view.
+  at::Tensor view = at::alias(copy);
   innermost->views_.push_back({{source, version_or_zero(source)},
                                {copy, version_or_zero(copy)},
                                dim,
                                places,
                                at::GradMode::is_enabled(),
                                copy.grad_fn()});
-  // The program gets only an alias, so the storage's count tells when it has let go of the view.
-  at::Tensor view = at::alias(copy);
   c10::impl::tls_set_dispatch_key_included(kWatchesWrites, true);
   return view;
 }
@@ -60,7 +62,7 @@ void GatheredViews::note_write(const at::Tensor& target) {
   if (!target.has_storage()) return;
   for (View& view : views_) {
     for (Side* side : {&view.source, &view.copy})
-      side->is_written |= side->tensor.is_alias_of(target);
+      side->is_written |= storage_of(side->tensor) == storage_of(target);
   }
 }
 
@@ -76,7 +78,7 @@ void GatheredViews::pass_on(View& view) {
   if (is_to_source) {
     // A write that autograd did not record, as one through `detach()`, must stay unrecorded.
     const at::AutoGradMode mode(copy.grad_fn() != view.history);
-    source.index_copy_(view.dim, view.places, copy);
+    source.index_copy_(view.dim, view.places, copy.clone());  // which autograd saves
   } else {
     const at::AutoGradMode mode(view.has_gradient && at::GradMode::is_enabled());
     copy.copy_(source.index_select(view.dim, view.places));
@@ -115,11 +117,5 @@ void GatheredViews::watch(const c10::OperatorHandle& op, c10::DispatchKeySet key
   for (const at::Tensor& target : written) innermost->note_write(target);
   synchronize();
 }
-
-// NOLINTBEGIN: torch's registration macros
-TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<&GatheredViews::watch>());
-}
-// NOLINTEND
 
 }  // namespace pliant::runtime

@@ -17,7 +17,8 @@ at::Tensor unsaved(at::IntArrayRef sizes, at::ScalarType type) {
 Tensors Differentiated::play(const Tensors& all, at::IntArrayRef call_numbers) const {
   if (!answer) return call->run(all, call_numbers);
   torch::jit::Stack stack = call->arguments(all, call_numbers);
-  Answers({{Answers::name_of(call->op()), answer->arguments(all, {})}}).call(call->op(), stack);
+  Answers answers({{Answers::name_of(call->op()), answer->arguments(all, {})}});
+  call->op().callBoxed(stack);
   Tensors results;
   for (const c10::IValue& value : stack)
     for_each_tensor(value, [&](const at::Tensor& x) { results.push_back(x); });

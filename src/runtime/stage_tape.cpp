@@ -137,8 +137,7 @@ class OpPlayer {
       return {function(tensors_[0], at::IntArrayRef(numbers_).slice(0, numbers.size()))};
     }
     Stack stack = op_.call->arguments(tensors_, numbers_);
-    op_.kind == Kind::Answered ? answers.call(op_.call->op(), stack)
-                               : op_.call->op().callBoxed(stack);
+    op_.call->op().callBoxed(stack);
     return stack;
   }
 

@@ -24,6 +24,7 @@ struct Handout {
   ir::Affine layout;
   Link history;
   bool is_inference = false;
+  torch::autograd::CreationMeta creation = torch::autograd::CreationMeta::DEFAULT;  // of a view
   /// If it has a version counter of its own, as `.data` has: the first handout with that counter.
   std::optional<size_t> counts_with;
   ShardingPtr sharding;

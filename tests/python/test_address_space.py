@@ -149,7 +149,7 @@ def test_executable_memory_may_be_lost_after_the_first_calls():
         torch.testing.assert_close(warm_add(x, x * 2), x * 3)
         assert pliant.stats(warm_add).eager_calls == 0
         expect_fallback(warm_add, add, x, torch.randn(48, 1))
-        expect_fallback(warm_product, product, torch.randn(47, 48), torch.randn(48, 37))
+        expect_fallback(warm_product, product, torch.randn(1, 48), torch.randn(48, 37))
     """)
 
 

@@ -36,8 +36,8 @@ def compare(got, reference, q, k, v, grad):
     assert_near(got[1], logsumexp.detach(), torch.promote_types(q.dtype, torch.float32))
 
 
-def run_jagged(q, k, v, grad, queries, keys, scale=None, causal=False, dropout=0.0, seed=None):
-    rest = offsets_of(queries), offsets_of(keys), scale, causal, dropout, seed
+def run_jagged(q, k, v, grad, queries, keys, scale=None, causal=False, dropout=0.0, kept=None):
+    rest = offsets_of(queries), offsets_of(keys), scale, causal, dropout, kept
     results = ops._segment_attention(q, k, v, *rest)
     return *results, *ops._segment_attention_backward(grad, q, k, v, *results, *rest)
 
@@ -104,40 +104,25 @@ def test_an_empty_batch(lengths):
     assert shapes == [(0, 4, 16), (0, 4), (0, 4, 16), (0, 2, 16), (0, 2, 16)]
 
 
-def dropout_factors(queries, keys, heads, dropout, seed):
-    """For each row, [heads, queries, keys]: equal weights on one-hot values show the mask."""
-    q, k = torch.zeros(sum(queries), heads[0], 1), torch.zeros(sum(keys), heads[1], 1)
-    v = torch.cat([torch.eye(n, max(keys)) for n in keys])[:, None].expand(-1, heads[1], -1)
-    rest = offsets_of(queries), offsets_of(keys), None, False, dropout, torch.tensor(seed)
-    rows = ops._segment_attention(q, k, v, *rest)[0].split(queries)
-    return [row[..., :n].transpose(0, 1) * n for row, n in zip(rows, keys, strict=True)]
-
-
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_dropout_is_the_same_in_backward_and_on_any_threads(dtype, causal):
+def test_dropout_follows_its_mask_forwards_and_backwards(dtype, causal):
     queries, keys = [1, 120, 7], [21, 300, 5]
-    with threads(1):
-        factors = [(x > 0).double() / 0.7 for x in dropout_factors(queries, keys, (4, 2), 0.3, 5)]
+    masks = [torch.rand(4, m, n) > 0.3 for m, n in zip(queries, keys, strict=True)]
+    factors, kept = [x.double() / 0.7 for x in masks], torch.cat([x.flatten() for x in masks])
     with threads(3):
         arguments = jagged(queries, keys, dtype=dtype)
-        check_jagged(*arguments, None, causal, factors, dropout=0.3, seed=torch.tensor(5))
+        check_jagged(*arguments, None, causal, factors, dropout=0.3, kept=kept)
 
 
-def test_dropout_draws_independently_at_its_rate():
-    (first,), (second,) = (dropout_factors([256], [512], (2, 1), 0.25, seed) for seed in (0, 1))
-    kept, other = ((x > 0).double() - 0.75 for x in (first, second))
-    deviation = math.sqrt(0.25 * 0.75)
-    assert kept.mean().abs() < 4 * deviation / math.sqrt(kept.numel())
-    shifted = [kept.roll(1, 0)] + [kept.roll(n, d) for n in (1, 2, 8, 64) for d in (1, 2)]
-    for neighbour in [other, *shifted]:
-        assert (kept * neighbour).mean().abs() < 4 * deviation**2 / math.sqrt(kept[0].numel())
-    assert not dropout_factors([9], [9], (1, 1), 1.0, 0)[0].any()
+def test_a_dropout_of_one_leaves_nothing():
+    kept = torch.zeros(4 * 9 * 9, dtype=torch.bool)
+    assert not run_jagged(*jagged([9], [9]), dropout=1.0, kept=kept)[0].any()
 
 
 def test_jagged_arguments_that_do_not_fit_raise():
     q, k, v, *_ = jagged([2, 3], [2, 3])
-    good = {"q": q, "k": k, "v": v, "scale": None, "causal": False, "dropout": 0.0, "seed": None}
+    good = {"q": q, "k": k, "v": v, "scale": None, "causal": False, "dropout": 0.0, "kept": None}
     good |= {"q_offsets": offsets_of([2, 3]), "k_offsets": offsets_of([2, 3])}
     for change, message in [
         ({"k_offsets": offsets_of([6, -1])}, "decrease at row 1"),
@@ -147,7 +132,7 @@ def test_jagged_arguments_that_do_not_fit_raise():
         ({"v": v[1:]}, "sizes that agree"),
         ({"v": v.double()}, "one dtype"),
         ({"dropout": 1.5}, "between 0 and 1"),
-        ({"dropout": 0.5}, "seed"),
+        ({"dropout": 0.5}, "a bool for each"),
     ]:
         with pytest.raises(RuntimeError, match=message):
             ops._segment_attention(**good | change)

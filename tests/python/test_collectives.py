@@ -135,7 +135,8 @@ def test_ranks_agree_when_one(alone):
         if is_odd and alone == "recaptures":
             flag = flag.double()
         args = ([x.requires_grad_() for x in xs], flag, is_odd and alone == "falls back")
-        assert_same(outcome(compiled, args, []), outcome(fn, args, []), 1e-4)
+        with may_fall_back():
+            assert_same(outcome(compiled, args, []), outcome(fn, args, []), 1e-4)
     stats = pliant.stats(compiled)
     assert (stats.captures, stats.eager_calls > 0) == (2, alone == "falls back")
 
@@ -154,7 +155,9 @@ def test_backwards_send_in_eagers_order():
     compiled = pliant.compile(fn)
     for n in (3, 5):
         args = (own_randn(n, grad=True), own_randn(n, grad=True), dist.get_rank() == 0)
-        assert_same(outcome(compiled, args, []), outcome(fn, args, []), 1e-4)
+        with may_fall_back():
+            assert_same(outcome(compiled, args, []), outcome(fn, args, []), 1e-4)
+    assert pliant.stats(compiled).eager_calls == (2 if dist.get_rank() == 0 else 0)
 
 
 @on_ranks(2)
@@ -176,7 +179,8 @@ def test_other_communication_falls_back_and_happens_once():
     compiled = pliant.compile(fn)
     for n in (3, 4):
         x = own_randn(n)
-        assert_same(sent_by(compiled, x), sent_by(fn, x))
+        with may_fall_back():
+            assert_same(sent_by(compiled, x), sent_by(fn, x))
     assert pliant.stats(compiled).eager_calls == 2
 
 

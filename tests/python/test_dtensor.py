@@ -123,7 +123,8 @@ def test_both_groups_of_a_square_mesh_with_a_rank_that_falls_back():
     compiled = pliant.compile(fn)
     for step in range(4):
         args = ([own_randn(2 + step, grad=True) for _ in range(6)], dist.get_rank() == step - 1)
-        assert_same(outcome(compiled, args, []), outcome(fn, args, []), 1e-4)
+        with may_fall_back():
+            assert_same(outcome(compiled, args, []), outcome(fn, args, []), 1e-4)
     assert pliant.stats(compiled).eager_calls == (dist.get_rank() < 3), pliant.explain(compiled)
 
 

@@ -123,16 +123,19 @@ def test_attention_draws_eagers_dropout(falls_back):
     assert_served(compiled, falls_back)
 
 
-@either_way
-def test_attention_has_a_second_derivative(falls_back):
-    def penalty(rows, leaf):
-        (gradient,) = torch.autograd.grad(torch.cat(rows).sin().sum(), leaf, create_graph=True)
+def test_attention_has_a_second_derivative():
+    def penalty(y, leaf):
+        (gradient,) = torch.autograd.grad(y.sin().sum(), leaf, create_graph=True)
         return torch.autograd.grad(gradient.square().sum(), leaf)
 
-    compiled = compile_to(lambda x: attend(x, is_causal=True), falls_back)
+    def fn(values, offsets):
+        return attend(from_jagged(values, offsets), is_causal=True).values()
+
+    compiled = pliant.compile(fn, fullgraph=True)
     for lengths in [*LENGTHS, (2, 0)]:
-        x = batch_of(lengths, 4, grad=True)
+        leaf = torch.randn(sum(lengths), 4, dtype=torch.float64, requires_grad=True)
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-            want = [attend(row[None], is_causal=True)[0] for row in x._values.split(lengths)]
-        torch.testing.assert_close(penalty(rows_of(compiled(x)), x._values), penalty(want, x._values))
-    assert_served(compiled, falls_back)
+            want = torch.cat([attend(row[None], is_causal=True)[0] for row in leaf.split(lengths)])
+        got = compiled(leaf, offsets_of(lengths))
+        torch.testing.assert_close(penalty(got, leaf), penalty(want, leaf))
+    assert_served(compiled, False)

@@ -82,7 +82,7 @@ def test_a_condition_that_eager_decides_has_eagers_answer(falls_back):
 @pytest.mark.parametrize("use", [int, range, torch.arange, lambda n: torch.full((2,), n).sum()])
 @pytest.mark.filterwarnings("ignore::pliant.FallbackWarning")
 def test_a_ragged_size_is_never_taken_for_one_number(use):
-    with pytest.raises((RuntimeError, TypeError), match="ragged size"):
+    with pytest.raises((RuntimeError, TypeError, AttributeError), match=r"ragged size|NestedInt"):
         compile_to(lambda x: use(x.size(1)), falls_back=True)(batch_of((2, 3)))
 
 

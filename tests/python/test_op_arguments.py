@@ -81,7 +81,8 @@ def test_a_negative_index_raises_in_the_gradient_of_index_fills_value():
     value, weights = torch.tensor(2.0, requires_grad=True), torch.tensor([1.0, 10.0, 100.0])
     (compiled(torch.zeros(3), torch.tensor([1]), value) @ weights).backward()
     assert (value.grad, pliant.stats(compiled).eager_calls) == (10, 0)
-    result = compiled(torch.zeros(3), torch.tensor([-1]), value)
+    with pytest.warns(pliant.FallbackWarning):
+        result = compiled(torch.zeros(3), torch.tensor([-1]), value)
     assert result.tolist() == [0, 0, 2]
     with pytest.raises((IndexError, RuntimeError), match="out of"):
         (result @ weights).backward()

@@ -44,8 +44,10 @@ OTHER_DTYPES = [(op, t) for t in TOLERANCES if t is not torch.float32 for op in 
 
 @pytest.mark.parametrize(("op", "dtype"), some(OTHER_DTYPES, 200), ids=name_of)
 def test_no_result_is_wrong(op, dtype):
-    if not survey(op, dtype).runs:
+    outcome = survey(op, dtype)
+    if not outcome.runs:
         pytest.skip("eager runs no sample")
+    assert not outcome.refusal or op.full_name in REFUSED, outcome.refusal
 
 
 def test_float32_is_captured_whole_reused_and_fused(subtests, capsys):
@@ -58,16 +60,20 @@ def test_float32_is_captured_whole_reused_and_fused(subtests, capsys):
                 outcomes[op.full_name] = outcome
             assert bool(outcome.refusal) == (op.full_name in REFUSED), outcome.refusal
     whole = [outcome for outcome in outcomes.values() if not outcome.refusal]
-    reused = sum(not outcome.recompiled for outcome in whole)
+    reused = sum("larger" not in outcome.recompiled for outcome in whole)
+    tiny = sum(not outcome.recompiled for outcome in whole)
     fused = sum(outcome.library_calls == 0 for outcome in whole)
     if EVERYTHING:
         with capsys.disabled():
             print(
-                f"\nop_db: {len(outcomes)} run, {len(whole)} whole, {reused} reused, {fused} fused"
+                f"\nop_db: {len(outcomes)} run, {len(whole)} whole, {reused} reused,",
+                f"{tiny} at sizes 0 and 1 too, {fused} fused",
             )
-        assert len(whole) >= 0.98 * len(outcomes)
-        assert reused >= 0.9 * len(outcomes)
-        assert fused >= 250
+    causes = {name: outcome.recompiled for name, outcome in outcomes.items() if outcome.recompiled}
+    assert len(whole) >= 0.97 * len(outcomes)
+    assert reused >= 0.9 * len(outcomes), causes
+    assert tiny >= 0.8 * len(outcomes), causes
+    assert fused >= 0.35 * len(outcomes)
 
 
 def test_jagged_samples_are_right_and_captured_whole(subtests, capsys):

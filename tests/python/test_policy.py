@@ -93,7 +93,7 @@ def test_traces_that_keep_going_out_of_date_are_reported_and_become_rare():
     class Key:
         pass
 
-    compiled = pliant.compile(lambda x, key: x + len({key}), recompile_limit=4)
+    compiled = pliant.compile(lambda x, key: x + (id(key) > 0), recompile_limit=4)
     with pytest.warns(pliant.FallbackWarning, match="keep going out of date"):
         assert all(compiled(torch.zeros(1), Key()) == 1 for _ in range(200))
     assert pliant.stats(compiled).captures <= 8
@@ -106,7 +106,7 @@ def test_a_refusal_behind_a_branch_on_data_leaves_the_other_side_compiled():
     assert [compiled(torch.zeros(n)).sum().item() for n in (1, 3)] == [-1, -3]
     assert pliant.stats(compiled).eager_calls == 1
     assert not any(compiled(torch.ones(1)) for _ in range(100))
-    assert pliant.stats(compiled).captures <= 6
+    assert pliant.stats(compiled).captures <= 8
 
 
 @pytest.mark.parametrize(

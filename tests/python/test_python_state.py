@@ -324,9 +324,10 @@ def test_a_cached_function_sees_real_tensors_and_runs_in_order():
     once = functools.cache(lambda: log.append("once"))
     reads = pliant.compile(lambda x: next(model.parameters()) @ x + weights()[1], fullgraph=True)
     writes = pliant.compile(lambda: log.append("call") or once(), fullgraph=True)
-    for _ in range(3):
-        reads(randn(2))
-        writes()
+    with pytest.warns(pliant.FallbackWarning, match="only this call"):
+        for _ in range(3):
+            reads(randn(2))
+            writes()
     assert weights()[0] is model.weight
     assert log == ["call", "once", "call", "call"]
     assert (pliant.stats(reads).eager_calls, pliant.stats(writes).eager_calls) == (0, 1)
@@ -343,9 +344,11 @@ def test_a_first_import_keeps_its_effects(tmp_path, monkeypatch):
         import pliant_test_plugin  # noqa: F401
 
     compiled = pliant.compile(fn, fullgraph=True)
-    for _ in range(3):
-        compiled()
+    with pytest.warns(pliant.FallbackWarning, match="only this call"):
+        for _ in range(3):
+            compiled()
     assert log == [0, 1, 0, 0]
+    assert pliant.stats(compiled).eager_calls == 1
 
 
 def test_identity_is_that_of_the_real_objects():

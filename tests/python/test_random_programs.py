@@ -1,15 +1,21 @@
-"""Seeded random programs of views, writes, broadcasts and reductions, at sizes down to 0."""
+"""Seeded random programs of views, writes, reductions, products and draws, at sizes down to 0."""
 
 import os
 import random
+import re
+import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import pliant
-from harness import assert_call_matches, gradients, tensors, twin
+from harness import assert_call_matches, assert_same, gradients, tensors, twin
 
 PROGRAMS = 10_000 if os.environ.get("PLIANT_TEST_ALL") else 300
+MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+# All that may keep a call of one of these from a plan. Each is in docs/limits.md.
+LIMITS = "overlaps what it reads|through expand or unfold|input whose elements share|as_strided"
 # Each statement takes matrices `a` and `b` and gives a matrix.
 STATEMENTS = [
     "{a} + {b}",
@@ -42,7 +48,7 @@ STATEMENTS = [
     "{a}[torch.arange({a}.size(0)) // 2]",
     "{a}[{a} > 0][None]",
     "{a}.diagonal()[:, None]",
-    "torch.nn.functional.pad({a}, (1, 2))",
+    "F.pad({a}, (1, 2))",
     "{a}.tril()",
     "{a}[{a}[:, :1].sum(1) > 0]",
     "{a}.index_add({d}, torch.arange({a}.size({d})) // 2, {a}.sin())",
@@ -53,6 +59,28 @@ STATEMENTS = [
     "{a}[:1].copy_({b}.mean())",
     "{a}[:, 1:].neg_()",
     "{a}.masked_fill_({a} < 0, k)",
+    "{a}[:, n:].add_(1)",
+    "{a}[::2].mul_({b}.mean())",
+    "{a}.index_add_({d}, torch.arange({a}.size({d})) // 2, {a}.sin())",
+    "{a}.index_fill_({d}, torch.arange({a}.size({d}))[::2], k)",
+    "{a}.slice_scatter({a}[1:] * 2, 0, 1)",
+    "{a}.roll(n, {d})",
+    "{a}.sort(dim={d}, stable=True).values",
+    "{a}.max({d}, keepdim=True).values",
+    "{a}.logsumexp({d}, keepdim=True)",
+    "{a}.norm(dim={d}, keepdim=True)",
+    "{a}.unfold({d}, 2, 1).sum(-1)",
+    "torch.broadcast_tensors({a}, {b})[0]",
+    "F.layer_norm({a}, {a}.shape[-1:], eps=0.1)",
+    "F.gelu(F.linear({a}, {b}))",
+    "F.scaled_dot_product_attention({a}[None, None], *[{b}[None, None]] * 2)[0, 0]",
+    "F.scaled_dot_product_attention(*[{a}[None, None]] * 3, is_causal=True)[0, 0]",
+    "F.conv1d({a}[None], {b}[None, :, :1])[0]",
+    "F.dropout({a}, k)",
+    "{a} + torch.rand_like({b})",
+    "({a} * 4).long().remainder(3).to({a}.dtype)",
+    "torch.logical_and({a} > 0, {b}.sum()) * {a}",
+    "{a} if {b}.sum() > 0 else -{a}",
 ]
 
 
@@ -92,17 +120,36 @@ def backward_can_run(fn, args):
     return True
 
 
-@pytest.mark.filterwarnings("ignore::pliant.FallbackWarning")
+def side_effects(fn, args):
+    """What the harness does not compare: versions, identities, and memory around the inputs."""
+    args = twin(args)
+    torch.manual_seed(1)
+    seen = tensors([args, fn(*args)])
+    memory = [torch.tensor([], dtype=x.dtype).set_(x.untyped_storage()) for x in seen[:2]]
+    written = [x._version > 0 for x in seen[:2] if x.numel()]
+    return memory, written, [[x is y for y in seen] for x in seen if x.numel()]
+
+
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_program_matches_eager(seed):
     rng = random.Random(seed)
-    source, scope = program(rng), {"torch": torch}
+    source, scope = program(rng), {"torch": torch, "F": F}
     exec(source, scope)
     print(source)
-    grad = rng.random() < 0.5
-    compiled = pliant.compile(scope["fn"])
-    for _ in range(5):
-        args = arguments(rng, grad)
-        print([(x.shape, x.stride()) for x in args[:2]], args[2:])
-        if not grad or backward_can_run(scope["fn"], args):
-            assert_call_matches(compiled, scope["fn"], args)
+    grad, mode = rng.choice([(True, torch.enable_grad)] * 2 + [(False, m) for m in MODES])
+    compiled, raised = pliant.compile(scope["fn"]), 0
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(5):
+            args = arguments(rng, grad)
+            print([(x.shape, x.stride()) for x in args[:2]], args[2:])
+            if grad and not backward_can_run(scope["fn"], args):
+                continue
+            fn, ours = mode()(scope["fn"]), mode()(lambda *args: compiled(*args))
+            if assert_call_matches(ours, fn, args):
+                raised += 1
+            else:
+                assert_same(side_effects(ours, args), side_effects(fn, args))
+    causes = [str(w.message) for w in caught if w.category is pliant.FallbackWarning]
+    assert all(re.search(LIMITS, cause) for cause in causes), causes
+    assert causes or pliant.stats(compiled).eager_calls == raised

@@ -109,7 +109,8 @@ def test_numbers_are_inputs():
 
 def test_integers_past_64_bits_are_not_wrapped():
     compiled = pliant.compile(lambda x, n: (x + 1, n * n))
-    assert [compiled(randn(2), n)[1] for n in (3, 2**40, 2**70)] == [9, 2**80, 2**140]
+    with pytest.warns(pliant.FallbackWarning, match="64 bits"):
+        assert [compiled(randn(2), n)[1] for n in (3, 2**40, 2**70)] == [9, 2**80, 2**140]
 
 
 def test_a_fill_value_that_does_not_fit_raises():

@@ -217,5 +217,6 @@ def to_padded(_: Any, x: Jagged, padding: float, output_size: Any = None) -> Ten
     positions, cells = rows.positions(len(flat)), rows.count() * width
     # Tokens past the width go to one more cell, which is dropped.
     places = torch.where(positions < width, rows.owners(len(flat)) * width + positions, cells)
-    padded = flat.new_full((cells + 1, *flat.shape[1:]), padding).index_copy(0, places, flat)
+    padded = flat.new_full((cells + 1, *flat.shape[1:]), padding)
+    padded = padded.index_copy(0, places, flat.clone())  # which autograd saves
     return torch.unflatten(padded[:-1], 0, (rows.count(), width)).movedim(1, x.ragged)

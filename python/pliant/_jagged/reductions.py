@@ -17,6 +17,11 @@ def widened(x: Tensor) -> Tensor:
     return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
+def flattened(x: Tensor, last: int) -> Tensor:
+    """Always a copy, so that nothing depends on which sizes are 1."""
+    return x.clone(memory_format=torch.contiguous_format).flatten(0, last)
+
+
 class Segments:
     """A batch that is reduced over its ragged dimension, and maybe others.
 
@@ -39,8 +44,8 @@ class Segments:
         return by_row.index_select(0, self.owners)
 
     def total(self, x: Tensor) -> Tensor:
-        """In 64 bits, since a row may be long."""
-        x = x.to(torch.float64 if x.is_floating_point() else torch.int64)
+        """In 64 bits, since a row may be long. `index_add` saves its operand, hence the copy."""
+        x = x.to(torch.float64 if x.is_floating_point() else torch.int64, copy=True)
         x = x.sum(self.others, keepdim=True) if self.others else x
         return x.new_zeros(self.rows.count(), *x.shape[1:]).index_add(0, self.owners, x)
 
@@ -62,9 +67,9 @@ class Segments:
         # One scatter, since each of several would share among its own ties alone.
         kept = [1 if d in self.others else x.size(d) for d in range(1, x.dim())]
         values = widened(x).movedim(self.others, list(range(1, len(self.others) + 1)))
-        values = values.flatten(0, len(self.others))
+        values = flattened(values, len(self.others))
         owners = self.owners[:, None].expand(-1, math.prod(x.size(d) for d in self.others))
-        index = along(owners.flatten(), values.dim()).expand_as(values)
+        index = along(flattened(owners, 1), values.dim()).expand_as(values)
         # Torch counts the starting value among the ties, and NaN ties with nothing.
         base = values.new_full((self.rows.count(), *values.shape[1:]), math.nan)
         how = "amax" if largest else "amin"
