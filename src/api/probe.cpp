@@ -57,9 +57,7 @@ bool try_out(const c10::OperatorHandle& op, Stack& stack, const runtime::Tensors
 bool can_wait(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   if (!schema.name().starts_with("aten::") && !schema.name().starts_with("pliant::")) return false;
-  const auto is_written = [](const c10::Argument& argument) {
-    return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-  };
+  using runtime::is_written;
   const auto is_tensor = [](const c10::Argument& result) {
     return result.type()->kind() == c10::TypeKind::TensorType;
   };

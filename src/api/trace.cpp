@@ -55,6 +55,11 @@ class Trace::Attempt final : public Host {
         given.tensors.push_back(given.tensors[first]);
         continue;
       }
+      try {
+        capture::dtype_of(real);
+      } catch (const Refusal& refusal) {
+        throw Refusal(refusal.what(), true);  // no guard would tell such a tensor from others
+      }
       const bool is_fixed = i < function.has_fixed_sizes.size() && function.has_fixed_sizes[i];
       const std::vector<capture::DimensionSpec> dims(real.dim(), {.is_static = is_fixed});
       given.tensors.push_back(recorder_.add_input(real, c10::str("argument", i), dims));

@@ -28,6 +28,9 @@ bool suits_fused_kernel(Call& call) {
   Expr fits = eq(q[0], k[0]) && eq(q[3], k[3]) && gt(k[1], 0) && gt(k[3], 0) && heads_fit;
   const Sizes v = call.value(kValue).sizes();
   for (size_t d = 0; d < 4; ++d) fits = fits && eq(k[d], v[d]);
+  // With no keys, eager gives contiguous zeros.
+  if (call.builder.order(call.value(kQuery)) != ir::contiguous_order(4))
+    fits = fits && (gt(k[2], 0) || eq(product(q), 0));
   // Sizes of operands from different sources agree but for broadcasting, which is rare here.
   return call.facts.guard(fits);
 }

@@ -203,9 +203,27 @@ constexpr double kGeluScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi
 constexpr double kGeluCubic = 0.044715;
 Val gelu_gate(Val a) { return sigmoid(kGeluScale * (a + kGeluCubic * (a * a * a))); }
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// It is in oneDNN's kernel on some processors, which gets the contiguous tensors of several elements.
+bool gelu_of_infinity_is_nan(X x) {
+  bool is_nan = false;
+  run_for_real(x.call.recorder, [&] {
+    const at::Tensor probe = at::full({2}, kInfinity, x.call.example().scalar_type());
+    is_nan = at::gelu(probe).isnan().any().item<bool>();
+  });
+  return is_nan;
+}
+
 Val gelu(X x) {
   const Val a = x[0];
-  return a * (x.call[1].toStringView() == "tanh" ? gelu_gate(a) : normal_cdf(a));
+  if (x.call[1].toStringView() == "tanh") return a * gelu_gate(a);
+  if (!gelu_of_infinity_is_nan(x)) return a * normal_cdf(a);
+  const Window& window = x.call.traced(0).window();
+  const Expr by_onednn = gt(product(window.sizes), 1) &&
+                         is_packed(window.layout, window.sizes, ir::contiguous_order(a.rank()));
+  const Expr limit = select(by_onednn, Expr::real(std::nan("")), Expr::real(kInfinity));
+  return where(a == a.like(kInfinity), a.like(limit), a * normal_cdf(a));
 }
 
 Val gelu_backward(X x) {

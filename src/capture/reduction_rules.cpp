@@ -156,7 +156,8 @@ Dims normalized_dims(Call& call, Val x, size_t shape, std::initializer_list<size
   Dims dims = ir::contiguous_order(x.rank());
   dims.erase(dims.begin(), dims.end() - static_cast<ptrdiff_t>(wanted.size()));
   for (size_t i = 0; i < dims.size(); ++i) {
-    call.facts.require(eq(x.sizes()[dims[i]], wanted[i]) && ne(wanted[i], 0));
+    call.facts.require(eq(x.sizes()[dims[i]], wanted[i]));
+    call.facts.require(ne(wanted[i], 0), ir::Check::Kind::Branch);
     for (const size_t p : parameters) {
       if (call.has(p)) call.facts.require(eq(call.value(p).sizes()[i], wanted[i]));
     }

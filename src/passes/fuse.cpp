@@ -232,6 +232,7 @@ class Fuser {
 
   /// Whether the update of node `n` reads no element of a buffer but the one that it writes.
   [[nodiscard]] bool reads_in_step(ValueId buffer, size_t n, const Loop& update) const {
+    if (std::ranges::count(update.extents(), Expr(0)) > 0) return true;
     return std::ranges::all_of(update.accesses(), [&](const Access& read) {
       return read.writes || read.stream.buffer != buffer ||
              (graph_.nodes[n].is<Write>() && !read.is_indexed &&

@@ -120,6 +120,9 @@ object variance(NativeCall& call, const Model& run_op) {
 
 bool Observer::defer_warning_of_op(Frame frame) {
   static const handle show = import_name("warnings", "_showwarnmsg");
+  // Torch may call this as it unwinds, when an exception could only be printed.
+  static const handle make = lookup(as_type(import_name("warnings", "WarningMessage")), "__init__");
+  if (frame.function().is(make)) return true;
   if (!frame.function().is(show)) return false;
   // With these globals, that function passes its argument to `id` and does nothing else.
   static const handle silent =

@@ -205,8 +205,14 @@ std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
   if (call.sends) exchange::send();
   if (results.size() != call.results.size()) return Miss{Miss::Cause::Result};
   for (size_t i = 0; i < results.size(); ++i) {
-    if (receive(call.results[i], results[i], frame) != Arrival::Fit::Yes)
-      return Miss{Miss::Cause::Result};
+    const Received& into = call.results[i];
+    Arrival::Fit fit = receive(into, results[i], frame);
+    if (const std::span written = call.routine->written();
+        fit == Arrival::Fit::WrongLayout && i < written.size()) {
+      if (!call.in_place.empty() && call.in_place[written[i]]) continue;  // it is read there
+      fit = receive(into, into.arrival.conform(results[i]), frame);
+    }
+    if (fit != Arrival::Fit::Yes) return Miss{Miss::Cause::Result};
   }
   return std::nullopt;
 }

@@ -145,9 +145,10 @@ TEST_P(Compile, ServesManyThreadsAndNests) {
 TEST_P(Compile, WarnsOnceForEachCauseOfAFallback) {
   const Warnings warnings;
   const auto function = [](const Tensor& x) { return x * 2; };
-  const auto compiled = compile(function, {.recompile_limit = 1, .pure = GetParam()});
+  const auto compiled = compile(function, {.pure = GetParam()});
   for (int round = 0; round < 2; ++round) {
     EXPECT_TRUE(agree(compiled(at::ones({2}).to_sparse()).to_dense(), at::full({2}, 2.0)));
+    EXPECT_TRUE(compiled(at::ones({2}, at::kMeta)).is_meta());
     EXPECT_TRUE(agree(compiled(at::ones({2})), at::full({2}, 2.0)));
   }
   EXPECT_EQ(compiled.stats().eager_calls, 4);
@@ -197,7 +198,7 @@ TEST_P(Compile, AJaggedBatchMeansItsRows) {
     EXPECT_TRUE(std::ranges::equal(with_gradients(compiled({values, offsets}), {values}),
                                    with_gradients(at::stack(rows), {values}), agree));
   }
-  EXPECT_EQ(compiled.stats().compiles, 1);
+  EXPECT_EQ(compiled.stats().compiles, GetParam() ? 1 : 2);  // `spread` compares two sizes
   EXPECT_EQ(compiled.stats().eager_calls, 0);
   const Tensor values = at::randn({4, 2, 4}).requires_grad_();
   EXPECT_THROW(compiled({values, at::tensor({0L, 9L, 4L})}), c10::Error);

@@ -67,7 +67,8 @@ def eager_runs(fn, args):
         torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
     except Exception:
         return False
-    return True
+    # Whether a result that is made from no elements has a history is unspecified.
+    return bool(outputs) or not any(x.requires_grad and not x.numel() for x in tensors(args))
 
 
 def survey(op, dtype, rescale=False):

@@ -132,3 +132,29 @@ def test_a_size_that_comes_to_broadcast_changes_the_layout(expands, grad):
     compiled = pliant.compile(fn, fullgraph=True)
     for shape in [(4, 5), (1, 5), (4, 1), (4, 5)]:
         assert not assert_call_matches(compiled, fn, (randn(*shape, grad=grad), randn(5, 4)))
+
+
+def test_a_result_with_gaps_keeps_them_after_a_write():
+    def fn(x):
+        y = x.slice_scatter(x[1:].sin(), 0, 1)
+        y[0] = 3
+        return y, y[1:].t()
+
+    check(fn, *[(randn(n, 2 * n)[:, ::2],) for n in (3, 5, 2)])
+
+
+def test_a_returned_view_may_be_given_a_history():
+    compiled = pliant.compile(lambda x: x[1:], fullgraph=True)
+    for n in (3, 6):
+        x, gain = torch.ones(n), torch.tensor(2.0, requires_grad=True)
+        compiled(x).mul_(gain)
+        assert torch.autograd.grad(x.sum(), gain)[0] == n - 1
+
+
+def test_a_returned_view_of_another_dtype():
+    check(lambda x: (x + 1).view(torch.int32), (randn(3, 2),), (randn(5, 4),))
+
+
+def test_a_sum_of_many_inputs_has_sizes_of_linear_extent():
+    calls = [([randn(n, 1 if i % 7 else 3) for i in range(60)],) for n in (4, 2)]
+    check(sum, *calls, tolerance=1e-5)

@@ -89,11 +89,16 @@ def test_each_kind_of_partial_is_reduced_in_its_own_way(name):
         moved = [partial.redistribute(placements=[p]) for p in (Shard(0), Replicate())]
         return *moved, partial + y, partial * 2, partial
 
-    def call(rows, columns):
+    def call(rows, columns, grad):
         x, y = torch.rand(rows, columns) + 0.5, torch.randn(rows)
-        return spread(x, [Shard(1)], grad=True), spread(y, [Shard(0)], grad=True)
+        return spread(x, [Shard(1)], grad=grad), spread(y, [Shard(0)], grad=grad)
 
-    check(fn, call(4, 6), call(6, 8), call(5, 4), compiles=None)
+    grad = name in ("mean", "max", "min", "norm 0", "norm inf")
+    check(fn, call(4, 6, grad), call(6, 8, grad), call(5, 4, grad), compiles=None)
+    if name.startswith("norm") and not grad:  # eager has no gradient for the product
+        args = call(4, 6, True)
+        with pytest.warns(pliant.FallbackWarning, match="gradient of a partial result"):
+            assert_same(outcome(pliant.compile(fn), args, []), outcome(fn, args, []), 1e-4)
 
 
 @on_ranks(4)

@@ -90,14 +90,17 @@ def test_a_write_leaves_holes_alone(name, falls_back):
     assert_served(compiled, falls_back)
 
 
-def test_a_random_write_draws_as_eager_does():
-    def fn(x, inplace=True):
-        return F.dropout(x, 0.5, inplace=inplace), torch.rand(2)
+def test_a_random_write_draws_for_the_holes_too():
+    def fn(x):
+        return F.dropout(x, 0.5, inplace=True), torch.rand(2)
+
+    def on_values(x):
+        return from_jagged(F.dropout(x.values(), 0.5), x.offsets(), x.lengths()), torch.rand(2)
 
     compiled = pliant.compile(fn, fullgraph=True)
     for lengths in LENGTHS:
         caches, found = [torch.ones(len(lengths), 6, 2) for _ in range(2)], []
-        for function, cache in zip((lambda x: fn(x, False), compiled), caches, strict=True):
+        for function, cache in zip((on_values, compiled), caches, strict=True):
             torch.manual_seed(1)
             x, draw = function(narrow(cache, 1, 0, torch.tensor(lengths), layout=torch.jagged))
             found.append((rows_of(x), draw))

@@ -176,3 +176,17 @@ def test_an_input_of_which_eager_saves_a_copy_may_be_overwritten(op):
         gradients += torch.autograd.grad(result.square().sum(), w)
     torch.testing.assert_close(gradients[1:], [gradients[0]] * 2, rtol=1e-4, atol=1e-4)
     assert pliant.stats(compiled).eager_calls == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_gelu_of_infinity_is_what_eagers_kernel_gives(dtype):
+    x = torch.tensor([torch.inf, 1, -torch.inf, 2, torch.inf], dtype=dtype)
+    check(F.gelu, (x,), (x[:1],), (x[:3],))
+    check(F.gelu, (x[::2],), (x[::4],))
+
+
+def test_attention_to_no_keys_has_eagers_strides():
+    def fn(q, k):
+        return F.scaled_dot_product_attention(q.transpose(1, 2), *[k.transpose(1, 2)] * 2)
+
+    check(fn, *[(randn(2, 3, 2, 4), randn(2, n, 2, 4)) for n in (5, 0, 1)], compiles=2)

@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import pliant
 from harness import assert_call_matches, check, randn
@@ -369,3 +370,14 @@ def test_a_signal_ends_a_long_plan_and_undoes_its_writes():
         signal.signal(signal.SIGVTALRM, before)
     assert (len(steps), count[0]) == (1, 1)
     assert pliant.stats(compiled).eager_calls == 0
+
+
+def test_a_checkpoints_result_is_kept_and_not_computed_again():
+    def fn(x):
+        for _ in range(3):
+            x = x + checkpoint(lambda x: x[:, None].mul(x).tanh().sum(1), x, use_reentrant=False)
+        return x
+
+    compiled = check(fn, *[(randn(n, grad=True),) for n in (4, 7)], tolerance=1e-4)
+    backward = pliant.explain(compiled).split("backward graph:")[1].split("backward plan:")[0]
+    assert backward.count("reduce_add") == 3 * 2  # each block's two gradients, and no forward's sum

@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 from torch.distributed.tensor import _random
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpInfo, OutputSharding
+from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from pliant import _C
@@ -59,6 +60,12 @@ def wrap(local: Any, spec: Any) -> Any:
     return traced_dtensor(local, spec) if isinstance(local, Tensor) and spec is not None else local
 
 
+def is_reduced_when_saved(spec: Any) -> bool:
+    """Autograd saves a detached result, and to detach a partial norm or product is a collective."""
+    placements = spec.placements if isinstance(spec, DTensorSpec) else ()
+    return any(type(p) is _NormPartial or p.is_partial("product") for p in placements)
+
+
 def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if op is aten.is_same_size.default:
         return bool(args[0].shape == args[1].shape)
@@ -76,6 +83,9 @@ def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             raise
         return op.decompose(*args, **kwargs)
 
+    if torch.is_grad_enabled() and any(map(is_reduced_when_saved, tree_leaves(sharding.output_spec))):
+        if any(getattr(x, "requires_grad", False) for x in tree_leaves(args)):
+            raise NotImplementedError(f"it needs the gradient of a partial result of {op}")
     local = run_locally(op, info, sharding)
     if not info.schema.is_inplace_op():
         return wrap(local, sharding.output_spec)
