@@ -53,7 +53,7 @@ class Stats:
     kernels: int
     """Generated kernels in the forward plan that ran last."""
     library_calls: int
-    """Calls of torch's own kernels in that plan."""
+    """Its other calls: torch's own kernels, attention and matrix products."""
     collectives: int
     """Collectives that the last call gave to torch.distributed, after merging."""
     cache_hits: int

@@ -1,12 +1,14 @@
 #include "capture/examples.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <malloc.h>
 #include <sys/mman.h>
 
 namespace pliant::capture {
 namespace {
 
 constexpr size_t kAlwaysCopied = size_t{16} << 20;
+constexpr size_t kTrimPeriod = size_t{16} << 20;
 constexpr size_t kSmallestReleased = size_t{16} << 10;
 
 c10::StorageImpl* storage_of(const at::Tensor& tensor) {
@@ -23,6 +25,19 @@ c10::DataPtr zero_pages(size_t bytes) {
 }
 
 }  // namespace
+
+Examples::~Examples() {
+  copies_.clear();
+  if (has_trimmed_) malloc_trim(0);
+}
+
+void Examples::count(const at::Tensor& example) {
+  untrimmed_bytes_ += example.nbytes();
+  if (untrimmed_bytes_ < kTrimPeriod) return;
+  malloc_trim(0);
+  untrimmed_bytes_ = 0;
+  has_trimmed_ = true;
+}
 
 void Examples::move_to_copy(const at::Tensor& example) const {
   const auto it = copies_.find(storage_of(example));

@@ -7,6 +7,15 @@ namespace pliant::capture {
 
 class Examples {
  public:
+  Examples() = default;
+  Examples(const Examples&) = delete;
+  Examples& operator=(const Examples&) = delete;
+  ~Examples();
+
+  /// Counts the memory of a new example. The graph's small blocks come to lie between those that
+  /// examples have left, which malloc then cannot use again. So its free pages are returned often.
+  void count(const at::Tensor& example);
+
   /// Other threads may be using an input, so the capture writes to a copy of its storage. Returns
   /// false, and makes none, for a small part of a large one.
   bool copy_for_write(const runtime::Region& region);
@@ -33,6 +42,8 @@ class Examples {
   /// For each storage that has been written: the copy that stands for it, or null.
   std::unordered_map<const c10::StorageImpl*, c10::Storage> copies_;
   bool has_copies_ = false;
+  size_t untrimmed_bytes_ = 0;
+  bool has_trimmed_ = false;
   std::vector<WeakStorage> releasable_;
   /// Each holds its address, so that no other storage gets that.
   std::unordered_map<const c10::StorageImpl*, WeakStorage> made_up_;

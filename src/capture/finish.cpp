@@ -120,7 +120,7 @@ class Finisher {
   [[nodiscard]] bool is_view_of_input(const Memory& memory) const {
     return std::ranges::any_of(recorder_.inputs_, [&](const Recorder::Input& input) {
       return memory_of(input.traced)->storage.unsafeGetStorageImpl() ==
- memory.storage.unsafeGetStorageImpl();
+             memory.storage.unsafeGetStorageImpl();
     });
   }
 
@@ -151,9 +151,11 @@ class Finisher {
         });
     at::Tensor example;
     run_for_real(recorder_, [&] {
-      example = at::empty_strided(hints_of(sizes), hints_of(strides), runtime::to_torch(first.dtype()));
+      example =
+          at::empty_strided(hints_of(sizes), hints_of(strides), runtime::to_torch(first.dtype()));
     });
-    return record_routine(recorder_, "restride", {routine, strides}, {memory.contents}, {example}, {sizes})[0];
+    return record_routine(recorder_, "restride", {routine, strides}, {memory.contents}, {example},
+                          {sizes})[0];
   }
 
   size_t add(const at::Tensor& tensor) {
@@ -196,11 +198,13 @@ class Finisher {
   size_t add_view(const at::Tensor& tensor) {
     const Traced* traced = Traced::of(tensor);
     if (const auto it = positions_.find(traced); it != positions_.end()) return it->second;
-    return append(tensor, {.kind = Kind::View,
-                           .index = add(at::Tensor(tensor._base())),
-                           .sizes = traced->window().sizes,
-                           .layout = traced->window().layout,
-                           .creation = torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta()});
+    return append(
+        tensor,
+        {.kind = Kind::View,
+         .index = add(at::Tensor(tensor._base())),
+         .sizes = traced->window().sizes,
+         .layout = traced->window().layout,
+         .creation = torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta()});
   }
 
   size_t append(const at::Tensor& tensor, Handout handout) {

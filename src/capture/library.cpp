@@ -116,7 +116,8 @@ void record_library_call(Call& call, const char* why) {
     // A later version of a tensor with gaps may be dense, so a plan takes any layout here.
     const at::Tensor& example = target.example();
     examples.push_back(runtime::alias_of(
-        example, example.sizes(), runtime::dense_strides(example.sizes(), runtime::classify(example).order), 0));
+        example, example.sizes(),
+        runtime::dense_strides(example.sizes(), runtime::classify(example).order), 0));
     sizes.emplace_back(split.operands[i].sizes());
     if (!std::ranges::equal(target.window().sizes, target.example().sizes(), {}, &Expr::hint)) {
       throw Refusal(call.name() + " resizes its output");

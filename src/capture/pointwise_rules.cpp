@@ -205,7 +205,8 @@ Val gelu_gate(Val a) { return sigmoid(kGeluScale * (a + kGeluCubic * (a * a * a)
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// It is in oneDNN's kernel on some processors, which gets the contiguous tensors of several elements.
+/// It is in oneDNN's kernel on some processors, which gets the contiguous tensors of several
+/// elements.
 bool gelu_of_infinity_is_nan(X x) {
   bool is_nan = false;
   run_for_real(x.call.recorder, [&] {

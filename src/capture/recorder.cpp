@@ -132,6 +132,7 @@ Window Recorder::window_on(Val root) {
 }
 
 at::Tensor Recorder::make_tensor(Window window, at::Tensor example) {
+  if (window.steps.empty() && window.memory->input < 0) examples_.count(example);
   if (in_checkpoint() && window.memory->input < 0 && !window.memory->aliases &&
       window.memory->first >= open_checkpoints_.front().first_value)
     examples_.add_releasable(example);

@@ -75,7 +75,6 @@ std::error_code try_executable_page() {
 
 }  // namespace
 
-
 void require_loading() {
   if (const std::error_code error = try_executable_page())
     throw std::runtime_error("this process cannot make memory executable: " + error.message());

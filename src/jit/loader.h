@@ -18,8 +18,8 @@ struct Code {
 /// within reach of each other however full the address space is. Throws if that cannot be done.
 std::shared_ptr<const Code> load(std::string_view object, std::string_view entry);
 
-/// Throws the reason if the process may not make memory executable. A sandbox can forbid that at any
-/// time, so the system is asked on each call. Code that is loaded goes on working.
+/// Throws the reason if the process may not make memory executable. A sandbox can forbid that at
+/// any time, so the system is asked on each call. Code that is loaded goes on working.
 void require_loading();
 
 }  // namespace pliant::jit

@@ -43,7 +43,8 @@ class Answers {
   /// And at this one, whose kernel calls `enter`.
   static constexpr c10::DispatchKey kAboveAutograd = c10::DispatchKey::DeferredInit;
   /// Keeps an op that has an answer from tensor subclasses. They still see autograd's own ops.
-  void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack) const;
+  void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+             torch::jit::Stack& stack) const;
 
   /// The name under which an op arrives beneath autograd.
   static std::string name_of(const c10::OperatorHandle& op);

@@ -163,7 +163,8 @@ struct Backward::Rebuilder {
 
 class Backward::Node final : public torch::autograd::Node {
  public:
-  Node(std::shared_ptr<const Backward> backward, size_t stage, Inputs inputs, const Forward& forward)
+  Node(std::shared_ptr<const Backward> backward, size_t stage, Inputs inputs,
+       const Forward& forward)
       : backward_(std::move(backward)),
         stage_(stage),
         segment_(backward_->segments_[backward_->stages_[stage].index]),

@@ -56,7 +56,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
                             const std::vector<bool>& wanted) const;
   /// Makes a custom operator's node, and returns the edges that lead into it.
   [[nodiscard]] std::vector<Edge> custom_node(size_t stage, Inputs inputs, const Forward& forward,
- std::vector<Edge> exits) const;
+                                              std::vector<Edge> exits) const;
 
   std::vector<passes::BackwardGraph> segments_;
   std::vector<Stage> stages_;

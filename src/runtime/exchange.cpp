@@ -11,7 +11,6 @@ struct State {
   int64_t bucket_bytes = 0;
   int retrying_calls = 0;
   bool is_sending = false;
-  std::optional<std::span<const at::Tensor>> replayed;
 
   std::vector<RequestPtr> journal;
   size_t cursor = 0;  // the request that the attempt under way comes to next
@@ -157,20 +156,9 @@ size_t position() { return state.cursor; }
 
 void skip(size_t count) { state.cursor += count; }
 
-Tensors results() {
-  Tensors list;
-  for (size_t i = state.innermost != nullptr ? state.first_request() : 0; i < state.cursor; ++i)
-    list.push_back(alias_of(state.journal[i]->result));
-  return list;
-}
-
 at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef splits,
                 Timeout timeout) {
   const BelowAutograd below;
-  if (auto& replayed = state.replayed) {
-    TORCH_CHECK(!replayed->empty(), "pliant: a backward that is being captured communicates");
-    return std::exchange(*replayed, replayed->subspan(1)).front();
-  }
   const bool is_own = input.use_count() == 1 && input.storage().use_count() == 1 &&
                       input.is_contiguous() && input.storage().nbytes() == input.nbytes();
   if (!is_own)
@@ -211,19 +199,14 @@ void wait() {
   });
 }
 
-bool is_open() { return (state.innermost != nullptr || state.replayed) && !state.is_sending; }
+bool is_open() { return state.innermost != nullptr && !state.is_sending; }
 
 void make_way(const std::string& name) {
-  TORCH_CHECK(state.retrying_calls == 0 && !state.replayed, "pliant: ", name,
+  TORCH_CHECK(state.retrying_calls == 0, "pliant: ", name,
               " cannot be taken back, and so cannot be captured");
   if (state.cursor < state.journal.size()) throw_diverged(name);
   send();
 }
-
-Replay::Replay(std::span<const at::Tensor> results)
-    : outer_(std::exchange(state.replayed, results)) {}
-
-Replay::~Replay() { state.replayed = outer_; }
 
 Tensors Node::run(Tensors operands, at::IntArrayRef numbers) const {
   return {post(what_, Group::named(group_), std::move(operands[0]), numbers)};

@@ -44,9 +44,6 @@ size_t position();
 /// Passes over the collectives of code that this attempt does not run again.
 void skip(size_t count);
 
-/// The results of that call's collectives so far, unless it is in its last attempt.
-Tensors results();
-
 /// Queues a collective. The result may not be read before `wait`, nor written at all.
 at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef splits = {},
                 Timeout timeout = kGroupTimeout);
@@ -62,18 +59,6 @@ bool is_open();
 
 /// To be called before communication that `post` cannot do. Throws if it might be repeated.
 void make_way(const std::string& name);
-
-/// While it lives, collectives are answered with these results in turn, and none is sent.
-class Replay {
- public:
-  explicit Replay(std::span<const at::Tensor> results);
-  Replay(const Replay&) = delete;
-  Replay& operator=(const Replay&) = delete;
-  ~Replay();
-
- private:
-  std::optional<std::span<const at::Tensor>> outer_;
-};
 
 /// A collective as a node of the graph. Its numbers are the splits.
 class Node final : public Routine {

@@ -113,8 +113,7 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
     if (transaction) transaction->commit();
   }
 
-  const Nodes nodes =
-      backward_ ? connect(inputs, frame, results) : Nodes();
+  const Nodes nodes = backward_ ? connect(inputs, frame, results) : Nodes();
   store(inputs, frame, nodes);
   for (size_t i = 0; i < trace_.number_results.size(); ++i)
     results.numbers.push_back(plan.report(frame, i));
@@ -202,7 +201,8 @@ void Executable::hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes,
       const Handout& of = trace_.handouts[handout.index];
       const at::Tensor& base =
           of.kind == Kind::Input ? *inputs[of.index] : results.tensors[handout.index];
-      const at::AutoGradMode mode(handout.history.kind != Link::Kind::None || !base.requires_grad());
+      const at::AutoGradMode mode(handout.history.kind != Link::Kind::None ||
+                                  !base.requires_grad());
       tensor = base.as_strided(sizes, strides, behind(of).storage_offset() + offset);
       if (handout.creation != torch::autograd::CreationMeta::DEFAULT && tensor.is_view())
         torch::autograd::impl::get_view_autograd_meta(tensor)->set_creation_meta(handout.creation);

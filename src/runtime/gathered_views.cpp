@@ -8,7 +8,9 @@ namespace {
 thread_local GatheredViews* innermost = nullptr;
 
 /// `is_alias_of` reads the data pointers, which traced tensors have not.
-const c10::StorageImpl* storage_of(const at::Tensor& x) { return x.storage().unsafeGetStorageImpl(); }
+const c10::StorageImpl* storage_of(const at::Tensor& x) {
+  return x.storage().unsafeGetStorageImpl();
+}
 
 int64_t version_or_zero(const at::Tensor& x) { return x.is_inference() ? 0 : x._version(); }
 

@@ -85,7 +85,6 @@ class Plan {
   }
   [[nodiscard]] int kernels() const { return kernels_; }
   [[nodiscard]] int library_calls() const { return library_calls_; }
-  [[nodiscard]] bool draws_random_numbers() const { return draws_random_numbers_; }
   /// Whether an output that is an input's last version is left in that input.
   [[nodiscard]] bool is_in_place(size_t output) const {
     return output < in_place_.size() && in_place_[output];
@@ -176,7 +175,6 @@ class Plan {
   mutable std::atomic<uint64_t> runs_ = 0;
   int kernels_ = 0;
   int library_calls_ = 0;
-  bool draws_random_numbers_ = false;
 };
 
 }  // namespace pliant::runtime

@@ -269,7 +269,6 @@ class Planner {
     } else {
       ++plan_.library_calls_;
     }
-    plan_.draws_random_numbers_ |= call.routine->draws_random_numbers();
     const std::string text = to_string(node, names_);
     const std::string name = text.substr(0, text.find('('));
     const char* why = call.routine->why;

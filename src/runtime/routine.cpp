@@ -138,12 +138,7 @@ bool OperatorCall::draws_random_numbers() const {
 std::string OperatorCall::print(std::span<const std::string> tensors,
                                 std::span<const std::string> numbers) const {
   const std::string list = text({.kind = Kind::Tensors, .items = arguments_}, tensors, numbers);
-  std::string call = c10::str(op_.operator_name(), "(", list.substr(1, list.size() - 2), ")");
-  for (size_t i = 0; i < operand_orders.size(); ++i) {
-    if (!std::ranges::is_sorted(operand_orders[i]))
-      call += c10::str(" ", tensors[i], " in order ", at::ArrayRef(operand_orders[i]));
-  }
-  return call;
+  return c10::str(op_.operator_name(), "(", list.substr(1, list.size() - 2), ")");
 }
 
 }  // namespace pliant::runtime

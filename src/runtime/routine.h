@@ -90,7 +90,8 @@ class OperatorCall final : public Routine {
   /// False for a custom operator that is the first in its call to touch what it writes. Nothing
   /// before it could tell that its writes were left in place, and it does not run again.
   bool needs_undo = true;
-  /// By operand, the order that its size-1 dimensions have in eager, if the op picks a format by it.
+  /// By operand, the order that its size-1 dimensions have in eager, if the op picks a format by
+  /// it.
   std::vector<ir::Order> operand_orders;
 
  private:

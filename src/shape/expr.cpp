@@ -162,7 +162,8 @@ Expr broadcast(Expr a, Expr b) {
   // A sum of n tensors has n of these. Wide ones nest, so that their total size is not quadratic.
   constexpr size_t kMostOperands = 16;
   std::vector<Expr> operands = flatten(Kind::Broadcast, a, b);
-  if (operands.size() > kMostOperands) operands = precedes(a, b) ? std::vector{a, b} : std::vector{b, a};
+  if (operands.size() > kMostOperands)
+    operands = precedes(a, b) ? std::vector{a, b} : std::vector{b, a};
   return Scope::intern(Kind::Broadcast, Type::Int, std::move(operands));
 }
 
@@ -244,7 +245,8 @@ Expr rebuild(Expr like, std::span<const Expr> operands) {
     case Kind::Mod: return fold(mod);
     case Kind::Min: return fold(min);
     case Kind::Max: return fold(max);
-    case Kind::Broadcast: return std::ranges::equal(operands, like.operands()) ? like : fold(broadcast);
+    case Kind::Broadcast:
+      return std::ranges::equal(operands, like.operands()) ? like : fold(broadcast);
     case Kind::Select: return select(operands[0], operands[1], operands[2]);
     case Kind::IsZero: return is_zero(operands[0]);
     case Kind::NonNegative: return non_negative(operands[0]);

@@ -33,7 +33,11 @@ def test_a_reduction_has_the_dense_gradient_at_ties_and_zeros(name):
     compiled = pliant.compile(fn, fullgraph=True)
     for lengths in LENGTHS:
         shape = sum(lengths), 2
-        for values in (torch.randint(-1, 2, shape) * 0.1, torch.zeros(shape), torch.ones(shape) / 3):
+        for values in (
+            torch.randint(-1, 2, shape) * 0.1,
+            torch.zeros(shape),
+            torch.ones(shape) / 3,
+        ):
             leaf = values.double().requires_grad_()
             got = compiled(from_jagged(leaf, offsets_of(lengths)))
             want = sum(fn(row[None]) for row in leaf.split(lengths))
@@ -118,7 +122,9 @@ def test_attention_draws_eagers_dropout(falls_back):
         for function in (fn, compiled):
             torch.manual_seed(2)
             y, draw = function(x)
-            found.append((y, draw, torch.autograd.grad(y.sin().sum(), x._values, retain_graph=True)))
+            found.append(
+                (y, draw, torch.autograd.grad(y.sin().sum(), x._values, retain_graph=True))
+            )
         torch.testing.assert_close(*found)
     assert_served(compiled, falls_back)
 

@@ -107,7 +107,9 @@ VIEWS = {
     "last two": view("s", lambda w, x: x[:, -2:], shortest=lambda n: min(n, 2)),
     "first": view("d", lambda w, x: x[:, 0], needs=1),
     "last": view("d", lambda w, x: x[:, -1], needs=1),
-    "reshape": view("j", lambda w, x: x.unflatten(-1, (2, 2)).permute(0, 2, 1, 3).transpose(1, 2).flatten(2)),
+    "reshape": view(
+        "j", lambda w, x: x.unflatten(-1, (2, 2)).permute(0, 2, 1, 3).transpose(1, 2).flatten(2)
+    ),
     "later rows": view("r", slice(1, None)),
     "even rows": view("r", slice(None, None, 2)),
 }

@@ -187,7 +187,10 @@ def test_results_that_share_values_share_their_history(falls_back):
 @either_way
 def test_a_backward_notices_a_write_to_what_it_saved(falls_back):
     w = torch.ones(2, dtype=torch.float64, requires_grad=True)
-    use, write = compile_to(lambda x: x * w, falls_back), compile_to(lambda x: x.mul_(2), falls_back)
+    use, write = (
+        compile_to(lambda x: x * w, falls_back),
+        compile_to(lambda x: x.mul_(2), falls_back),
+    )
     keep = compile_to(lambda x: (x + w).exp(), falls_back)
     for lengths in LENGTHS:
         x, y = batch_of(lengths) * 2, batch_of(lengths) * 2

@@ -73,7 +73,7 @@ def test_a_channels_last_weight_with_one_input_channel_decides_the_format():
 
     weight = randn(3, 1, 2, 2)
     weights = weight, weight.to(memory_format=torch.channels_last), weight
-    check(fn, *[(randn(2, 3, 4 + i, 5), w) for i, w in enumerate(weights)], compiles=2)
+    check(fn, *[(randn(2, 3, 4 + i, 5), w) for i, w in enumerate(weights)], captures=2)
 
 
 def test_contiguous_images_need_one_capture_at_every_size():

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from harness import check, randn
 
 import pliant
+from harness import check, randn
 
 
 def shrinking_window(x):

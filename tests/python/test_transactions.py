@@ -168,7 +168,9 @@ def test_random_writes_match_eager(seed):
         lines += rng.choice([[], [], ["a, b = b, a"], ["b = b * 1"]])
     scope = {}
     exec("\n    ".join([*lines, "return kept"]), scope)
-    layout = rng.choice([lambda: randn(4, 4), lambda: randn(4, 4).t(), lambda: randn(4, 9)[:, 1::2]])
+    layout = rng.choice(
+        [lambda: randn(4, 4), lambda: randn(4, 4).t(), lambda: randn(4, 9)[:, 1::2]]
+    )
     compiled = pliant.compile(scope["fn"], fullgraph=True)
     raised = sum(
         assert_call_matches(compiled, scope["fn"], (layout(), layout(), torch.tensor(index)), 1e-4)

@@ -167,6 +167,11 @@ def checkpoint_frame(self: Any, recompute: Any, *args: Any, **kwargs: Any) -> No
 # The class, the name, torch's method and ours, which is in place while any fallback runs.
 REPLACED = (
     (nested.NestedTensor, "__torch_function__", TORCHS_OWN, classmethod(torch_function)),
-    (checkpoint.CheckpointFunction, "forward", TORCHS_CHECKPOINT, staticmethod(reentrant_checkpoint)),
+    (
+        checkpoint.CheckpointFunction,
+        "forward",
+        TORCHS_CHECKPOINT,
+        staticmethod(reentrant_checkpoint),
+    ),
     (checkpoint._CheckpointFrame, "__init__", TORCHS_FRAME, checkpoint_frame),
 )

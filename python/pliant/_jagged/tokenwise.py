@@ -40,9 +40,31 @@ IN_PLACE = {
 RANDOM = {"alpha_dropout", "bernoulli", "dropout", "normal", "rrelu", "uniform"}
 # These have finite slopes. Some return their operand or a view of it, and others need a 0-d value.
 NEVER_MUTED = {
-    *"bfloat16 cdouble cfloat chalf conj conj_physical cpu double float half imag real".split(),
-    *"__pos__ alpha_dropout detach detach_ dropout fill masked_fill positive".split(),
-    *"requires_grad_ where".split(),
+    *[
+        "bfloat16",
+        "cdouble",
+        "cfloat",
+        "chalf",
+        "conj",
+        "conj_physical",
+        "cpu",
+        "double",
+        "float",
+        "half",
+        "imag",
+        "real",
+    ],
+    *[
+        "__pos__",
+        "alpha_dropout",
+        "detach",
+        "detach_",
+        "dropout",
+        "fill",
+        "masked_fill",
+        "positive",
+    ],
+    *["requires_grad_", "where"],
 }
 
 
