@@ -13,13 +13,15 @@ from pliant import _C
 M = TypeVar("M", bound=nn.Module)
 
 
-def dress(function: Any, model: Callable[..., Any], rebuild: Callable[..., Any]) -> Any:
+def dress(
+    function: Any, model: Callable[..., Any], rebuild: Callable[..., Any]
+) -> Callable[..., Any]:
     """Gives a compiled function the name and the attributes of what it wraps."""
     functools.update_wrapper(
         function, model, updated=() if isinstance(model, type) else ["__dict__"]
     )
     function._pliant_rebuild = rebuild
-    return function
+    return cast("Callable[..., Any]", function)
 
 
 def compiled_forward(module: "CompiledModule") -> Callable[..., Any]:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverloadPacket
 
 # Torch's own operators, whose Python kernels read none of the program's state.
@@ -27,7 +28,7 @@ class ByMethod:
 
 def has_python_kernel(op: Any) -> bool:
     """Whether a call of an operator, or of any overload of a packet, may run the user's Python."""
-    op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
+    op = getattr(op, "_opoverload", op) if isinstance(op, CustomOpDef) else op
     name = op._qualified_op_name if isinstance(op, OpOverloadPacket) else op._schema.name
     space, _, name = name.partition("::")
     if space in _TORCHS_OWN:

@@ -1,5 +1,7 @@
 #include "capture/call.h"
 
+#include "runtime/operator_runs.h"
+
 namespace pliant::capture {
 namespace {
 
@@ -198,7 +200,10 @@ c10::IValue Call::example_of(const c10::IValue& value) const {
 void Call::run_example() {
   example_results_.clear();
   for (const c10::IValue& argument : arguments_) example_results_.push_back(example_of(argument));
-  run_for_real(recorder, [&] { op.callBoxed(example_results_); });
+  const runtime::CallSite site;
+  run_for_real(recorder, [&] {
+    runtime::is_custom(op) ? site.call(op, example_results_) : op.callBoxed(example_results_);
+  });
   for (const c10::IValue& result : example_results_) {
     runtime::for_each_tensor(result, [&](const at::Tensor& tensor) {
       run_for_real(recorder, [&] { examples_.push_back(runtime::resolved(tensor)); });
@@ -207,10 +212,10 @@ void Call::run_example() {
   }
 }
 
-void Call::separate(const Traced& target, const Traced& source) const {
+void Call::separate(const Traced& target, const Traced& source, bool may_coincide) const {
   const Window& a = target.window();
   const Window& b = source.window();
-  if (a.memory != b.memory || (a.sizes == b.sizes && a.layout == b.layout)) return;
+  if (may_coincide && a.sizes == b.sizes && a.layout == b.layout) return;
   Expr disjoint =
       apart(a.layout, a.sizes, b.layout, b.sizes) || eq(product(a.sizes) * product(b.sizes), 0);
   if (a.steps.size() == 1 && b.steps.size() == 1) {
@@ -223,13 +228,29 @@ void Call::separate(const Traced& target, const Traced& source) const {
     throw Refusal(name_ + " writes to memory that overlaps what it reads");
 }
 
+// An op on lists is one op for each position, and each of those sees the writes of the ones before.
 void Call::separate_writes_from_reads() const {
-  for (const size_t i : written()) {
-    runtime::for_each_tensor(arguments_[i], [&](const at::Tensor& target) {
-      for (const c10::IValue& argument : arguments_) {
-        runtime::for_each_tensor(argument, [&](const at::Tensor& source) {
-          if (Traced::of(source) != nullptr) separate(*Traced::of(target), *Traced::of(source));
-        });
+  using Item = std::pair<size_t, const Traced*>;
+  std::unordered_multimap<const Memory*, Item> sources;
+  const auto for_each_item = [](const c10::IValue& argument, const auto& visit) {
+    size_t position = 0;
+    runtime::for_each_tensor(argument, [&](const at::Tensor& x) {
+      if (const Traced* traced = Traced::of(x)) visit(position, *traced);
+      ++position;
+    });
+  };
+  const std::vector<size_t> targets = written();
+  for (const c10::IValue& argument : targets.empty() ? Stack() : arguments_) {
+    for_each_item(argument, [&](size_t position, const Traced& source) {
+      sources.emplace(source.window().memory.get(),
+                      Item(argument.isList() ? position : SIZE_MAX, &source));
+    });
+  }
+  for (const size_t i : targets) {
+    for_each_item(arguments_[i], [&](size_t position, const Traced& target) {
+      for (auto [it, end] = sources.equal_range(target.window().memory.get()); it != end; ++it) {
+        const auto [other, source] = it->second;
+        separate(target, *source, !arguments_[i].isList() || other == position);
       }
     });
   }

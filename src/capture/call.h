@@ -77,7 +77,7 @@ class Call {
   void separate_writes_from_reads() const;
 
  private:
-  void separate(const Traced& target, const Traced& source) const;
+  void separate(const Traced& target, const Traced& source, bool may_coincide) const;
   [[nodiscard]] c10::IValue example_of(const c10::IValue& value) const;
   void derive_strides(Traced& result);
 

@@ -68,6 +68,8 @@ class Finisher {
     const std::vector<runtime::Link> links = recorder_.stages().trace(roots_, trace_);
     for (size_t i = 0; i < links.size(); ++i) {
       const auto [is_store, position] = owners_[i];
+      if (is_store && trace_.stages[links[i].index].is_hook)
+        throw Refusal("it adds a hook to an input that it has written");
       (is_store ? trace_.stores[position].history : trace_.handouts[position].history) = links[i];
     }
   }

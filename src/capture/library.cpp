@@ -144,6 +144,7 @@ void record_library_call(Call& call, const char* why) {
     Tensors targets;
     for (const size_t i : split.written) targets.push_back(split.tensors[i]);
     routine->needs_undo = recorder.needs_undo(targets);
+    routine->site.emplace();
   }
   const std::vector<Val> results = record_routine(recorder, call.name(), {routine, split.numbers},
                                                   split.operands, examples, sizes);

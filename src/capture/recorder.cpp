@@ -330,13 +330,13 @@ void Recorder::touch(const Memory& memory) {
 }
 
 bool Recorder::needs_undo(const runtime::Tensors& targets) const {
-  // A second derivative starts again from the inputs as they were.
-  const auto has_gradient = [](const Input& input) { return input.real.requires_grad(); };
-  return (autograd_.get_grad_mode() && std::ranges::any_of(inputs_, has_gradient)) ||
-         std::ranges::any_of(targets, [&](const at::Tensor& target) {
-           const Memory& memory = *Traced::of(target)->window().memory;
-           return memory.input >= 0 && inputs_[memory.input].is_touched;
-         });
+  return std::ranges::any_of(targets, [&](const at::Tensor& target) {
+    const int index = Traced::of(target)->window().memory->input;
+    return index >= 0 && std::ranges::any_of(inputs_, [&](const Input& input) {
+             return input.is_touched && !runtime::is_wrapper(input.real) &&
+                    input.real.is_alias_of(inputs_[index].real);
+           });
+  });
 }
 
 }  // namespace pliant::capture

@@ -21,7 +21,7 @@ Tensors tensors_in(const Stack& values) {
   return tensors;
 }
 
-const at::Tensor& local_of(const at::Tensor& traced) {
+at::Tensor local_of(const at::Tensor& traced) {
   const Traced& impl = *Traced::of(traced);
   return impl.is_global() ? impl.part().local : traced;
 }
@@ -146,6 +146,7 @@ class Taping::Draft {
 
   void commit(Maker maker) {
     maker.op = std::make_shared<const TapedOp>(std::move(op));
+    maker.memories = std::move(memories_);
     for (const uint64_t node : nodes_) taping_.makers_.emplace(node, maker);
   }
 
@@ -180,6 +181,7 @@ class Taping::Draft {
     const Traced& traced = *Traced::of(tensor);
     const Window& window = Traced::of(local_of(tensor))->window();
     const Val first{window.memory->contents.builder, window.memory->first};
+    memories_.push_back(window.memory);
     op.tensors.push_back(
         {.value = value_of(tensor),
          .dtype = tensor.scalar_type(),
@@ -194,6 +196,7 @@ class Taping::Draft {
   Taping& taping_;
   Tensors operands_;
   std::vector<size_t> written_;
+  std::vector<std::shared_ptr<const Memory>> memories_;
   uint64_t first_node_ = 0;
   std::set<uint64_t> nodes_;
 };
@@ -303,6 +306,18 @@ at::Tensor Taping::record(const at::Tensor& operand, runtime::Tape::Conversion s
   return result;
 }
 
+/// A saved tensor shows any later write that did not count in its version, as those to the gates of
+/// an LSTM and to running statistics do not. A custom operator may compute what it saves.
+std::shared_ptr<const TapedOp> Taping::Maker::as_saved() const {
+  const auto final_value = [](const auto& memory) { return memory->contents.id; };
+  if (is_custom ||
+      std::ranges::equal(op->tensors, memories, {}, &TapedOp::Tensor::value, final_value))
+    return op;
+  TapedOp saved = *op;
+  for (size_t i = 0; i < memories.size(); ++i) saved.tensors[i].value = final_value(memories[i]);
+  return std::make_shared<const TapedOp>(std::move(saved));
+}
+
 const Taping::Maker* Taping::maker_of(const Node& node) const {
   const auto it = makers_.find(node.sequence_nr());
   return it != makers_.end() ? &it->second : nullptr;
@@ -335,7 +350,7 @@ std::shared_ptr<const runtime::StageTape> Taping::tape_of(std::span<Node* const>
   for (const uint64_t node : own) {
     const auto it = makers_.find(node);
     if (it == makers_.end() || !seen.insert(it->second.op.get()).second) continue;
-    const TapedOp& op = *tape.ops.emplace_back(it->second.op);
+    const TapedOp& op = *tape.ops.emplace_back(it->second.as_saved());
     made.insert(op.results.begin(), op.results.end());
     for (const TapedOp::Tensor& tensor : op.tensors) {
       made.insert(tensor.history_after);

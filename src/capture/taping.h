@@ -77,6 +77,9 @@ class Taping {
     std::shared_ptr<const runtime::TapedOp> op;
     bool is_custom = false;
     std::string refusal;
+    std::vector<std::shared_ptr<const Memory>> memories;  // of its tensors
+
+    [[nodiscard]] std::shared_ptr<const runtime::TapedOp> as_saved() const;
   };
   /// A node's address may be used again once it is freed, but not with the same sequence number.
   using EdgeName = std::tuple<uint64_t, const torch::autograd::Node*, uint32_t>;

@@ -217,11 +217,20 @@ class Partitioner {
     std::unordered_map<ValueId, int> positions;
     for (const ValueId id : ids) positions.emplace(id, positions.size());
     std::vector<CutVertex> vertices;
+    Values must_keep;  // if they are needed at all
     while (vertices.size() < ids.size()) {
       const ValueId id = ids[vertices.size()];
       CutVertex& vertex = vertices.emplace_back(CutVertex{cost(id, needed), needed.contains(id)});
       if (policies_[id] != Policy::Choose) continue;
       const Values operands = behind(producer(id).operands);
+      // The caller may change these through `.data`, which eager's saved values would not show.
+      const auto is_live = [&](ValueId x) {
+        return needed.contains(x) && visible(x) && is_float(graph_[x].dtype);
+      };
+      if (std::ranges::any_of(operands, is_live)) {
+        must_keep.insert(id);
+        continue;
+      }
       if (operands.empty()) vertex.cost = 0;
       for (const ValueId operand : operands) {
         if (positions.emplace(operand, ids.size()).second) ids.push_back(operand);
@@ -231,8 +240,8 @@ class Partitioner {
     const std::vector<bool> cut = min_cut(vertices);
     Values kept;
     for (size_t v = 0; v < ids.size(); ++v) {
-      const bool is_from_nothing =
-          policies_[ids[v]] == Policy::Choose && vertices[v].operands.empty();
+      const bool is_from_nothing = policies_[ids[v]] == Policy::Choose &&
+                                   vertices[v].operands.empty() && !must_keep.contains(ids[v]);
       if ((cut[v] && !is_from_nothing) || (vertices[v].is_needed && visible(ids[v])))
         kept.insert(ids[v]);
     }

@@ -38,6 +38,7 @@ Outside::Place Outside::place_of(const Source& source, handle value) {
   const uint64_t key = source.key && is_constant(source.key) ? PyObject_Hash(source.key.ptr()) : 0;
   place.path = mix(mix(static_cast<uint64_t>(source.route), source.index), key);
   if (source.parent < 0) {
+    if (source.route == Route::Query) place.region = Region::Fixed;  // a setting
     if (source.route == Route::Pinned || source.route == Route::WeaklyPinned)
       place.path = reinterpret_cast<uintptr_t>(value.ptr());
     return place;

@@ -105,6 +105,7 @@ class Attempt {
     captured.has_started = true;
     captured.entry = make_entry();
     captured.entry->recipe = std::move(recipe);
+    captured.entry->first_after_operator = outside_.first_after_operator;
     if (dtensors_.guesses > 0) captured.entry->shardings = dtensors_.learnt;
     captured.entry->shardings_learnt = dtensors_.learnt->count;
     return captured;

@@ -171,12 +171,14 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
                                std::string(py::str(function.attr("__name__"))) + "()");
 }
 
-/// A plan calls an operator before the writes to Python state are replayed.
-void require_state_unwritten(Outside& outside, handle op) {
+/// A plan calls an operator after all reads of Python state, and before any write is replayed.
+void prepare_state_for(Outside& outside, handle op) {
   static const handle has_python_kernel = import_name("pliant._special", "has_python_kernel");
   const Untraced untraced;
-  if (has_python_kernel(op).cast<bool>() && outside.has_written(true))
+  if (!has_python_kernel(op).cast<bool>()) return;
+  if (outside.has_written(true))
     throw Refusal("it changes Python state, and then calls a custom operator that may read it");
+  if (!outside.first_after_operator) outside.first_after_operator = outside.guards.size();
 }
 
 /// An operator's Python, on either side of the dispatcher, is part of the operator.
@@ -281,7 +283,7 @@ object Observer::call(handle callee, const py::tuple& arguments, const py::dict&
     return call(wrapped, arguments, keywords);
   if (is_operator(callee)) {
     outside().expose(callee, Depth::All);
-    require_state_unwritten(outside(), callee);
+    prepare_state_for(outside(), callee);
     const Interruptible interruptible;
     return run_model({*this, outside(), callee, "torch.ops", "call", arguments, keywords});
   }

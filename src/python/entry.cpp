@@ -81,6 +81,25 @@ std::optional<Entry::Mismatch> Entry::match(const Invocation& call, const runtim
       });
 }
 
+/// Whether the sources from `first_after_operator` on are as they were.
+bool Entry::is_state_intact(const Invocation& call, const Values& before) const {
+  const py::gil_scoped_acquire gil;
+  const int first = first_after_operator.value_or(0);
+  Values now;
+  if (const int failed = guards.check(call, now); failed >= 0) return failed < first;
+  const auto is_same = [&](int source) {
+    return source < first || same_constant(before[source], now[source]);
+  };
+  const auto is_same_object = [&](int source) {
+    return source < first || before[source] == now[source] ||
+           guards.source(source).route == Source::Route::Query ||
+           std::ranges::count(nested_sources, source, &std::pair<int, int>::second) > 0;
+  };
+  return std::ranges::all_of(number_sources, is_same) &&
+         std::ranges::all_of(tensor_sources, is_same_object) &&
+         std::ranges::all_of(recipe.sources(), is_same_object);
+}
+
 std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime::Mode& current,
                                           handle read_marks, bool explains, object& result,
                                           std::optional<runtime::Findings>& findings) const {
@@ -95,6 +114,7 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
   runtime::Dims numbers;
   for (const int source : number_sources) {
     PyObject* number = values[source];
+    if (first_after_operator) running.keep(number);
     numbers.push_back(PyFloat_CheckExact(number) ? std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number))
                                                  : PyLong_AsLongLong(number));
   }
@@ -126,7 +146,9 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
     read_marks(handle(values[tensor_sources[i]]), guards.label(tensor_sources[i]).name);
 
   runtime::Results results;
-  runtime::Frame frame{.before_long_work = [&running] { running.release(); }};
+  runtime::Frame frame;
+  if (!keeps_gil) frame.before_long_work = [&running] { running.release(); };
+  if (first_after_operator) frame.is_state_intact = [&] { return is_state_intact(call, values); };
   std::optional<Miss> miss;
   {
     std::optional<CaptureLock::Loan> loan;

@@ -19,6 +19,8 @@ struct Entry {
   std::vector<size_t> dtensor_inputs;
   std::optional<runtime::Executable> executable;
   Recipe recipe;
+  std::optional<int> first_after_operator;  // as in Outside
+  bool keeps_gil = false;  // so that two threads do not take the same item out of a container
   /// If not empty, why calls that match must run eagerly. The executable then only checks sizes.
   std::string refusal;
   bool has_started = false;  // as in Captured
@@ -50,6 +52,7 @@ struct Entry {
  private:
   std::optional<Mismatch> match(const Invocation& call, const runtime::Mode& current, bool explains,
                                 Values& values) const;
+  [[nodiscard]] bool is_state_intact(const Invocation& call, const Values& before) const;
   [[nodiscard]] std::string describe_miss(const runtime::Miss& miss, runtime::Inputs inputs,
                                           const runtime::Frame& frame) const;
 };

@@ -173,6 +173,11 @@ object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) 
 Search Function::search_or_capture(const Invocation& call, const runtime::Mode& mode,
                                    bool may_capture, Captured& captured) {
   const CaptureLock lock;
+  if (!lock.is_held()) {
+    captured = {Outcome::WarmUp,
+                options_.home + ": another thread's capture is waiting for something"};
+    return {};
+  }
   for (Entries::List made;; made.push_back(captured.entry)) {
     Search search = entries_.search(call, mode, hooks.read_marks, Effort::Thorough);
     drop_spent_entries(search.why);
@@ -250,6 +255,9 @@ void Function::install(Captured& captured) {
           runtime::CompileOptions{debug_options.verify, debug_options.reference, owner_.clock_});
       entry.branches = runtime::Branches(entry.executable->forward());
     }
+    entry.keeps_gil =
+        entry.recipe.removes_items() &&
+        std::ranges::none_of(entry.executable->forward().graph().nodes, ir::communicates);
     if (entry.refusal.empty()) {
       const auto is_known = [&](size_t digest) { return owner_.graphs_.contains(digest); };
       if (std::ranges::none_of(digests, is_known)) ++owner_.counters_.compiles;

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include "capture/recorder.h"
+#include "python/lock.h"
 #include "python/objects.h"
 
 namespace pliant::python {
@@ -29,6 +30,7 @@ class Aside {
   Untraced untraced_;
   capture::Recorder::Pause pause_;
   runtime::OutsideCall outside_;
+  CaptureLock::Away away_;
   InContext context_{Watch::innermost->context};
 };
 

@@ -14,10 +14,12 @@ using Clock = std::chrono::steady_clock;
 
 // An operator that takes this long may be waiting for the very thread that wants the lock.
 constexpr std::chrono::milliseconds kPatience(500);
+constexpr std::chrono::seconds kLongestAbsence(2);
 
 struct Holder {
   std::thread::id thread;
   std::optional<Clock::time_point> lent_since;
+  std::optional<Clock::time_point> away_since;
 };
 
 struct State {
@@ -50,7 +52,12 @@ CaptureLock::CaptureLock() {
       const Holder& top = state->holders.back();
       return top.lent_since && (&top == own() || Clock::now() - *top.lent_since >= kPatience);
     };
-    while (!is_free()) state->changed.wait_for(lock, kPatience);
+    while (!is_free()) {
+      const auto since = state->holders.back().away_since;
+      if (since && Clock::now() - *since >= kLongestAbsence) return;
+      state->changed.wait_for(lock, kPatience);
+    }
+    is_held_ = true;
     state->holders.push_back({std::this_thread::get_id()});
   }
   outer_observers_ = std::exchange(observers, 0);
@@ -58,6 +65,7 @@ CaptureLock::CaptureLock() {
 }
 
 CaptureLock::~CaptureLock() {
+  if (!is_held_) return;
   observers = outer_observers_;
   --holds;
   const std::lock_guard lock(state->mutex);
@@ -81,6 +89,18 @@ CaptureLock::Loan::~Loan() {  // NOLINT(bugprone-exception-escape): the mutex is
   std::unique_lock lock(state->mutex);
   state->changed.wait(lock, [] { return own() == nullptr || own() == &state->holders.back(); });
   if (Holder* holder = own()) holder->lent_since.reset();
+}
+
+CaptureLock::Away::Away() {
+  const std::lock_guard lock(state->mutex);
+  Holder* holder = own();
+  is_outermost_ = holder != nullptr && !holder->away_since;
+  if (is_outermost_) holder->away_since = Clock::now();
+}
+
+CaptureLock::Away::~Away() {
+  const std::lock_guard lock(state->mutex);
+  if (Holder* holder = own(); holder != nullptr && is_outermost_) holder->away_since.reset();
 }
 
 }  // namespace pliant::python

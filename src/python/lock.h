@@ -13,6 +13,9 @@ class CaptureLock {
   CaptureLock& operator=(const CaptureLock&) = delete;
   ~CaptureLock();
 
+  /// False if it gave up waiting for a holder that is away.
+  [[nodiscard]] bool is_held() const { return is_held_; }
+
   /// False in Python that a capture runs for real, such as an import, and at a debugger's prompt.
   static bool can_take();
   static bool is_held_here() { return holds > 0; }
@@ -38,10 +41,24 @@ class CaptureLock {
     ~Loan();
   };
 
+  /// While it lives, the holder runs the user's code in a place where it cannot lend the lock: an
+  /// import, a cached function or a signal handler. That may wait for a thread that wants the lock.
+  class Away {
+   public:
+    Away();
+    Away(const Away&) = delete;
+    Away& operator=(const Away&) = delete;
+    ~Away();
+
+   private:
+    bool is_outermost_ = false;
+  };
+
  private:
   static inline thread_local int observers = 0;
   static inline thread_local int holds = 0;
-  int outer_observers_;
+  int outer_observers_ = 0;
+  bool is_held_ = false;
 };
 
 }  // namespace pliant::python

@@ -5,6 +5,7 @@
 #include "python/attributes.h"
 #include "python/callouts.h"
 #include "python/interruptions.h"
+#include "python/lock.h"
 
 namespace pliant::python {
 
@@ -132,9 +133,13 @@ class Observer final : public capture::Host {
   std::unordered_map<PyObject*, object> born_functions_;
   std::vector<object> generators_;  // weak references
   int ignored_frames_ = 0;
-  std::optional<capture::Recorder::Pause> pause_;  // while those frames run
-  std::optional<Interruptible> for_real_;          // likewise, if they may change things
-  object imported_;                                // the name that they were asked to import
+  struct Pause {
+    capture::Recorder::Pause recorder;
+    CaptureLock::Away away;
+  };
+  std::optional<Pause> pause_;             // while those frames run
+  std::optional<Interruptible> for_real_;  // likewise, if they may change things
+  object imported_;                        // the name that they were asked to import
 };
 
 /// Defined in compiled.cpp: the function that a compiled one wraps, or null for anything else.

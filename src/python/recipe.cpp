@@ -221,6 +221,14 @@ void Recipe::locate_tensors(const std::vector<size_t>& positions,
   }
 }
 
+bool Recipe::removes_items() const {
+  return std::ranges::any_of(steps_, [](const Step& step) {
+    return step.kind == Step::Kind::Remove ||
+           (step.kind == Step::Kind::Splice &&
+            step.constant.cast<Py_ssize_t>() >= std::ssize(step.operands));
+  });
+}
+
 object Recipe::cook(const Values& values, runtime::Results& results) const {
   using Kind = Step::Kind;
   c10::SmallVector<object, 8> made;

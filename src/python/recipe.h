@@ -22,6 +22,8 @@ class Recipe {
 
   /// The sources that `cook` reads, which the caller must keep alive while the plan runs.
   [[nodiscard]] const std::vector<int>& sources() const { return sources_; }
+  /// Whether it takes anything out of a container from outside.
+  [[nodiscard]] bool removes_items() const;
   [[nodiscard]] object cook(const Values& values, runtime::Results& results) const;
 
  private:

@@ -1,5 +1,7 @@
 #include "python/settings.h"
 
+#include <ranges>
+
 #include "python/native.h"
 
 namespace pliant::python {
@@ -18,8 +20,8 @@ ChangedSettings::ChangedSettings() : outer_(std::exchange(innermost, this)) {}
 // NOLINTNEXTLINE(bugprone-exception-escape): each setter gets what its getter gave
 ChangedSettings::~ChangedSettings() {
   const py::error_scope pending;
-  for (auto change = changes_.rbegin(); change != changes_.rend(); ++change)
-    change->setter(*change->operands, change->before);
+  for (const Change& change : std::views::reverse(changes_))
+    change.setter(*change.operands, change.before);
   innermost = outer_;
 }
 
@@ -42,8 +44,11 @@ object ChangedSettings::read(NativeCall& call) {
   if (std::ranges::none_of(std::array{"_get_", "get_", "_is_", "is_", "_has_", "_are_"}, starts))
     refuse(call);
   require_constants(call);
-  const capture::Recorder::Pause pause;
-  object value = call.run();
+  object value;
+  {
+    const capture::Recorder::Pause pause;
+    value = call.run();
+  }
   if (!is_constant(value)) refuse(call);
   if (innermost != nullptr && innermost->has_changed(call.callee, call.operands)) return value;
   return call.outside.query(call.callee, call.operands);

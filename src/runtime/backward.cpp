@@ -130,6 +130,17 @@ void redirect(const Tensors& tensors, uint64_t first, const std::unordered_map<E
   }
 }
 
+struct ThroughHook final : torch::autograd::FunctionPreHook {
+  ThroughHook(NodePtr hook, size_t position) : hook(std::move(hook)), position(position) {}
+  Tensors operator()(const Tensors& gradients) override {
+    Tensors changed = gradients;
+    if (changed[position].defined()) changed[position] = (*hook)({changed[position]})[0];
+    return changed;
+  }
+  NodePtr hook;
+  size_t position;
+};
+
 }  // namespace
 
 /// Makes eager's nodes for a stage, from what its own node has kept.
@@ -271,7 +282,15 @@ class Backward::Node final : public torch::autograd::Node {
     const uint64_t first = at::sequence_number::peek();
     Tensors found = run_between(roots, present, ends, at::GradMode::is_enabled());
     // A formula may use its op's result. The way back to that is through its hooks and this node.
-    if (at::GradMode::is_enabled()) redirect(found, first, own_edges(entrances));
+    if (at::GradMode::is_enabled()) {
+      redirect(found, first, own_edges(entrances));
+      // A derivative of a yet higher order comes to the new nodes by what that formula has saved.
+      for (const auto& [entrance, hook] : hooks_) {
+        const Edge& edge = entrances[entrance];
+        if (const NodePtr node = hook.lock(); node && edge.is_valid())
+          edge.function->add_pre_hook(std::make_unique<ThroughHook>(node, edge.input_nr));
+      }
+    }
     for (size_t k = 0; k < found.size(); ++k) gradients[positions[k]] = std::move(found[k]);
     return gradients;
   }

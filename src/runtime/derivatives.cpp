@@ -50,7 +50,7 @@ struct MuteHoles : torch::autograd::Function<MuteHoles> {
   }
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
     const Tensor& gradient = gradients[0];
-    return {at::where(context->get_saved_variables()[0] | (gradient == gradient), gradient, 0), {}};
+    return {at::where(context->get_saved_variables()[0] | ~gradient.isnan(), gradient, 0), {}};
   }
 };
 

@@ -89,6 +89,10 @@ std::optional<Miss> Executable::prepare_stores(Inputs inputs) const {
     try {
       const at::AutoGradMode mode(true);
       torch::autograd::check_inplace(input, true);  // it may be a leaf this time
+      // Eager's gradient passes by the view's own node from the write on.
+      TORCH_CHECK(
+          !input.is_view() || !input.grad_fn() || input.grad_fn()->tensor_pre_hooks().empty(),
+          "it writes to a view that has a hook");
     } catch (const c10::Error&) {
       return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception()};
     }
@@ -109,10 +113,17 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
     std::optional<Transaction> transaction;
     if (plan.library_calls() > 0 || !written_.empty())
       frame.transaction = &transaction.emplace(Transaction::Kind::Plan);
-    if ((miss = plan.run(frame))) return miss;
+    try {
+      miss = plan.run(frame);
+    } catch (...) {  // an interrupt, which may come after writes that are not undone
+      bump_versions(inputs);
+      throw;
+    }
+    if (miss) return miss;
     if (transaction) transaction->commit();
   }
 
+  bump_versions(inputs);  // first, since what the backward keeps is of the new versions
   const Nodes nodes = backward_ ? connect(inputs, frame, results) : Nodes();
   store(inputs, frame, nodes);
   for (size_t i = 0; i < trace_.number_results.size(); ++i)
@@ -126,16 +137,19 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results
   auto numbers = std::make_shared<std::vector<int64_t>>();
   for (size_t i = backward_reports_.begin; i < backward_reports_.end; ++i)
     numbers->push_back(plan.report(frame, i));
-  const auto output = [&](size_t i) {
-    const at::Tensor tensor = plan.output(frame, i);
-    return plan.is_in_place(i) ? tensor.variable_data().clone() : tensor;
-  };
-  // Torch gives a written view its history, and its base too. The function's later uses are uses
-  // of the view, for whoever asks for its gradient.
   std::vector<const Trace::Store*> views;
   for (const Trace::Store& store : trace_.stores) {
     if (is_left_to_torch(store, inputs)) views.push_back(&store);
   }
+  const auto output = [&](size_t i) {
+    const at::Tensor tensor = plan.output(frame, i);
+    const auto is_written_again = [&](const Trace::Store* store) { return store->output == i; };
+    return plan.is_in_place(i) && std::ranges::any_of(views, is_written_again)
+               ? tensor.variable_data().clone()
+               : tensor;
+  };
+  // Torch gives a written view its history, and its base too. The function's later uses are uses
+  // of the view, for whoever asks for its gradient.
   std::unordered_set<const Trace::Store*> stored;
   const auto store_view = [&](const Trace::Store* store, const NodePtr& node) {
     const at::Tensor& input = *inputs[store->input];
@@ -164,6 +178,13 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results
   return nodes;
 }
 
+void Executable::bump_versions(Inputs inputs) const {
+  for (const Trace::Store& store : trace_.stores) {
+    if (store.bumps_version && !is_left_to_torch(store, inputs))
+      inputs[store.input]->unsafeGetTensorImpl()->bump_version();
+  }
+}
+
 void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) const {
   for (const Trace::Store& store : trace_.stores) {
     if (is_left_to_torch(store, inputs)) continue;
@@ -173,7 +194,6 @@ void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) co
       const BelowAutograd below;
       input.copy_(forward().output(frame, output));
     }
-    if (bumps_version) input.unsafeGetTensorImpl()->bump_version();
     if (history.kind != Link::Kind::None)
       torch::autograd::impl::rebase_history(input, Edge(nodes[history.index], history.entrance));
   }

@@ -40,6 +40,7 @@ class Executable {
   [[nodiscard]] std::optional<Miss> admit(Inputs inputs) const;
   [[nodiscard]] std::optional<Miss> prepare_stores(Inputs inputs) const;
   [[nodiscard]] Nodes connect(Inputs inputs, const Frame& frame, Results& results) const;
+  void bump_versions(Inputs inputs) const;
   void store(Inputs inputs, const Frame& frame, const Nodes& nodes) const;
   void hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes, Results& results) const;
 

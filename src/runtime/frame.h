@@ -42,6 +42,8 @@ struct Frame {
   /// Called once, before the first step that is worth letting other threads run for.
   std::function<void()> before_long_work;
   bool is_long = false;  // such a step has come
+  /// Asked after the last custom operator: whether what the trace reads later is still as it was.
+  std::function<bool()> is_state_intact;
 
   /// From now on each input lives only until the plan has last read it.
   void take_inputs() {

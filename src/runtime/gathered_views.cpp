@@ -46,7 +46,7 @@ GatheredViews::~GatheredViews() {
 }
 
 at::Tensor GatheredViews::make(const at::Tensor& source, int64_t dim, const at::Tensor& places) {
-  const at::Tensor copy = source.index_select(dim, places);
+  at::Tensor copy = source.index_select(dim, places);
   if (innermost == nullptr) return copy;
   // The program gets only an alias, so the storage's count tells when it has let go of the view.
   at::Tensor view = at::alias(copy);

@@ -63,6 +63,9 @@ std::pair<std::string, std::string> Executable::describe(const Miss& miss, Input
     case Miss::Cause::Result:
       return {plan.notes()[miss.step].where,
               plan.notes()[miss.step].text + " gives another rank, dtype or layout"};
+    case Miss::Cause::State:
+      return {plan.notes()[miss.step].where,
+              "Python state that it reads after a custom operator has changed while that ran"};
     case Miss::Cause::Overflow: return {"", "a size or a number does not fit 64 bits"};
     case Miss::Cause::Raised:
       return {miss.step < plan.notes().size() ? plan.notes()[miss.step].where : "",

@@ -52,6 +52,7 @@ OperatorRun run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& 
   }
   outcome.collectives = exchange::position() - position;
 
+  const BelowAutograd below;
   // One that was not saved stays as it is now, or comes back to that when the rest is undone.
   for (const size_t i : operands.written) {
     const at::Tensor& tensor = operands.tensors[i];
@@ -119,10 +120,11 @@ void run_once(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* st
       [&](const OperatorRun& entry) { return entry.op == op && entry.sizes == operands.sizes; });
   if (outcome == nullptr && transaction == nullptr) return call_backend(op, keys, stack);
 
-  const BelowAutograd below;
-  if (outcome == nullptr) {
+  const bool repeats = outcome != nullptr;
+  if (!repeats)
     outcome = &journal->operator_runs.add(run(op, keys, *stack, operands, *transaction));
-  } else {
+  const BelowAutograd below;
+  if (repeats) {
     torch::jit::drop(*stack, op.schema().arguments().size());
     repeat_effects(*outcome, operands.tensors);
     for (const size_t i : transaction != nullptr ? operands.written : std::vector<size_t>())

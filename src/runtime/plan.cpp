@@ -110,6 +110,7 @@ std::optional<Miss> Plan::run(Frame& frame) const {
     }
   }
   for (; i < steps_.size(); ++i) {
+    if (frame.is_long) timer.poll();
     if (auto miss = step(i)) return miss;  // only the first can, before it writes
   }
   if (!sizes_.run(frame.registers.data(), evaluated_by(steps_.size()), sizes_.size()))
@@ -203,6 +204,8 @@ std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
                                     frame.transaction->save(std::move(region));
                                   });
   if (call.sends) exchange::send();
+  if (&step == last_custom_call_ && frame.is_state_intact && !frame.is_state_intact())
+    return Miss{Miss::Cause::State};
   if (results.size() != call.results.size()) return Miss{Miss::Cause::Result};
   for (size_t i = 0; i < results.size(); ++i) {
     const Received& into = call.results[i];

@@ -24,6 +24,7 @@ struct Miss {
     Result,    // a library call's result is not of the kind that was captured
     Overflow,  // a size does not fit 64 bits
     Raised,    // a library call threw
+    State,     // a custom operator has changed what the trace reads after it
   };
   Cause cause;
   int input = -1;
@@ -32,9 +33,9 @@ struct Miss {
   std::exception_ptr error;
   size_t step = 0;
 
-  /// Whether eager is expected to raise, so that capturing again would be of no use.
+  /// Whether capturing again would be of no use, as when eager is expected to raise.
   [[nodiscard]] bool is_error() const {
-    return cause == Cause::Raised || cause == Cause::Overflow ||
+    return cause == Cause::Raised || cause == Cause::Overflow || cause == Cause::State ||
            (check != nullptr && check->kind == ir::Check::Kind::Error);
   }
 };
@@ -173,6 +174,7 @@ class Plan {
   std::unordered_map<ir::Expr, shape::Register> checked_symbols_;
   mutable std::vector<std::atomic<double>> seconds_;
   mutable std::atomic<uint64_t> runs_ = 0;
+  const Step* last_custom_call_ = nullptr;
   int kernels_ = 0;
   int library_calls_ = 0;
 };

@@ -98,6 +98,7 @@ class Planner {
     // A size may overflow, so all are computed by then.
     for (Plan::Step& step : std::span(plan_.steps_).subspan(plan_.point_of_no_return_))
       step.evaluated = sizes_.size();
+    if (last_custom_call_) plan_.last_custom_call_ = &plan_.steps_[*last_custom_call_];
     plan_.slots_ = last_use_.size();
     plan_.seconds_ = std::vector<std::atomic<double>>(plan_.steps_.size());
     for (size_t slot = 0; slot < last_use_.size(); ++slot) {
@@ -269,6 +270,8 @@ class Planner {
     } else {
       ++plan_.library_calls_;
     }
+    if (const auto* op = dynamic_cast<const OperatorCall*>(callee.get()); op != nullptr && op->site)
+      last_custom_call_ = plan_.steps_.size();
     const std::string text = to_string(node, names_);
     const std::string name = text.substr(0, text.find('('));
     const char* why = call.routine->why;
@@ -287,6 +290,7 @@ class Planner {
   std::vector<const ir::Check*> untested_;
   std::set<ir::ValueId> arriving_;  // the results of collectives since the last wait
   size_t last_collective_ = 0;
+  std::optional<size_t> last_custom_call_;
   bool can_miss_later_ = false;  // than the step being built
   std::optional<size_t> first_unsaved_write_;
   std::unordered_map<ir::ValueId, int> slots_;

@@ -89,6 +89,20 @@ at::Tensor resolved(const at::Tensor& result) {
                                                       : result;
 }
 
+void CallSite::call(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {
+  std::optional<c10::InferenceMode> inference_mode;
+  if (inference != c10::InferenceMode::is_enabled()) inference_mode.emplace(inference);
+  const BelowAutograd below;
+  const at::AutoGradMode grad_mode(grad);
+  const auto restore = c10::make_scope_exit([before = at::autocast::get_autocast_dtype(at::kCPU)] {
+    at::autocast::set_autocast_dtype(at::kCPU, before);
+  });
+  const c10::impl::ForceDispatchKeyGuard keys;
+  at::autocast::set_autocast_enabled(at::kCPU, autocast);
+  at::autocast::set_autocast_dtype(at::kCPU, autocast_dtype);
+  op.callBoxed(stack);
+}
+
 torch::jit::Stack OperatorCall::arguments(const Tensors& operands, at::IntArrayRef numbers) const {
   torch::jit::Stack stack;
   stack.reserve(arguments_.size());
@@ -112,7 +126,7 @@ Tensors OperatorCall::run_in_place(Tensors operands, at::IntArrayRef numbers,
     if (needs_undo && !in_place.empty() && in_place[i])
       save(region_written(op_, stack, operands[i]));
   }
-  op_.callBoxed(stack);
+  site ? site->call(op_, stack) : op_.callBoxed(stack);
   const auto take = [&](const at::Tensor& result) {
     const bool is_view = !operands.empty() && result.has_storage() &&
                          result.is_alias_of(operands[0]) && !operands[0].is_inference();

@@ -43,6 +43,17 @@ class FunctionCall final : public Routine {
   Function function_;
 };
 
+/// What a custom operator's kernel can see of the place that it is called from.
+struct CallSite {
+  bool autocast = at::autocast::is_autocast_enabled(at::kCPU);
+  at::ScalarType autocast_dtype = at::autocast::get_autocast_dtype(at::kCPU);
+  bool grad = at::GradMode::is_enabled();
+  bool inference = c10::InferenceMode::is_enabled();
+
+  /// Calls the operator in that state, still below autograd.
+  void call(const c10::OperatorHandle& op, torch::jit::Stack& stack) const;
+};
+
 /// An argument of an operator, with holes for the node's tensors and numbers.
 struct Argument {
   enum class Kind : uint8_t {
@@ -90,6 +101,7 @@ class OperatorCall final : public Routine {
   /// False for a custom operator that is the first in its call to touch what it writes. Nothing
   /// before it could tell that its writes were left in place, and it does not run again.
   bool needs_undo = true;
+  std::optional<CallSite> site;  // of a custom operator
   /// By operand, the order that its size-1 dimensions have in eager, if the op picks a format by
   /// it.
   std::vector<ir::Order> operand_orders;

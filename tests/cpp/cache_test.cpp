@@ -72,7 +72,7 @@ TEST_F(Cache, StaysWithinItsBound) {
 }
 
 TEST_F(Cache, MakingRoomRemovesOnlyItsOwnEntries) {
-  const DiskCache cache(folder(), 256 * 4096);  // one entry on each shelf
+  const DiskCache cache(folder(), uintmax_t{256} * 4096);  // one entry on each shelf
   cache.store("key", "object");
   const fs::path entry = files().at(0);
   const fs::path notes = entry.parent_path() / "notes.txt";

@@ -158,3 +158,15 @@ def test_a_returned_view_of_another_dtype():
 def test_a_sum_of_many_inputs_has_sizes_of_linear_extent():
     calls = [([randn(n, 1 if i % 7 else 3) for i in range(60)],) for n in (4, 2)]
     check(sum, *calls, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("order", [(0, 0, 2, 2), (1, 2, 0, 1)], ids=["repeated", "chained"])
+def test_a_list_op_sees_its_own_earlier_writes(order):
+    def fn(*xs):
+        chosen = [xs[i] for i in order]
+        torch._foreach_add_(chosen[:2], chosen[2:])
+
+    compiled = pliant.compile(fn)
+    with pytest.warns(pliant.FallbackWarning, match="overlaps"):
+        for n in (3, 5):
+            assert_call_matches(compiled, fn, (randn(n), randn(n), randn(n)))

@@ -177,3 +177,14 @@ def test_a_custom_operator_sees_the_state_that_was_set_before_it():
     compiled = pliant.compile(fn)
     with pytest.warns(pliant.FallbackWarning, match="custom operator that may read it"):
         assert [compiled(torch.zeros(n)).tolist() for n in (1, 2)] == [[5], [5, 5]]
+
+
+def test_a_setting_that_is_a_number():
+    compiled = pliant.compile(lambda x: x + torch.get_num_threads(), fullgraph=True)
+    before = torch.get_num_threads()
+    try:
+        for count in (1, 2, 3, 1):
+            torch.set_num_threads(count)
+            assert compiled(torch.zeros(count)).tolist() == [count] * count
+    finally:
+        torch.set_num_threads(before)

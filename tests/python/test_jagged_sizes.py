@@ -125,3 +125,25 @@ def test_padding_is_as_wide_as_eager_has_learnt(op, holes, falls_back):
             found.append((padded, [z._maybe_max_seqlen for z in (x, y, early)]))
         torch.testing.assert_close(*found)
     assert_served(compiled, falls_back)
+
+
+@either_way
+def test_a_ragged_size_as_an_exponent(falls_back):
+    def fn(x):
+        return x.sum(1) * 2 ** -x.size(1), x.sum(1) / 2 ** x.size(1)
+
+    compiled = compile_to(fn, falls_back)
+    for lengths in [(2, 70), (80, 1, 3)]:
+        x = batch_of(lengths)
+        want = torch.stack([row.sum(0) * 2.0 ** -len(row) for row in rows_of(x)])
+        torch.testing.assert_close(compiled(x), (want, want), atol=0, rtol=1e-9)
+    assert_served(compiled, falls_back)
+
+
+@either_way
+def test_numel_counts_what_eager_counts(falls_back):
+    compiled = compile_to(lambda x: x.numel(), falls_back)
+    for tokens in (6, 9):
+        x = torch.nested.nested_tensor_from_jagged(torch.ones(tokens, 2), torch.tensor([1, 3, 4]))
+        assert compiled(x) == x.numel()
+    assert_served(compiled, falls_back)

@@ -242,3 +242,15 @@ def test_a_module_keeps_a_batch_in_an_attribute():
         compiled(x)
         torch.testing.assert_close(model.last.values(), x.values() * 2)
     assert_served(compiled, False)
+
+
+@either_way
+def test_a_write_casts_as_on_dense_rows(falls_back):
+    compiled = compile_to(lambda x, first: assign(x, (slice(None), 0), first), falls_back)
+    for lengths in LENGTHS:
+        x = batch_of(lengths)
+        compiled(x, torch.ones(len(lengths), 2, dtype=torch.int32))
+        assert [row[0].tolist() for row in rows_of(x)] == [[1, 1]] * len(lengths)
+    assert_served(compiled, falls_back)
+    with pytest.raises(RuntimeError, match="cast"):
+        compile_to(lambda x: torch.add(x, 0.5, out=x.long()), True)(x)

@@ -1,4 +1,4 @@
-"""Torch picks channels-last by the strides of size-1 dimensions too, which a trace does not follow."""
+"""Torch picks channels-last by the strides of size-1 dimensions too."""
 
 import pytest
 import torch

@@ -34,18 +34,20 @@ items, other, table, tags, total = [1, torch.zeros(())], [2], {"a": 1}, {"a"}, 0
 LISTS = ["items", "other", "holder.items", "own"]
 VALUES = """
     1; 2.5; n; x.sum(); x.size(0); total; holder.value; holder.twice; holder.gain; bump(); bump(n)
-    len({l}); sum({l}); {l}[0]; {l}[-1]; {l}[n]; {l}.pop(); table[{k}]; table.get({k}, 3); len(table)
-    table.pop({k}); table.setdefault({k}, 4); sum(table.values()); int({k} in tags); len(tags)
-    slotted.value; getattr(holder, {k}, 5); sum(v * 2 for v in {l}); (lambda y=n: y + total)()
-    int(items is other); sum(len(key) for key in table); len([*{l}, *{l}])
+    len({l}); sum({l}); {l}[0]; {l}[-1]; {l}[n]; {l}.pop(); table[{k}]; table.get({k}, 3)
+    len(table); table.pop({k}); table.setdefault({k}, 4); sum(table.values()); int({k} in tags)
+    len(tags); slotted.value; getattr(holder, {k}, 5); sum(v * 2 for v in {l})
+    (lambda y=n: y + total)(); int(items is other); sum(len(key) for key in table)
+    len([*{l}, *{l}])
 """
 STATEMENTS = """
     x = x + {v}; x = x * 0.5 - {v}; total = {v}; total = total + {v}; {l}.append({v}); {l}[0] = {v}
-    {l}.insert(0, {v}); del {l}[:1]; {l}.extend([{v}, 1]); {l}.reverse(); {l}.clear(); {l}[1:] = [{v}]
-    table[{k}] = {v}; table[{k}] = table[{k}] + 1; del table[{k}]; table.update(b={v}); tags.add({k})
-    tags.discard({k}); tags.remove({k}); holder.value = x.sum() + {v}; holder.gain = {v}; del holder.gain
-    setattr(holder, {k}, {v}); slotted.value = {v}; del slotted.value; holder.items = [{v}]
-    holder.items = {l}; other = {l}; own = {l}; own = {l}[:]; raise KeyError({k})
+    {l}.insert(0, {v}); del {l}[:1]; {l}.extend([{v}, 1]); {l}.reverse(); {l}.clear()
+    {l}[1:] = [{v}]; table[{k}] = {v}; table[{k}] = table[{k}] + 1; del table[{k}]
+    table.update(b={v}); tags.add({k}); tags.discard({k}); tags.remove({k})
+    holder.value = x.sum() + {v}; holder.gain = {v}; del holder.gain; setattr(holder, {k}, {v})
+    slotted.value = {v}; del slotted.value; holder.items = [{v}]; holder.items = {l}; other = {l}
+    own = {l}; own = {l}[:]; raise KeyError({k})
 """
 BLOCKS = [
     "if {l}:\n{0}\nelse:\n{1}",
@@ -57,9 +59,10 @@ BLOCKS = [
 ]
 # What the caller does between calls.
 CHANGES = """
-    pass; pass; pass; items.append(7); items.clear(); other = items; other = [torch.ones(())]; bump()
-    table['b'] = torch.ones(()); table.clear(); table = dict(reversed(table.items())); tags.add('b')
-    Holder.gain = 3; holder = Holder(); slotted.value = 6; total = 2.0; bump = make_counter()
+    pass; pass; pass; items.append(7); items.clear(); other = items; other = [torch.ones(())]
+    bump(); table['b'] = torch.ones(()); table.clear(); table = dict(reversed(table.items()))
+    tags.add('b'); Holder.gain = 3; holder = Holder(); slotted.value = 6; total = 2.0
+    bump = make_counter()
 """
 
 

@@ -1,9 +1,11 @@
 """What other threads see of a capture, and what it takes from them: nothing."""
 
 import contextlib
+import functools
 import gc
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -121,3 +123,27 @@ def test_a_fork_during_a_capture_has_its_collector():
         compiled(randn(2))
     assert set(runs) == {0}
     assert compiled(torch.zeros(3)).tolist() == [1] * 3
+
+
+def test_two_threads_never_pop_the_same_item():
+    queue, weight = [], randn(200, 200)
+    compiled = pliant.compile(lambda x: (queue.pop(), x @ weight @ weight), fullgraph=True)
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(30):
+            queue[:] = "ab"
+            assert sorted(item for item, _ in pool.map(compiled, [weight] * 2)) == ["a", "b"]
+    assert pliant.stats(compiled).eager_calls == 0
+
+
+def test_a_capture_may_wait_for_a_thread_that_needs_one():
+    inner = pliant.compile(lambda x: x + 1)
+
+    @functools.cache
+    def table():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(inner, torch.zeros(())).result(timeout=60)
+
+    compiled = pliant.compile(lambda x: x + table(), fullgraph=True)
+    with pytest.warns(pliant.FallbackWarning, match="another thread's capture"):
+        assert [compiled(torch.zeros(n)).sum() for n in (2, 3)] == [2, 3]
+    assert pliant.stats(compiled).eager_calls == 0

@@ -153,7 +153,8 @@ STATEMENTS = """
     a[:2] = a[:2] @ b; a[i].cumsum_(0); a.masked_fill_(b > 0, 1); a[j].uniform_()
     a.copy_(a.index_fill(1, index, 3)); kept.append(a.index_fill(0, index, 2)); a[:] = a.t() * 1
     a.scatter_add_(1, index.expand(4, 2), b); kept.append(a + 1 if a[i, j] > 0 else a - 1)
-    a[i] = a[j].flip(0); a[i] = a[:, j].sum() - a[i]; a[i] = a[index].sum(0); kept.append(a[:, index + j])
+    a[i] = a[j].flip(0); a[i] = a[:, j].sum() - a[i]; a[i] = a[index].sum(0)
+    kept.append(a[:, index + j])
 """
 
 

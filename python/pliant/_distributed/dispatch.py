@@ -83,11 +83,10 @@ def run(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             raise
         return op.decompose(*args, **kwargs)
 
-    if torch.is_grad_enabled() and any(
-        map(is_reduced_when_saved, tree_leaves(sharding.output_spec))
-    ):
-        if any(getattr(x, "requires_grad", False) for x in tree_leaves(args)):
-            raise NotImplementedError(f"it needs the gradient of a partial result of {op}")
+    is_differentiated = any(getattr(x, "requires_grad", False) for x in tree_leaves(args))
+    is_reduced = any(map(is_reduced_when_saved, tree_leaves(sharding.output_spec)))
+    if is_reduced and is_differentiated and torch.is_grad_enabled():
+        raise NotImplementedError(f"it needs the gradient of a partial result of {op}")
     local = run_locally(op, info, sharding)
     if not info.schema.is_inplace_op():
         return wrap(local, sharding.output_spec)

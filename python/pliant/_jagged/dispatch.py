@@ -50,7 +50,10 @@ def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         args = (kwargs.pop("input"),)
     if isinstance(kwargs.get("out"), StandIn):
         out = kwargs.pop("out")
-        return out.copy_(run(function, *args, **kwargs))
+        result = run(function, *args, **kwargs)
+        if not torch.can_cast(result.dtype, out.dtype):
+            raise RuntimeError(f"{name}: a result of {result.dtype} cannot be cast to {out.dtype}")
+        return out.copy_(result)
     for argument in (*args, *kwargs.values()):
         for x in argument if type(argument) in (tuple, list) else (argument,):
             if isinstance(x, StandIn):

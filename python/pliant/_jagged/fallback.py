@@ -72,7 +72,7 @@ class Conversion:
             source = next(k for k, n in nested._tensor_symint_registry.items() if same_size(n, x))
             known = (r for r in self.rows.values() if source is r.offsets or source is r.lengths)
             number = RaggedNumber(next(known, None) or self.rows_of(source, None, {}))
-            factor = x.node.nested_int_coeff()
+            factor = x.node.nested_int_coeff()  # type: ignore[attr-defined]
             return number if factor == 1 else RaggedNumber(number.rows, number.by_row() * factor)
         if type(x) is not nested.NestedTensor:
             return x
@@ -90,7 +90,9 @@ class Conversion:
         if id(x) in self.real:
             return self.real[id(x)][1]
         sources = (batch.dense for batch, _ in self.real.values())
-        is_shared = is_view or any(torch._C._is_alias_of(x.dense, y) for y in sources)
+        is_shared = is_view or any(
+            x.dense.untyped_storage() is y.untyped_storage() for y in sources
+        )
         function, *arguments = x.rebuilt_by()
         return function(*arguments, is_shared)
 

@@ -139,6 +139,8 @@ def view_at(x: Any, keys: Any) -> Any:
     """Indexing by numbers and slices."""
     if not all(k is None or k is ... or isinstance(k, int | slice | RaggedNumber) for k in keys):
         raise Unsupported
+    if any(isinstance(k, bool) for k in keys):
+        raise Unsupported
     left = x.dim() - sum(k is not None and k is not ... for k in keys)
     if left < 0:
         raise IndexError(f"too many indices for tensor of dimension {x.dim()}")
@@ -165,7 +167,8 @@ def set_item(_: Any, x: Any, key: Any, value: Any) -> None:
         x.masked_fill_(key[(..., *[None] * (x.dim() - key.dim()))], value)
     elif all(is_integers(k) for k in keys):
         index_put(Tensor.index_put_, x, keys, torch.as_tensor(value, dtype=x.dtype))
-    elif x.ragged == 1 and len(keys) == 2 and is_all(keys[0]) and isinstance(keys[1], int):
+    elif x.ragged == 1 and len(keys) == 2 and is_all(keys[0]) and type(keys[1]) is int:
+        value = value.to(x.dtype) if isinstance(value, Tensor) else value
         x.dense[places_in_rows(x, keys[0], position_in_rows(x, keys[1]))] = value
     elif type(part := view_at(x, keys)) is not Jagged:
         part[...] = value

@@ -11,7 +11,7 @@ from pliant import _C
 
 
 def to_nested(
-    values: Tensor,
+    values: Any,
     offsets: Tensor,
     lengths: Tensor | None,
     ragged: int,

@@ -47,7 +47,7 @@ class RaggedNumber(StandIn, torch.SymInt):
         self.rows, self.derived = rows, derived
 
     @property
-    def node(self) -> Any:
+    def node(self) -> Any:  # type: ignore[override]
         """Torch's own, for an op that is left to torch."""
         if self.derived is not None or torch.compiler.is_compiling():
             not_one_number("this op")
@@ -79,6 +79,10 @@ class RaggedNumber(StandIn, torch.SymInt):
         is_root = function is operator.pow and theirs is other and not reflected and other < 0
         if is_real or is_root or function is operator.truediv:
             ours = ours.double()
+        elif function is operator.pow and (reflected or theirs is not other):
+            real = theirs ** ours.double() if reflected else ours.double() ** theirs
+            if not ((real == real.round()) & (real.abs() < 2**53)).all():  # as `2 ** -n` is not
+                return RaggedNumber(self.rows, real)
         result = function(theirs, ours) if reflected else function(ours, theirs)
         return RaggedNumber(self.rows, result.long() if result.dtype is torch.bool else result)
 

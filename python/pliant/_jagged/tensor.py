@@ -162,8 +162,9 @@ class Jagged(StandIn):
         return torch.Size(sizes) if dim is None else sizes[self.wrap(dim)]
 
     def numel(self) -> int:
+        """As in eager, tokens before the first offset and after the last count too."""
         self.follow_writes()
-        return self.packed().dense.numel()
+        return (self if self.rows.lengths is None else self.packed()).dense.numel()
 
     def is_floating_point(self) -> bool:
         return self.dense.is_floating_point()

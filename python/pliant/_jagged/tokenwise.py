@@ -1,7 +1,7 @@
 """Ops in which no token depends on another. They run on the dense tensor as it is."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -142,7 +142,11 @@ def on_dense(function: Any, lead: Jagged | None, args: Any, kwargs: dict[str, An
             x = along(by_row, lead.dim())
         if lead is None or not isinstance(x, Tensor | Jagged):
             return x
-        x = aligned(lead, x, name) if type(x) is Jagged else by_token(lead, x, lead.dim())
+        x = (
+            aligned(lead, x, name)
+            if type(x) is Jagged
+            else by_token(lead, cast("Tensor", x), lead.dim())
+        )
         return x if writes or name in NEVER_MUTED else lead.muted(x)
 
     result = function(*map(convert, args), **{k: convert(v) for k, v in kwargs.items()})

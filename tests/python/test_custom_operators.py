@@ -1,0 +1,70 @@
+"""What a custom operator sees of the call that it is in, and what the call sees of it."""
+
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+
+import pliant
+from harness import check, randn
+
+state = types.SimpleNamespace(last=None)
+
+
+@torch.library.custom_op("pliant_test::gram", mutates_args=())
+def gram(x: torch.Tensor) -> torch.Tensor:
+    return x @ x.t() + torch.is_inference_mode_enabled()
+
+
+@torch.library.custom_op("pliant_test::remember", mutates_args=())
+def remember(x: torch.Tensor) -> torch.Tensor:
+    state.last = x * 10
+    return x + 1
+
+
+@torch.library.custom_op("pliant_test::step_up", mutates_args=["x"])
+def step_up(x: torch.Tensor) -> None:
+    x += 1
+
+
+@pytest.mark.parametrize("mode", [lambda: torch.autocast("cpu"), torch.inference_mode])
+def test_it_runs_in_the_mode_of_its_call(mode):
+    calls = [(randn(n, 3),) for n in (2, 5, 1)]
+    check(mode()(lambda x: gram(x)), *calls)
+    with mode():
+        compiled = pliant.compile(lambda x: gram(x), fullgraph=True)
+        for (x,) in calls:
+            torch.testing.assert_close(compiled(x), gram(x))
+    assert pliant.stats(compiled).eager_calls == 0
+
+
+def test_the_function_sees_the_state_that_it_has_changed():
+    compiled = pliant.compile(lambda x: remember(x) + state.last)
+    with pytest.warns(pliant.FallbackWarning, match="after a custom operator"):
+        for n in (1, 2, 3):
+            assert compiled(torch.full([n], n)).tolist() == [11 * n + 1] * n
+
+
+def test_its_write_does_not_reach_an_earlier_read_by_another_name():
+    def fn(a, b):
+        before = b * 2
+        step_up(a)
+        return before
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for n in (2, 4):
+        x = torch.zeros(n)
+        assert (compiled(x, x).tolist(), x.tolist()) == ([0] * n, [1] * n)
+    assert pliant.stats(compiled).eager_calls == 0
+
+
+def test_the_first_operator_of_a_process_may_follow_an_effect():
+    program = """if True:
+        import torch, pliant
+        compiled = pliant.compile(lambda x: torch.ops.aten.neg(x.add_(1)))
+        assert [compiled(torch.zeros(n)).sum() for n in (2, 3)] == [-2, -3]
+        assert pliant.stats(compiled).eager_calls == 0
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
