@@ -227,7 +227,10 @@ class Partitioner {
       const auto is_live = [&](ValueId x) {
         return needed.contains(x) && visible(x) && is_float(graph_[x].dtype);
       };
-      if (std::ranges::any_of(operands, is_live)) {
+      // To gather from one of the caller's again would take a copy of all of it.
+      const bool is_from_table =
+          producer(id).is<Gather>() && visible(root_of(producer(id).operands[0]));
+      if (is_from_table || std::ranges::any_of(operands, is_live)) {
         must_keep.insert(id);
         continue;
       }

@@ -4,9 +4,14 @@ namespace pliant::python {
 namespace {
 
 bool is_special(handle name) {
-  return !PyUnicode_Check(name.ptr()) ||
-         (PyUnicode_GET_LENGTH(name.ptr()) > 4 && PyUnicode_READ_CHAR(name.ptr(), 0) == '_' &&
-          PyUnicode_READ_CHAR(name.ptr(), 1) == '_');
+  if (!PyUnicode_Check(name.ptr())) return true;
+  // Python adds these two by itself, when an instance is first copied or the class is inspected.
+  const auto is = [&](const char* text) {
+    return PyUnicode_CompareWithASCIIString(name.ptr(), text) == 0;
+  };
+  return PyUnicode_GET_LENGTH(name.ptr()) > 4 && PyUnicode_READ_CHAR(name.ptr(), 0) == '_' &&
+         PyUnicode_READ_CHAR(name.ptr(), 1) == '_' && !is("__slotnames__") &&
+         !is("__annotations__");
 }
 
 /// The objects that C code may look up in a class unobserved.

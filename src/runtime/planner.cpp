@@ -2,6 +2,7 @@
 #include "ir/printer.h"
 #include "ir/verifier.h"
 #include "passes/fuse.h"
+#include "passes/hoist.h"
 #include "passes/legalize.h"
 #include "passes/narrow.h"
 #include "passes/overlap.h"
@@ -26,6 +27,7 @@ ir::Graph optimize(ir::Graph graph, const Plan::Interface& interface,
   };
   run("capture", std::identity());
   if (!interface.written.empty() && !options.reference) {
+    run("hoist-reads", passes::hoist_reads);
     run("write-inputs-in-place",
         [&](const ir::Graph& g) { return passes::write_inputs_in_place(g, interface.written); });
   }

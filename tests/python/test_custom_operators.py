@@ -31,8 +31,12 @@ def step_up(x: torch.Tensor) -> None:
 
 @pytest.mark.parametrize("mode", [lambda: torch.autocast("cpu"), torch.inference_mode])
 def test_it_runs_in_the_mode_of_its_call(mode):
+    def fn(x):
+        with mode():
+            return gram(x)
+
     calls = [(randn(n, 3),) for n in (2, 5, 1)]
-    check(mode()(lambda x: gram(x)), *calls)
+    check(fn, *calls)
     with mode():
         compiled = pliant.compile(lambda x: gram(x), fullgraph=True)
         for (x,) in calls:

@@ -1,5 +1,6 @@
 """State that reaches a call by an unusual route, and changes that must cost no capture."""
 
+import copy
 import functools
 import sys
 import types
@@ -156,6 +157,7 @@ def test_only_what_was_read_of_a_class_is_guarded():
     compiled = pliant.compile(Scale(), fullgraph=True)
     for Scale.requests in range(5):
         assert compiled(torch.ones(Scale.requests)).sum() == 2 * Scale.requests
+        copy.copy(Scale())  # which leaves a note in the class
     assert pliant.stats(compiled).captures == 1
     Scale.name = "abc"
     assert compiled(torch.ones(1)) == 3

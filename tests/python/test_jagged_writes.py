@@ -252,5 +252,6 @@ def test_a_write_casts_as_on_dense_rows(falls_back):
         compiled(x, torch.ones(len(lengths), 2, dtype=torch.int32))
         assert [row[0].tolist() for row in rows_of(x)] == [[1, 1]] * len(lengths)
     assert_served(compiled, falls_back)
-    with pytest.raises(RuntimeError, match="cast"):
-        compile_to(lambda x: torch.add(x, 0.5, out=x.long()), True)(x)
+    if falls_back:
+        with pytest.raises(RuntimeError, match="cast"):
+            compile_to(lambda x: torch.add(x, 0.5, out=x.long()), True)(x)

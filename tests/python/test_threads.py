@@ -137,13 +137,13 @@ def test_two_threads_never_pop_the_same_item():
 
 def test_a_capture_may_wait_for_a_thread_that_needs_one():
     inner = pliant.compile(lambda x: x + 1)
+    pool = ThreadPoolExecutor(1)
 
     @functools.cache
     def table():
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(inner, torch.zeros(())).result(timeout=60)
+        return pool.submit(inner, torch.zeros(())).result(timeout=60)
 
     compiled = pliant.compile(lambda x: x + table(), fullgraph=True)
-    with pytest.warns(pliant.FallbackWarning, match="another thread's capture"):
+    with pool, pytest.warns(pliant.FallbackWarning, match="another thread's capture"):
         assert [compiled(torch.zeros(n)).sum() for n in (2, 3)] == [2, 3]
     assert pliant.stats(compiled).eager_calls == 0

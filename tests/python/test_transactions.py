@@ -384,3 +384,33 @@ def test_a_checkpoints_result_is_kept_and_not_computed_again():
     compiled = check(fn, *[(randn(n, grad=True),) for n in (4, 7)], tolerance=1e-4)
     backward = pliant.explain(compiled).split("backward graph:")[1].split("backward plan:")[0]
     assert backward.count("reduce_add") == 3 * 2  # each block's two gradients, and no forward's sum
+
+
+def test_a_backward_keeps_the_rows_that_were_read_and_not_the_cache():
+    cache = torch.zeros(4096, 8)
+
+    def fn(x, places):
+        with torch.no_grad():
+            cache[places] = x
+        return x * cache[places - 1]
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    compiled(randn(2, 8, grad=True), torch.tensor([4, 5]))
+    x, places = randn(3, 8, grad=True), torch.tensor([7, 8, 9])
+    assert allocated_bytes(lambda: compiled(x, places)) < cache.nbytes / 10
+    assert torch.equal(torch.autograd.grad(compiled(x, places).sum(), x)[0], cache[6:9])
+    assert pliant.stats(compiled).eager_calls == 0
+
+
+def test_an_optimizers_step_updates_its_tensors_where_they_are():
+    ours, theirs = ([torch.ones(4096, requires_grad=True) for _ in range(3)] for _ in range(2))
+    steps = [torch.optim.Adam(parameters).step for parameters in (ours, theirs)]
+    for parameter in ours + theirs:
+        parameter.grad = torch.linspace(-1, 1, 4096)
+    compiled = pliant.compile(steps[0], fullgraph=True)
+    for _ in range(3):
+        compiled(), steps[1]()
+    assert allocated_bytes(compiled) < ours[0].nbytes
+    steps[1]()
+    torch.testing.assert_close(ours, theirs)
+    assert pliant.stats(compiled).eager_calls == 0
