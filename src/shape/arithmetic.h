@@ -12,7 +12,7 @@ namespace pliant::shape {
 
 /// Computes one step. `Sum` stands for `a * b + c`. Returns false if the result does not fit.
 template <class Int>
-bool compute(Kind kind, Int a, Int b, Int c, Int& out) {
+[[gnu::always_inline]] inline bool compute(Kind kind, Int a, Int b, Int c, Int& out) {
   const auto x = std::bit_cast<double>(static_cast<int64_t>(a));
   const auto y = std::bit_cast<double>(static_cast<int64_t>(b));
   const auto integer = [&](Int value) {

@@ -95,6 +95,12 @@ std::vector<Register> Program::add(std::span<const Expr> list) {
   return result;
 }
 
+bool Program::run_narrow(int64_t* r, size_t begin, size_t end) const {
+  return std::ranges::all_of(std::span(code_).subspan(begin, end - begin), [r](Instruction step) {
+    return compute(step.kind, r[step.a], r[step.b], r[step.c], r[step.out]);
+  });
+}
+
 // From the start, since the upper bits are not kept between calls.
 bool Program::run_wide(int64_t* r, size_t end) const {
   r[kIsWide] = 1;

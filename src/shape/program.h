@@ -29,12 +29,7 @@ class Program {
   /// Runs the instructions in [begin, end). Returns false if an added expression does not fit 64
   /// bits. As Python's integers have no bound, a part of one may take 128: `n * n * n % 7`.
   [[nodiscard]] bool run(int64_t* r, size_t begin, size_t end) const {
-    for (size_t i = begin; i < end; ++i) {
-      const Instruction& step = code_[i];
-      if (r[kIsWide] != 0 || !compute(step.kind, r[step.a], r[step.b], r[step.c], r[step.out]))
-        return run_wide(r, end);
-    }
-    return true;
+    return begin == end || (r[kIsWide] == 0 && run_narrow(r, begin, end)) || run_wide(r, end);
   }
 
  private:
@@ -46,6 +41,7 @@ class Program {
   /// Set in a run once some register has lost its upper bits.
   static constexpr Register kIsWide = 0;
 
+  [[nodiscard]] bool run_narrow(int64_t* r, size_t begin, size_t end) const;
   [[nodiscard]] bool run_wide(int64_t* r, size_t end) const;
   Register fresh(int64_t value);
   Register register_of(Expr e);
