@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.masked import _ops as masked
 from torch.utils import checkpoint
 
-# `_operators` and `_special` are for the observer. An import during a capture may have to end it.
-from pliant import _C, _layers, _module, _operators, _output, _special  # noqa: F401
+# Three of these are for the observer, since an import during a capture may have to end it.
+from pliant import _C, _kernel_reach, _layers, _module, _operators, _output, _special  # noqa: F401
 from pliant._autograd import Handle
 from pliant._jagged import construct
 

@@ -173,11 +173,16 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
 
 /// A plan calls an operator after all reads of Python state, and before any write is replayed.
 void prepare_state_for(Outside& outside, handle op) {
-  static const handle has_python_kernel = import_name("pliant._special", "has_python_kernel");
+  static const handle has_python_kernel = import_name("pliant._kernel_reach", "has_python_kernel");
+  static const handle may_read = import_name("pliant._kernel_reach", "may_read");
   const Untraced untraced;
   if (!has_python_kernel(op).cast<bool>()) return;
-  if (outside.has_written(true))
-    throw Refusal("it changes Python state, and then calls a custom operator that may read it");
+  if (outside.has_written(true)) {
+    py::list changed;
+    for (const Outside::Effect& effect : outside.effects()) changed.append(effect.target);
+    if (may_read(op, changed).cast<bool>())
+      throw Refusal("it changes Python state, and then calls a custom operator that may read it");
+  }
   if (!outside.first_after_operator) outside.first_after_operator = outside.guards.size();
 }
 

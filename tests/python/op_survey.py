@@ -27,6 +27,9 @@ UNINITIALIZED = {"empty", "empty_like", "empty_strided", "empty_permuted", "resi
 UNINITIALIZED |= {"new_empty", "new_empty_strided"}
 # Repeating values makes their arguments invalid, or all but singular. They count as not reused.
 NOT_RESCALED = {"nn.functional.embedding_bag", "linalg.householder_product"}
+# Torch's own kernels for these end the process at size 0.
+NOT_SHRUNK = {"native_batch_norm", "_native_batch_norm_legit", "nn.functional.pdist"}
+NOT_SHRUNK |= {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
 # What becomes of each size above 1.
 CHANGES = {"larger": (lambda n: 2 * n, lambda n: n + 3), "tiny": (lambda n: 1, lambda n: 0)}
 
@@ -83,6 +86,8 @@ def survey(op, dtype, rescale=False):
     samples = list(op.sample_inputs("cpu", dtype, requires_grad=grad))
     outcome, tolerance = Outcome(), TOLERANCES[dtype]
     outcome.recompiled = dict.fromkeys(CHANGES, "not tried") if op.name in NOT_RESCALED else {}
+    if op.name in NOT_SHRUNK:
+        outcome.recompiled["tiny"] = "not tried"
     with unseeded():
         compiled = pliant.compile(fn, fullgraph=True)
         for sample in random.Random(0).sample(samples, min(len(samples), SAMPLES)):
@@ -96,20 +101,21 @@ def survey(op, dtype, rescale=False):
                 calls = pliant.stats(compiled).library_calls
                 outcome.library_calls = max(outcome.library_calls, calls)
                 if rescale and len(outcome.recompiled) < len(CHANGES):
-                    outcome.recompiled = try_other_sizes(fn, args, tolerance) | outcome.recompiled
+                    kinds = [kind for kind in CHANGES if kind not in outcome.recompiled]
+                    outcome.recompiled |= try_other_sizes(fn, args, tolerance, kinds)
             except pliant.CaptureError as error:
                 outcome.runs = True
                 outcome.refusal = outcome.refusal or str(error)
     return outcome
 
 
-def try_other_sizes(fn, args, tolerance):
+def try_other_sizes(fn, args, tolerance, kinds):
     compiled = pliant.compile(fn, fullgraph=True)
     compiled(*twin(args))
     causes = {}
-    for kind, changes in CHANGES.items():
+    for kind in kinds:
         before = pliant.stats(compiled)
-        for other in (rescaled(args, change) for change in changes):
+        for other in (rescaled(args, change) for change in CHANGES[kind]):
             if eager_runs(fn, other):
                 assert_call_matches(compiled, fn, other, tolerance and 10 * tolerance)
         after = pliant.stats(compiled)

@@ -72,3 +72,39 @@ def test_the_first_operator_of_a_process_may_follow_an_effect():
         assert pliant.stats(compiled).eager_calls == 0
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_one_that_names_no_state_may_follow_a_change_of_state():
+    log = []
+
+    def fn(x):
+        log.append(x.size(0))
+        return gram(x)
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for x in (randn(2, 3), randn(5, 3)):
+        torch.testing.assert_close(compiled(x), gram(x))
+    assert (log, pliant.stats(compiled).eager_calls) == ([2, 5], 0)
+
+
+shift = 0
+
+
+def shifted(x):
+    return x + shift
+
+
+@torch.library.custom_op("pliant_test::shifted_by_global", mutates_args=())
+def shifted_by_global(x: torch.Tensor) -> torch.Tensor:
+    return shifted(x)
+
+
+def test_it_sees_a_global_that_its_helper_reads():
+    def fn(x):
+        global shift
+        shift = x.size(0)
+        return shifted_by_global(x)
+
+    compiled = pliant.compile(fn)
+    with pytest.warns(pliant.FallbackWarning, match="may read it"):
+        assert [compiled(torch.zeros(n)).tolist() for n in (1, 2)] == [[1], [2, 2]]
