@@ -233,10 +233,17 @@ class Fuser {
   /// Whether the update of node `n` reads no element of a buffer but the one that it writes.
   [[nodiscard]] bool reads_in_step(ValueId buffer, size_t n, const Loop& update) const {
     if (std::ranges::count(update.extents(), Expr(0)) > 0) return true;
+    const auto address_of = [&](const Access& access) {
+      Affine address = access.stream.address;
+      for (size_t d = 0; d < address.strides.size(); ++d) {
+        if (graph_.scope->range(update.extents()[d]).high <= 1) address.strides[d] = 0;
+      }
+      return address;
+    };
     return std::ranges::all_of(update.accesses(), [&](const Access& read) {
       return read.writes || read.stream.buffer != buffer ||
              (graph_.nodes[n].is<Write>() && !read.is_indexed &&
-              read.stream.address == update.accesses().back().stream.address);
+              address_of(read) == address_of(update.accesses().back()));
     });
   }
 

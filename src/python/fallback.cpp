@@ -43,6 +43,7 @@ bool Function::keeps_falling_back() const {
 object Function::fall_back(const Invocation& call, const Fallback& fallback) {
   if (!fallback.may_raise) announce(fallback);
   object result = run_eagerly(call, fallback.in_parts);
+  if (fallback.may_raise && options_.fullgraph) --eager_returns;  // the next line raises
   if (fallback.may_raise) announce(fallback);
   return result;
 }

@@ -1,5 +1,6 @@
 """Processes that hold much memory, or that may not make any executable."""
 
+import mmap
 import os
 import re
 import subprocess
@@ -83,7 +84,8 @@ def test_gather_and_scatter_past_two_to_the_31():
 @slow
 def test_a_product_with_an_operand_past_two_to_the_31():
     # Pages that are never written take no memory.
-    a = torch.from_file("/dev/zero", shared=False, size=(2**21 + 8) * 1024).view(-1, 1024)
+    a = torch.frombuffer(mmap.mmap(-1, (2**21 + 8) * 4096, mmap.MAP_PRIVATE), dtype=torch.float32)
+    a = a.view(-1, 1024)
     a[0], a[-9:] = torch.randn(1024), torch.randn(9, 1024)
     w, v = torch.randn(1024, 3), torch.randn(len(a), 3)
     got = warmed(lambda a, w: (a @ w).relu(), torch.ones(5, 4), torch.ones(4, 3))(a, w)

@@ -62,7 +62,7 @@ def attend(w, x, y):
 
 
 def beside(by_row):
-    return by_row[:, None].expand(-1, WIDTH)
+    return by_row[:, None].repeat(1, WIDTH)
 
 
 COMPUTE = {

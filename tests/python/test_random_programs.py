@@ -80,7 +80,7 @@ STATEMENTS = [
     "{a} + torch.rand_like({b})",
     "({a} * 4).long().remainder(3).to({a}.dtype)",
     "torch.logical_and({a} > 0, {b}.sum()) * {a}",
-    "{a} if {b}.sum() > 0 else -{a}",
+    "{a} if {b}.sum() > 0.01 else -{a}",
 ]
 
 
