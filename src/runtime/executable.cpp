@@ -154,7 +154,8 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results
   const auto store_view = [&](const Trace::Store* store, const NodePtr& node) {
     const at::Tensor& input = *inputs[store->input];
     if (stored.insert(store).second) {
-      const at::Tensor contents = alias_of(plan.output(frame, store->output));
+      const at::Tensor contents =
+          alias_of(plan.is_in_place(store->output) ? input : plan.output(frame, store->output));
       torch::autograd::impl::set_gradient_edge(contents, Edge(node, store->history.entrance));
       const at::AutoGradMode mode(true);
       input.copy_(contents);

@@ -97,3 +97,16 @@ def test_a_hook_on_a_written_view(inside):
 
     with pytest.warns(pliant.FallbackWarning, match="hook"):
         assert_runs_alike(run, fn, eager_calls=2)
+
+
+def test_a_written_view_may_have_any_stride_where_its_size_is_one():
+    def fn(x):
+        x[:, 1:] = x[:, :-1] * 2
+
+    def run(function, n):
+        leaf = randn(1, n + 2, grad=True)
+        base = leaf.clone()
+        function(base[:, :n])
+        return base, grad(base.sin().sum(), leaf)
+
+    assert_runs_alike(run, fn)
