@@ -33,7 +33,8 @@ void train() {
                            const at::Tensor& label) {
     return at::binary_cross_entropy_with_logits(model.forward(seen, candidate), label);
   };
-  const auto compiled = pliant::compile(loss_of, {.fullgraph = true});
+  // It reads nothing that changes but the parameters' values.
+  const auto compiled = pliant::compile(loss_of, {.fullgraph = true, .pure = true});
   torch::optim::Adam optimizer(model.parameters(), 0.02);
 
   for (int step = 1; step <= 200; ++step) {

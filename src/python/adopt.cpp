@@ -350,6 +350,12 @@ void Outside::guard_distinct(handle value) {
     distinct_.insert(known->source);
 }
 
+std::vector<object> Outside::values() const {
+  std::vector<object> list;
+  std::ranges::transform(places_, std::back_inserter(list), &Place::value);
+  return list;
+}
+
 void Outside::seal() {
   std::unordered_map<PyObject*, int> as_inputs;
   std::unordered_map<PyObject*, int64_t> as_sources;

@@ -106,6 +106,7 @@ class Attempt {
     captured.entry = make_entry();
     captured.entry->recipe = std::move(recipe);
     captured.entry->first_after_operator = outside_.first_after_operator;
+    if (outside_.first_after_operator) captured.values = outside_.values();
     if (dtensors_.guesses > 0) captured.entry->shardings = dtensors_.learnt;
     captured.entry->shardings_learnt = dtensors_.learnt->count;
     return captured;

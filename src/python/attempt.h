@@ -28,6 +28,8 @@ struct Captured {
   std::optional<runtime::Trace> trace;
   int attempts = 0;
   bool has_started = false;  // the cause is in the function, and not in its arguments or the mode
+  /// The sources as the capture read them, if it ran an operator that may have changed some since.
+  std::vector<object> values;
 };
 
 /// Leaves no trace of the call in Python or in torch. Throws only what a signal handler

@@ -105,8 +105,12 @@ std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime:
                                           std::optional<runtime::Findings>& findings) const {
   Values values;
   if (auto mismatch = match(call, current, explains, values)) return mismatch;
-  if (!executable) return std::nullopt;
+  return executable ? run_on(values, call, read_marks, explains, result, findings) : std::nullopt;
+}
 
+std::optional<Entry::Mismatch> Entry::run_on(Values& values, const Invocation& call,
+                                             handle read_marks, bool explains, object& result,
+                                             std::optional<runtime::Findings>& findings) const {
   Running running;
   for (const int source : tensor_sources) running.keep(values[source]);
   for (const int source : recipe.sources()) running.keep(values[source]);

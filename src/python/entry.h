@@ -48,6 +48,10 @@ struct Entry {
   std::optional<Mismatch> run(const Invocation& call, const runtime::Mode& current,
                               handle read_marks, bool explains, object& result,
                               std::optional<runtime::Findings>& findings) const;
+  /// As `run`, with these values of the sources, on which no guard is tested.
+  std::optional<Mismatch> run_on(Values& values, const Invocation& call, handle read_marks,
+                                 bool explains, object& result,
+                                 std::optional<runtime::Findings>& findings) const;
 
  private:
   std::optional<Mismatch> match(const Invocation& call, const runtime::Mode& current, bool explains,

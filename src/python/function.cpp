@@ -189,6 +189,12 @@ Search Function::search_or_capture(const Invocation& call, const runtime::Mode& 
     }
     captured = capture(call, search.why);
     if (captured.outcome != Outcome::Traced) return search;
+    if (captured.values.empty()) continue;
+    Values values;
+    std::ranges::transform(captured.values, std::back_inserter(values), address);
+    std::optional<runtime::Findings> findings;
+    if (!captured.entry->run_on(values, call, hooks.read_marks, false, search.result, findings))
+      return {Verdict::Served, captured.entry, std::move(search.result)};
   }
 }
 

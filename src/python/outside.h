@@ -146,6 +146,9 @@ class Outside {
   /// Whether code that runs for real now would find other state than it finds in eager.
   [[nodiscard]] bool has_written(bool counts_context);
 
+  /// What each source was when it was read.
+  [[nodiscard]] std::vector<object> values() const;
+
   /// Adds the guards on aliasing, which must come last.
   void seal();
   [[nodiscard]] int source_of(handle value) const {

@@ -108,3 +108,13 @@ def test_it_sees_a_global_that_its_helper_reads():
     compiled = pliant.compile(fn)
     with pytest.warns(pliant.FallbackWarning, match="may read it"):
         assert [compiled(torch.zeros(n)).tolist() for n in (1, 2)] == [[1], [2, 2]]
+
+
+def test_the_function_sees_the_state_that_it_read_before_the_change():
+    def fn(x):
+        before = state.last
+        return remember(x).sum() * before.sum()
+
+    compiled, state.last = pliant.compile(fn, fullgraph=True), torch.ones(1)
+    assert [compiled(torch.ones(n)).item() for n in (1, 2, 3)] == [2, 40, 120]
+    assert (pliant.stats(compiled).captures, pliant.stats(compiled).eager_calls) == (1, 0)
