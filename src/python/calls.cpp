@@ -172,7 +172,8 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
 }
 
 /// A plan calls an operator after all reads of Python state, and before any write is replayed.
-void prepare_state_for(Outside& outside, handle op) {
+void prepare_state_for(Observer& observer, handle op) {
+  Outside& outside = observer.outside();
   static const handle has_python_kernel = import_name("pliant._kernel_reach", "has_python_kernel");
   static const handle may_read = import_name("pliant._kernel_reach", "may_read");
   const Untraced untraced;
@@ -183,6 +184,9 @@ void prepare_state_for(Outside& outside, handle op) {
     if (may_read(op, changed).cast<bool>())
       throw Refusal("it changes Python state, and then calls a custom operator that may read it");
   }
+  if (observer.recorder().in_checkpoint() && at::GradMode::is_enabled() &&
+      may_read(op, py::list()).cast<bool>())
+    throw Refusal("a checkpoint calls a custom operator with state, which eager would run again");
   if (!outside.first_after_operator) outside.first_after_operator = outside.guards.size();
 }
 
@@ -288,7 +292,7 @@ object Observer::call(handle callee, const py::tuple& arguments, const py::dict&
     return call(wrapped, arguments, keywords);
   if (is_operator(callee)) {
     outside().expose(callee, Depth::All);
-    prepare_state_for(outside(), callee);
+    prepare_state_for(*this, callee);
     const Interruptible interruptible;
     return run_model({*this, outside(), callee, "torch.ops", "call", arguments, keywords});
   }

@@ -6,6 +6,7 @@ import types
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import pliant
 from harness import check, randn
@@ -118,3 +119,15 @@ def test_the_function_sees_the_state_that_it_read_before_the_change():
     compiled, state.last = pliant.compile(fn, fullgraph=True), torch.ones(1)
     assert [compiled(torch.ones(n)).item() for n in (1, 2, 3)] == [2, 40, 120]
     assert (pliant.stats(compiled).captures, pliant.stats(compiled).eager_calls) == (1, 0)
+
+
+def test_one_with_state_runs_again_for_a_checkpoint():
+    def fn(x):
+        return checkpoint(lambda x: x * remember(x.detach()), x, use_reentrant=False)
+
+    x = torch.ones(2, requires_grad=True)
+    with pytest.warns(pliant.FallbackWarning, match="would run again"):
+        y = pliant.compile(fn)(x)
+    state.last = None
+    y.sum().backward()
+    assert (x.grad.tolist(), state.last.tolist()) == ([2, 2], [10, 10])
