@@ -82,8 +82,12 @@ std::optional<Miss> Plan::enter(Frame& frame, std::span<const at::Tensor* const>
     const Arrival::Fit fit = receive(input, *inputs[input.input], frame);
     if (fit != Arrival::Fit::Yes) return Miss{Miss::Cause::Input, input.input, fit};
   }
-  for (size_t i = 0; i < entry_steps_; ++i) {
-    if (auto miss = run_step(i, frame)) return miss;
+  int64_t* const r = frame.registers.data();
+  for (size_t i = 0; i < entry_steps_; ++i) {  // each is a test
+    const Step& step = steps_[i];
+    if (!sizes_.run(r, evaluated_by(i), step.evaluated)) return Miss{Miss::Cause::Overflow};
+    if (const Test& test = std::get<Test>(step.work); r[test.condition] == 0)
+      return Miss{.cause = Miss::Cause::Check, .check = test.check};
   }
   return std::nullopt;
 }
