@@ -55,45 +55,6 @@ object read_layout(NativeCall& call) {
   return steal(THPVariable_Wrap(traced.example())).attr("stride")(*call.from(1), **call.keywords);
 }
 
-object to_list(Observer& observer, handle tensor) {
-  if (THPVariable_Unpack(tensor.ptr()).dim() == 0)
-    return observer.call(tensor.attr("item"), py::tuple(), py::dict());
-  py::list items;
-  for (const handle row : observer.call(tensor.attr("unbind"), py::tuple(), py::dict()))
-    items.append(to_list(observer, row));
-  return std::move(items);
-}
-
-object tolist(NativeCall& call) {
-  constexpr int64_t kMostNumbers = 4096;  // each becomes a symbol
-  const Expr count = product(traced_receiver(call).window().sizes);
-  if (call.observer.recorder().facts().guard(gt(count, kMostNumbers)))
-    throw capture::Refusal("it calls tolist() on a large tensor");
-  return to_list(call.observer, call[0]);
-}
-
-/// Torch's own conversion of a symbolic number in a list ignores the dtype that is asked for.
-object with_plain_numbers(handle data, int depth = 0) {
-  if ((!PyList_Check(data.ptr()) && !PyTuple_Check(data.ptr())) ||
-      depth > static_cast<int>(ir::kMaxRank))
-    return specialize(data);
-  std::vector<object> items = keys_of(data);
-  for (object& item : items) item = with_plain_numbers(item, depth + 1);
-  return tuple_of(&PyTuple_Type, items);
-}
-
-/// `torch.tensor` and `torch.as_tensor`. One number alone stays symbolic.
-object make_tensor(NativeCall& call) {
-  static const handle full = import_name("torch", "full");
-  if (call.size() == 1 && is_symbolic(call[0]))
-    return call.observer.call(full, py::make_tuple(py::tuple(), call[0]), call.keywords);
-  call.expose(Depth::Data);
-  if (call.size() > 0) call.operands = py::make_tuple(with_plain_numbers(call[0])) + call.from(1);
-  if (call.keywords.contains("data"))
-    call.keywords["data"] = with_plain_numbers(call.keywords["data"]);
-  return run_op(call);
-}
-
 /// This one asks for the tensor's dispatch key, and does not know a traced tensor's.
 object new_tensor(NativeCall& call) {
   static const handle tensor = import_name("torch", "tensor");
@@ -158,14 +119,12 @@ void add_torch_models(Models& models) {
        "pin_memory"},
       refused);
   add("torch._C.TensorBase", {"stride", "is_contiguous"}, read_layout);
-  models["torch._C.TensorBase.tolist"] = tolist;
   models["torch._C.TensorBase.new_tensor"] = new_tensor;
   models["torch._C._VariableFunctionsClass._nested_tensor_from_mask_left_aligned"] =
       [](NativeCall& call) {
         static const handle shim = import_name("pliant._layers", "is_left_aligned");
         return call.observer.call(shim, call.operands, call.keywords);
       };
-  add("torch._C._VariableFunctionsClass", {"tensor", "as_tensor"}, make_tensor);
 
   models["torch._C.*"] = ChangedSettings::read;
   const auto add_setter = [&](const std::string& setter, const std::string& getter) {
