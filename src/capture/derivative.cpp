@@ -195,7 +195,7 @@ class RerunFormula {
       sizes.emplace_back(sizes_[i]);
       run_for_real(recorder_, [&] {
         results.push_back(found[k].defined()
-                              ? found[k].contiguous()
+                              ? runtime::Rerun::packed(found[k])
                               : at::empty(hints_of(sizes_[i]), op_->tensors[i].dtype));
       });
     }

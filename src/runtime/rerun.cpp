@@ -92,9 +92,13 @@ Tensors Rerun::gradients(const Tensors& operands, at::IntArrayRef numbers, bool 
   return found;
 }
 
+at::Tensor Rerun::packed(const at::Tensor& gradient) {
+  return gradient.is_non_overlapping_and_dense() ? gradient : gradient.contiguous();
+}
+
 Tensors Rerun::run(Tensors operands, at::IntArrayRef numbers) const {
   Tensors results = gradients(operands, numbers, true);
-  for (at::Tensor& result : results) result = result.to_dense().contiguous();
+  for (at::Tensor& result : results) result = packed(result.to_dense());
   return results;
 }
 

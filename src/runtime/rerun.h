@@ -38,6 +38,8 @@ class Rerun final : public Routine {
   /// Of the operands in `inputs`. Leaves one undefined where autograd does, unless `fills`.
   [[nodiscard]] Tensors gradients(const Tensors& operands, at::IntArrayRef numbers,
                                   bool fills) const;
+  /// A gradient as `run` gives it: dense, and in eager's order of dimensions.
+  [[nodiscard]] static at::Tensor packed(const at::Tensor& gradient);
   [[nodiscard]] Tensors run(Tensors operands, at::IntArrayRef numbers) const override;
   [[nodiscard]] std::string print(std::span<const std::string> tensors,
                                   std::span<const std::string> numbers) const override;

@@ -225,3 +225,13 @@ def test_an_update_through_data():
         return step, lambda: None
 
     follows_eager(make_step, 1)
+
+
+def test_a_gradient_by_torchs_own_node_has_eagers_strides():
+    def fn(x, base):
+        y = base.scatter_reduce(1, torch.zeros(x.shape, dtype=torch.long), x, "amax")
+        return torch.autograd.grad(y.square().sum(), x)
+
+    calls = [(randn(n, 3).t().requires_grad_(), randn(3, n)) for n in (4, 6)]
+    assert not fn(*calls[0])[0].is_contiguous()
+    check(fn, *calls)
