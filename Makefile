@@ -4,7 +4,7 @@ SUFFIX := $(if $(WITH),-$(notdir $(WITH)))
 VENV := .venv$(SUFFIX)
 BUILD := build$(SUFFIX)
 PYTHON := $(VENV)/bin/python
-CPP_FILES = $(wildcard $(foreach folder,src/* include/* tests/* examples/cpp,$(folder)/*.cpp $(folder)/*.h))
+CPP_FILES = $(shell find src include tests examples -name '*.cpp' -o -name '*.h')
 CLANG = CC=clang-19 CXX=clang++-19
 CMAKE_OPTIONS = -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPLIANT_DEVELOP=ON \
 	-DPython_EXECUTABLE=$(CURDIR)/$(PYTHON)

@@ -1,7 +1,7 @@
 // A compiled C++ function. A pure one is traced itself, and of any other the ops that it defers.
 
-#include "api/deferral.h"
-#include "capture/recorder.h"
+#include "api/deferral/deferral.h"
+#include "capture/record/recorder.h"
 
 namespace pliant::detail {
 

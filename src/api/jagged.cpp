@@ -1,6 +1,6 @@
 #include "pliant/jagged.h"
 
-#include "runtime/torch.h"
+#include "aten/torch.h"
 
 namespace pliant {
 namespace {

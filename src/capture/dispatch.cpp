@@ -1,12 +1,12 @@
 // The two places where capture enters torch's dispatcher.
-#include "capture/collectives.h"
-#include "capture/effects.h"
-#include "capture/entrance.h"
-#include "capture/global.h"
-#include "capture/library.h"
-#include "capture/taping.h"
-#include "capture/whole.h"
-#include "runtime/answers.h"
+#include "capture/autograd/taping.h"
+#include "capture/calls/library.h"
+#include "capture/calls/op_effects.h"
+#include "capture/dispatch_hook.h"
+#include "capture/handlers/handlers.h"
+#include "capture/record/sharded.h"
+#include "distributed/collectives.h"
+#include "runtime/autograd/answers.h"
 
 namespace pliant::capture {
 namespace {

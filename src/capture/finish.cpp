@@ -1,9 +1,9 @@
 // The end of a capture: which tensors leave it and how, which inputs changed, and the backward.
-#include "capture/global.h"
-#include "capture/library.h"
-#include "capture/stages.h"
+#include "aten/aliasing.h"
+#include "capture/autograd/stages.h"
+#include "capture/calls/library.h"
+#include "capture/record/sharded.h"
 #include "passes/simplify.h"
-#include "runtime/aliasing.h"
 
 namespace pliant::capture {
 

@@ -1,8 +1,8 @@
 #include "python/attempt.h"
 
-#include "python/observer.h"
-#include "python/settings.h"
-#include "runtime/gathered_views.h"
+#include "python/models/settings.h"
+#include "python/observer/observer.h"
+#include "python/subclasses/gathered_views.h"
 
 namespace pliant::python {
 namespace {

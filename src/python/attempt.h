@@ -1,7 +1,7 @@
 // One capture of a call, from running its Python to rolling it back.
 #pragma once
 
-#include "python/entry.h"
+#include "python/cache_entry.h"
 
 namespace pliant::python {
 

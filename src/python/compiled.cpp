@@ -1,7 +1,7 @@
 // The Python object behind `pliant.compile`. It is written against the C API for its vectorcall
 // entry.
 #include "python/function.h"
-#include "python/observer.h"
+#include "python/observer/observer.h"
 
 namespace pliant::python {
 namespace {

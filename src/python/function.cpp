@@ -1,10 +1,10 @@
 #include "python/function.h"
 
-#include "python/lock.h"
-#include "python/stance.h"
-#include "runtime/exchange.h"
-#include "runtime/pool.h"
-#include "runtime/transaction.h"
+#include "backend/cpu/pool.h"
+#include "distributed/exchange.h"
+#include "python/cpython/lock.h"
+#include "python/cpython/stance.h"
+#include "transaction/transaction.h"
 
 namespace pliant::python {
 namespace {

@@ -1,10 +1,10 @@
 // A compiled function: the decision between its traces, a capture and eager.
 #pragma once
 
+#include "driver/backoff.h"
+#include "driver/cache.h"
+#include "explain/report.h"
 #include "python/attempt.h"
-#include "python/backoff.h"
-#include "python/entries.h"
-#include "runtime/report.h"
 
 namespace pliant::python {
 

@@ -1,9 +1,9 @@
+#include "backend/cpu/pool.h"
 #include "jit/jit.h"
 #include "python/function.h"
-#include "python/jagged.h"
-#include "python/numbers.h"
-#include "python/observer.h"
-#include "runtime/pool.h"
+#include "python/observer/observer.h"
+#include "python/subclasses/jagged.h"
+#include "python/values/numbers.h"
 #include "shape/rules.h"
 
 namespace pliant::python {

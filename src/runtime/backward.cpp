@@ -2,9 +2,9 @@
 
 #include <torch/csrc/autograd/anomaly_mode.h>
 
-#include "runtime/answers.h"
-#include "runtime/exchange.h"
-#include "runtime/stage_tape.h"
+#include "distributed/exchange.h"
+#include "runtime/autograd/answers.h"
+#include "runtime/autograd/stage_tape.h"
 
 namespace pliant::runtime {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "runtime/plan.h"
+#include "runtime/executor/executor.h"
 #include "runtime/trace.h"
 
 namespace pliant::runtime {

@@ -6,7 +6,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include "runtime/plan.h"
+#include "runtime/executor/executor.h"
 
 namespace pliant::runtime {
 

@@ -2,10 +2,10 @@
 
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
+#include "aten/aliasing.h"
+#include "distributed/exchange.h"
 #include "jit/loader.h"
-#include "runtime/aliasing.h"
-#include "runtime/exchange.h"
-#include "runtime/transaction.h"
+#include "transaction/transaction.h"
 
 namespace pliant::runtime {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "passes/partition.h"
-#include "runtime/stage.h"
-#include "runtime/tape.h"
+#include "runtime/autograd/stage.h"
+#include "runtime/autograd/tape.h"
 
 namespace pliant::runtime {
 

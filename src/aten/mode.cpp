@@ -1,0 +1,79 @@
+#include "aten/mode.h"
+
+#include <ATen/NodeCreationHooks.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
+
+#include "python/subclasses/gathered_views.h"
+
+namespace pliant::runtime {
+namespace {
+
+constexpr at::ScalarType kNone = at::ScalarType::Undefined;
+
+}  // namespace
+
+Mode Mode::current() {
+  using Functions = at::impl::PythonTorchFunctionTLS;
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  const c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+  const bool autocast = !keys.excluded_.has(c10::DispatchKey::AutocastCPU);
+  const at::ScalarType lower = at::autocast::get_autocast_dtype(at::kCPU);
+  const at::impl::SavedTensorDefaultHooksTLS& saved = at::SavedTensorDefaultHooks::get_tls_state();
+  static const at::Context& context = at::globalContext();
+  const bool deterministic = context.deterministicAlgorithms();
+  return {.included = keys.included_.remove(kWatchesWrites),
+          .excluded = keys.excluded_.remove(kWatchesWrites),
+          .grad = autograd.get_grad_mode(),
+          .inference = autograd.get_inference_mode(),
+          .has_function_mode = Functions::stack_len() > 0,
+          .disabled_functions = static_cast<uint8_t>(Functions::get_disabled_state()),
+          .has_node_hooks = !at::impl::NodeCreationHooks::empty(),
+          .has_saved_tensor_hooks = !saved.stack.empty() || saved.disabled_error_message,
+          .detects_anomalies = torch::autograd::AnomalyMode::is_enabled(),
+          .default_dtype = c10::get_default_dtype_as_scalartype(),
+          .autocast_dtype = autocast ? lower : kNone,
+          .idle_autocast_dtype = autocast ? kNone : lower,
+          .autocast_caches = at::autocast::is_autocast_cache_enabled(),
+          .deterministic = deterministic,
+          .fills_empty_tensors = deterministic && context.deterministicFillUninitializedMemory(),
+          .flash_attention = context.userEnabledFlashSDP(),
+          .math_attention = context.userEnabledMathSDP(),
+          .mkldnn = context.userEnabledMkldnn()};
+}
+
+const char* Mode::obstacle() const {
+  if (has_function_mode) return "a torch-function mode or a default device is active";
+  if (!(included - c10::default_included_set).empty())
+    return "a dispatch mode, a tracer or a torch.func transform is active";
+  if (has_node_hooks) return "a node creation hook is active";
+  return grad ? autograd_obstacle() : nullptr;
+}
+
+const char* Mode::autograd_obstacle() const {
+  if (has_saved_tensor_hooks) return "a saved-tensor hook is active";
+  return detects_anomalies ? "anomaly detection is on" : nullptr;
+}
+
+std::string Mode::to_string() const {
+  const char* gradients = grad ? "grad mode" : "no_grad";
+  std::string text =
+      c10::str(inference ? "inference_mode" : gradients, ", default dtype ", default_dtype);
+  const auto mention = [&](bool holds, const auto&... words) {
+    if (holds) text += c10::str(", ", words...);
+  };
+  mention(autocast_dtype != kNone, "autocast to ", autocast_dtype);
+  mention(idle_autocast_dtype != kNone && idle_autocast_dtype != at::kBFloat16,
+          "autocast off but set to ", idle_autocast_dtype);
+  mention(!autocast_caches, "no autocast cache");
+  mention(deterministic, "deterministic algorithms");
+  mention(fills_empty_tensors, "empty tensors filled");
+  mention(!flash_attention, "no flash attention");
+  mention(!math_attention, "no math attention");
+  mention(!mkldnn, "no mkldnn");
+  mention(disabled_functions != at::impl::ENABLED, "__torch_function__ disabled");
+  const char* cause = obstacle() != nullptr ? obstacle() : autograd_obstacle();
+  mention(cause != nullptr, cause);
+  return text;
+}
+
+}  // namespace pliant::runtime

@@ -1,0 +1,59 @@
+// Torch's thread-local and global state, and how a trace is kept true to it.
+//
+// `Mode` holds what can change a trace. The rest is left out, for these reasons:
+//
+// - Flush-denormal, the number of threads, the precision of float32 and of reduced-precision sums,
+//   and the NNPACK and quantization engines: torch's kernels read them as a plan runs. Generated
+//   kernels run on the same threads, under the same floating-point flags, and in full precision.
+// - Whether nondeterminism only warns, and `set_warn_always`: read by library calls as they run.
+// - The order of the attention back ends, and those of them that need a GPU: a CPU ignores them.
+//   So it does the settings of cuDNN, cuBLAS, MIOpen and linear algebra, and whether the backward
+//   uses threads.
+// - The default device, the Python dispatcher, functionalization, tracers and torch.func: each sets
+//   a dispatch key or is a torch-function mode, and so is an obstacle.
+// - The level and the switch of forward-mode AD: they matter only to a tensor with a tangent, and
+//   no plan admits one. Nor does one admit sparse tensors, whose checks have a switch.
+// - View replay: it changes how a view's backward is written, and not its value.
+// - Autocast's cached casts and its depth: a plan casts the current values.
+// - Whether `.grad` must have its tensor's layout, DTensor's implicit replication, and the autocast
+//   dtypes of other devices: few programs read them, so each read gets a guard of its own, as does
+//   any setting that the program itself asks for. See python/settings.h.
+// - The random generator: a plan draws from it as eager does.
+// - Profiler callbacks and debug information: they only watch.
+#pragma once
+
+#include "aten/torch.h"
+
+namespace pliant::runtime {
+
+struct Mode {
+  c10::DispatchKeySet included;
+  c10::DispatchKeySet excluded;
+  bool grad;
+  bool inference;
+  bool has_function_mode;
+  uint8_t disabled_functions;  // at::impl::TorchFunctionDisabledState
+  bool has_node_hooks;
+  bool has_saved_tensor_hooks;  // or a ban on them
+  bool detects_anomalies;
+  at::ScalarType default_dtype;
+  at::ScalarType autocast_dtype;       // if autocast is on
+  at::ScalarType idle_autocast_dtype;  // if it is off, since the program may turn it on
+  bool autocast_caches;
+  bool deterministic;
+  bool fills_empty_tensors;
+  bool flash_attention;
+  bool math_attention;
+  bool mkldnn;
+
+  static Mode current();
+  /// Why nothing can be captured in this mode, or null.
+  [[nodiscard]] const char* obstacle() const;
+  /// Why nothing can be captured while gradients are on, or null.
+  [[nodiscard]] const char* autograd_obstacle() const;
+  /// It names only the settings that are not torch's defaults, besides grad mode and the dtype.
+  [[nodiscard]] std::string to_string() const;
+  friend bool operator==(const Mode&, const Mode&) = default;
+};
+
+}  // namespace pliant::runtime

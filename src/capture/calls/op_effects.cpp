@@ -1,0 +1,114 @@
+#include "capture/calls/op_effects.h"
+
+namespace pliant::capture {
+namespace {
+
+const Memory& memory_of(const at::Tensor& traced) { return *Traced::of(traced)->window().memory; }
+const at::Tensor& example_of(const at::Tensor& traced) { return Traced::of(traced)->example(); }
+
+/// The traced tensors among some values that have examples.
+Tensors tensors_in(c10::ArrayRef<c10::IValue> values) {
+  Tensors tensors;
+  for (const c10::IValue& value : values) {
+    runtime::for_each_tensor(value, [&](const at::Tensor& x) {
+      if (Traced::of(x) != nullptr && !Traced::of(x)->is_global()) tensors.push_back(x);
+    });
+  }
+  return tensors;
+}
+
+Tensors targets_of(const Call& call) {
+  Stack written;
+  for (const size_t i : call.written()) written.push_back(call[i]);
+  return tensors_in(written);
+}
+
+/// Whether the values of an op's examples go anywhere but into other examples.
+bool shows_values(const Call& call) {
+  return runtime::is_custom(call.op) || call.op.hasTag(at::Tag::data_dependent_output) ||
+         (call.op.hasTag(at::Tag::dynamic_output_shape) && call.name() != "index");
+}
+
+/// It runs for real, and may reach any input by a route of its own. So it must find the inputs as
+/// eager would leave them, both now and in a plan.
+void prepare_custom_operator(const Call& call, const Tensors& targets) {
+  Recorder& recorder = call.recorder;
+  if (!runtime::journal_runs_of(call.op))
+    throw Refusal(call.op.schema().name() + " is a custom operator that takes no tensor");
+  if (!call.facts.traces_backward()) {
+    if (recorder.examples().has_copies()) throw Retry(&Caution::writes_inputs);
+    call.builder.test_failures();  // eager would not have come this far
+    recorder.write_back_inputs();
+  }
+  const bool needs_undo = recorder.needs_undo(targets);
+  const Recorder::Pause pause;
+  for (const at::Tensor& target : targets) {
+    if (needs_undo) recorder.touch(memory_of(target));
+    // The journal learns from this what changes, also of a tensor that only the capture has.
+    if (needs_undo || memory_of(target).input < 0)
+      recorder.transaction().save({example_of(target)});
+    if (memory_of(target).input >= 0) recorder.examples().keep_in_place(example_of(target));
+  }
+}
+
+void prepare_input(const Call& call, const at::Tensor& target) {
+  Recorder& recorder = call.recorder;
+  Stack arguments;
+  for (const c10::IValue& argument : call.arguments()) {
+    arguments.push_back(runtime::map_tensors(argument, [](const at::Tensor& x) {
+      return Traced::of(x) != nullptr ? example_of(x) : x;
+    }));
+  }
+  const Recorder::Pause pause;
+  runtime::Region region = runtime::region_written(call.op, arguments, example_of(target));
+  if (recorder.caution().writes_inputs || !recorder.examples().copy_for_write(region))
+    recorder.transaction().save(std::move(region));
+}
+
+}  // namespace
+
+Stack run_on_examples(const Call& call, const std::function<Stack()>& run) {
+  Examples& examples = call.recorder.examples();
+  const Tensors operands = tensors_in(call.arguments());
+  for (const at::Tensor& operand : operands) examples.move_to_copy(example_of(operand));
+  const bool is_made_up = std::ranges::any_of(
+      operands, [&](const at::Tensor& x) { return examples.is_made_up(example_of(x)); });
+  if (is_made_up && shows_values(call) && !call.facts.traces_backward())
+    throw Retry(&Caution::keeps_examples);
+
+  Stack results;
+  try {
+    results = run();
+  } catch (const c10::Error&) {
+    if (!is_made_up) throw;
+    call.recorder.failure = nullptr;  // the zeros may be its only cause
+    throw Retry(&Caution::keeps_examples);
+  }
+  if (is_view_op(call.op)) return results;
+  if (is_made_up) {
+    for (const at::Tensor& x : tensors_in(results)) examples.add_made_up(example_of(x));
+    for (const at::Tensor& x : targets_of(call)) examples.add_made_up(example_of(x));
+  }
+  if (!runtime::is_custom(call.op)) {
+    for (const at::Tensor& operand : operands) call.recorder.touch(memory_of(operand));
+  }
+  return results;
+}
+
+void prepare_effects(const Call& call) {
+  const Tensors targets = targets_of(call);
+  for (const at::Tensor& target : targets) call.recorder.prepare_write(*Traced::of(target));
+  if (runtime::is_custom(call.op)) return prepare_custom_operator(call, targets);
+  for (const at::Tensor& target : targets) {
+    if (memory_of(target).input >= 0) prepare_input(call, target);
+  }
+  for (const at::Tensor& operand : tensors_in(call.arguments()))
+    call.recorder.examples().move_to_copy(example_of(operand));
+}
+
+bool spares_elements_of_input(const Call& call) {
+  return call.is_in_place() && call.name() == "masked_fill" &&
+         memory_of(call[0].toTensor()).input >= 0;
+}
+
+}  // namespace pliant::capture

@@ -1,0 +1,214 @@
+// Ops that are written here in terms of others, or kept as one library call.
+#include "capture/autograd/derivative.h"
+#include "capture/handlers/handlers.h"
+
+namespace pliant::capture {
+namespace {
+
+/// Torch's own passes over an empty tensor. The mask goes through bool, to be saved as that.
+Stack dropout(Call& call) {
+  const Expr rate = call.number(1);
+  const at::Tensor& x = call.tensor(0);
+  call.facts.require(ge(rate, 0) && le(rate, 1));
+  if (!call[2].toBool() || call.facts.guard(eq(rate, 0))) return {x};
+  if (call.facts.guard(eq(rate, 1)) || !x.is_floating_point()) throw Decline();
+  const Expr kept = 1 - rate;
+  at::Tensor mask = at::empty_like(x);
+  const SymbolicArgument probability("aten::bernoulli_", 1, kept);
+  mask.bernoulli_(kept.real_hint());
+  const at::Tensor factors =
+      mask.to(at::kBool).to(x.scalar_type()).div(to_argument(call.recorder, kept).toScalar());
+  return {call.is_in_place() ? x.mul_(factors) : x * factors};
+}
+
+/// Autograd's kernel would fix the probability.
+Stack bernoulli(Call& call) {
+  if (!call.is_symbolic(1) || needs_gradient(call.tensor(0))) throw Decline();
+  return record(call);
+}
+
+/// Torch's own would fix the value.
+Stack pad(Call& call) {
+  if (!call.is_symbolic(3) || call[2].toStringView() != "constant") throw Decline();
+  return {at::constant_pad_nd_symint(call.tensor(0), call.recorder.sym_ints(call.numbers(1)),
+                                     call[3].toScalar())};
+}
+
+/// Eager takes a negative index, but raises for it when it differentiates by the value. A backward
+/// checks no index, so such a call is left to eager.
+Stack index_fill(Call& call) {
+  if (needs_gradient(call.tensor(3))) call.builder.fail_if_any(call.value(2) < 0);
+  throw Decline();
+}
+
+using IndexList = c10::List<std::optional<at::Tensor>>;
+
+bool is_mask(const std::optional<at::Tensor>& index) {
+  return index && index->defined() && index->scalar_type() == at::kBool && index->dim() > 0;
+}
+
+/// A mask does not broadcast: it has the sizes of the dimensions that it indexes.
+void require_fits(Call& call, const at::Tensor& mask, size_t first) {
+  const Sizes sizes = call.value(0).sizes();
+  const Sizes own = call.recorder.sizes_of(mask);
+  if (first + own.size() > sizes.size()) throw Decline();
+  for (size_t d = 0; d < own.size(); ++d) call.facts.require(eq(own[d], sizes[first + d]));
+}
+
+/// Replaces each mask by the positions of its true elements. Those are found once for each mask, so
+/// that all that it selects has one size.
+IndexList without_masks(Call& call) {
+  const std::vector<std::optional<at::Tensor>> indices = call[1].toOptionalTensorVector();
+  if (std::ranges::none_of(indices, is_mask)) throw Decline();
+  IndexList list;
+  for (const std::optional<at::Tensor>& index : indices) {
+    if (!is_mask(index)) {
+      list.push_back(index);
+      continue;
+    }
+    require_fits(call, *index, list.size());
+    at::Tensor& positions = call.recorder.true_positions[Traced::of(*index)->read().id];
+    if (!positions.defined()) positions = index->nonzero();
+    for (int64_t d = 0; d < index->dim(); ++d) list.push_back(positions.select(1, d));
+  }
+  return list;
+}
+
+Stack index_put(Call& call) {
+  const at::Tensor& x = call.tensor(0);
+  const at::Tensor& value = call.tensor(2);
+  const std::vector<std::optional<at::Tensor>> indices = call[1].toOptionalTensorVector();
+  // Eager converts one number that goes through one mask, and raises for anything else.
+  if (value.scalar_type() != x.scalar_type()) throw Decline();
+  if (call.is_in_place() && indices.size() == 1 && is_mask(indices[0]) && value.dim() == 0 &&
+      !call[3].toBool()) {
+    at::Tensor mask = *indices[0];
+    require_fits(call, mask, 0);
+    while (mask.dim() < x.dim()) mask = mask.unsqueeze(-1);
+    return {x.masked_fill_(mask, value)};
+  }
+  const IndexList list = without_masks(call);
+  return {call.is_in_place() ? x.index_put_(list, value, call[3].toBool())
+                             : x.index_put(list, value, call[3].toBool())};
+}
+
+/// Torch's own asks whether there is one count for all.
+Stack repeat_interleave(Call& call) {
+  const at::Tensor x = call.has(2) ? call.tensor(0) : call.tensor(0).flatten();
+  if (x.dim() == 0 || call.tensor(1).dim() > 1) throw Decline();
+  const int64_t dim = call.has(2) ? call.dim(2, x.dim()) : 0;
+  const at::Tensor counts = call.tensor(1).expand_symint({x.sym_size(dim)});
+  return {
+      x.index_select(dim, at::repeat_interleave_symint(counts, call[3].toOptional<c10::SymInt>()))};
+}
+
+/// A gradient that torch knows to be zero is a tensor of a special kind, with no memory.
+Stack zero_tensor(Call& call) {
+  return {at::zeros_symint(call.recorder.sym_ints(call.numbers(0)),
+                           at::TensorOptions().dtype(call[1].toOptional<at::ScalarType>()))};
+}
+
+Stack product_with_bias(Call& call, const at::Tensor& a, const at::Tensor& b, size_t bias) {
+  // In half precision the bias must be added before the product is rounded.
+  if (is_half(call.value(bias).dtype()) ||
+      call.value(bias).dtype() != dtype_of(Traced::of(a)->example()))
+    return library_call(call);
+  return {matmul_add(call.recorder, a, b, call.tensor(bias))};
+}
+
+Stack linear(Call& call) {
+  if (call.tensor(0).dim() == 0) throw Decline();
+  // Eager may add the bias in place, which torch does not do for a tensor subclass.
+  if (call.has(2) && (call.tensor(1).dim() != 2 || call.tensor(2).dim() > 1))
+    return library_call(call);
+  if (call.tensor(1).dim() != 2) throw Decline();
+  if (!call.has(2)) return {matmul(call.recorder, call.tensor(0), call.tensor(1).t())};
+  return product_with_bias(call, call.tensor(0), call.tensor(1).t(), 2);
+}
+
+Stack addmm(Call& call) {
+  if (to_float(call.number(3)) != Expr::real(1) || to_float(call.number(4)) != Expr::real(1))
+    return library_call(call);
+  if (call.tensor(1).dim() != 2 || call.tensor(2).dim() != 2) throw Decline();
+  return product_with_bias(call, call.tensor(1), call.tensor(2), 0);
+}
+
+/// A product whose operands must have these ranks, or any rank but 0 for -1.
+Handler product_of(int64_t left, int64_t right) {
+  return [=](Call& call) -> Stack {
+    const at::Tensor& a = call.tensor(0);
+    const at::Tensor& b = call.tensor(1);
+    if (left < 0 ? a.dim() == 0 || b.dim() == 0 : a.dim() != left || b.dim() != right)
+      throw Decline();
+    if (left == 3) call.facts.require(eq(call.value(0).sizes()[0], call.value(1).sizes()[0]));
+    return {matmul(call.recorder, a, b)};
+  };
+}
+
+Stack recurrent(Call& call) {
+  if (call.named("dropout").toDouble() > 0 && call.named("train").toBool()) throw Decline();
+  return library_call(call);
+}
+
+Stack einsum(Call& call) {
+  if (call[1].toListRef().size() < 2) throw Decline();  // it may be a view
+  return library_call(call);
+}
+
+Stack is_nonzero(Call& call) {
+  call.facts.require(eq(product(call.value(0).sizes()), 1));
+  return {
+      (call.tensor(0).scalar_type() == at::kBool ? call.tensor(0) : call.tensor(0).ne(0)).item()};
+}
+
+Stack equal(Call& call) {
+  const Sizes a = call.value(0).sizes();
+  const Sizes b = call.value(1).sizes();
+  const bool same_sizes =
+      std::ranges::equal(a, b, [&](Expr x, Expr y) { return call.facts.guard(eq(x, y)); });
+  return {same_sizes && call.tensor(0).eq(call.tensor(1)).all().item<bool>()};
+}
+
+Stack allclose(Call& call) {
+  return {at::isclose(call.tensor(0), call.tensor(1), call[2].toDouble(), call[3].toDouble(),
+                      call[4].toBool())
+              .all()
+              .item<bool>()};
+}
+
+}  // namespace
+
+void add_composite_handlers(Handlers& handlers) {
+  auto& table = handlers.pure;
+  table["dropout"] = handlers.in_place["dropout"] = dropout;
+  handlers.in_place["bernoulli.float"] = bernoulli;
+  table["pad"] = pad;
+  table["index_fill.int_Tensor"] = handlers.in_place["index_fill.int_Tensor"] = index_fill;
+  table["index.Tensor"] = [](Call& call) -> Stack {
+    return {call.tensor(0).index(without_masks(call))};
+  };
+  table["index_put"] = handlers.in_place["index_put"] = index_put;
+  table["_efficientzerotensor"] = zero_tensor;
+  table["repeat_interleave.self_Tensor"] = repeat_interleave;
+  table["linear"] = linear;
+  table["addmm."] = addmm;
+  table["matmul"] = product_of(-1, -1);
+  table["mm."] = product_of(2, 2);
+  table["bmm."] = product_of(3, 3);
+  table["mv"] = product_of(2, 1);
+  table["einsum"] = einsum;
+  table["is_nonzero"] = is_nonzero;
+  table["equal"] = equal;
+  table["allclose"] = allclose;
+  for (const char* name :
+       {"upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
+        "_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d",
+        "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d",
+        "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}) {
+    table[std::string(name) + ".vec"] = uncast_library_call;
+  }
+  for (const char* name : {"lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input"})
+    table[name] = recurrent;
+}
+
+}  // namespace pliant::capture

@@ -1,0 +1,42 @@
+// Global tensors, such as DTensors. Autograd sees them as eager's does, so gradients are spread as
+// in eager. Below autograd the host turns each op on them into ops on their local parts, which are
+// all that the graph holds.
+#pragma once
+
+#include "capture/autograd/derivative.h"
+#include "runtime/autograd/sharding.h"
+
+namespace pliant::capture {
+
+class Sharding : public runtime::Sharding {
+ public:
+  /// Runs an op that has an operand with this sharding.
+  [[nodiscard]] virtual Stack dispatch(const c10::OperatorHandle& op, Stack arguments) const = 0;
+
+  /// Makes a new traced tensor look to the program like one of the host's global tensors.
+  virtual void dress(const at::Tensor& global) const = 0;
+
+  [[nodiscard]] virtual std::string to_string() const = 0;
+
+  [[nodiscard]] virtual Sizes local_sizes(const Sizes& sizes) const = 0;
+
+  /// How a gradient is likely to be spread when it comes to a stage. This is the sharding of its
+  /// tensor, or if `is_gradient`, of a gradient that was seen to go there.
+  [[nodiscard]] virtual std::shared_ptr<const Sharding> expect_gradient(bool is_gradient) const = 0;
+};
+
+/// The first global tensor among an op's arguments, or null.
+const Traced* find_global(at::ArrayRef<c10::IValue> arguments);
+
+at::Tensor make_global(Recorder& recorder, Part part, Sizes sizes, Sizes strides);
+
+/// A step between plain and global tensors, or from one sharding to another.
+struct Conversion {
+  using Function = std::function<at::Tensor(const at::Tensor&)>;
+  Function forward, backward;  // on traced tensors, below autograd
+  runtime::Tape::Conversion on_tape;
+};
+
+at::Tensor convert(Recorder& recorder, const at::Tensor& x, const Conversion& conversion);
+
+}  // namespace pliant::capture

@@ -1,0 +1,37 @@
+// The ops that a program with global tensors calls, as text. Its graph holds only local parts, and
+// so depends on how torch has chosen to spread each result. This does not.
+#pragma once
+
+#include "capture/calls/library.h"
+
+namespace pliant::capture {
+
+class Transcript {
+ public:
+  void add_input(const at::Tensor& traced);
+  void add_constant(const at::Tensor& traced, at::Tensor value);
+  void add_op(const c10::OperatorHandle& op, const LibraryArguments& arguments,
+              const Stack& results);
+  void add_conversion(const at::Tensor& operand, Sizes numbers, const at::Tensor& result);
+
+  /// Empty if the program has no global tensor, or has one that came by another way.
+  [[nodiscard]] std::string text(const Tensors& inputs, const Tensors& results);
+
+ private:
+  struct Line {
+    std::shared_ptr<const runtime::OperatorCall> call;
+    std::vector<int> operands;
+    Sizes numbers;
+    std::string note;
+    at::Tensor constant;
+  };
+
+  int number_of(const at::Tensor& traced);
+  void name(const at::Tensor& traced);
+
+  std::vector<Line> lines_;
+  int tensors_ = 0;
+  bool converts_ = false;
+};
+
+}  // namespace pliant::capture

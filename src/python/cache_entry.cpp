@@ -1,0 +1,178 @@
+#include "python/cache_entry.h"
+
+#include <forward_list>
+
+#include "python/cpython/lock.h"
+#include "python/subclasses/jagged.h"
+
+namespace pliant::python {
+namespace {
+
+using runtime::Miss;
+using Stage = Entry::Mismatch::Stage;
+
+bool same_names(PyObject* a, PyObject* b) {
+  return a == b || (a != nullptr && b != nullptr && same_constant(a, b));
+}
+
+std::string signature(size_t positional, handle keywords) {
+  return c10::str(positional, " positional", keywords ? " and " + describe(keywords) : "");
+}
+
+/// Holds references, and may give up the GIL until it ends.
+class Running {
+ public:
+  Running() = default;
+  Running(const Running&) = delete;
+  Running& operator=(const Running&) = delete;
+  ~Running() { reacquire(); }
+
+  void keep(PyObject* value) { kept_.push_back(borrow(value)); }
+  void release() { thread_ = PyEval_SaveThread(); }
+  void reacquire() {
+    if (thread_ != nullptr) PyEval_RestoreThread(std::exchange(thread_, nullptr));
+  }
+
+ private:
+  c10::SmallVector<object, 8> kept_;
+  PyThreadState* thread_ = nullptr;
+};
+
+}  // namespace
+
+std::string Entry::describe_miss(const Miss& miss, runtime::Inputs inputs,
+                                 const runtime::Frame& frame) const {
+  const Label label =
+      miss.input >= 0 ? guards.label(tensor_sources[miss.input]) : Label{.where = home};
+  const auto [where, text] = executable->describe(miss, inputs, frame, label.name);
+  return (where.empty() ? label.where : where) + ": " + text;
+}
+
+/// Tests all but the tensors.
+std::optional<Entry::Mismatch> Entry::match(const Invocation& call, const runtime::Mode& current,
+                                            bool explains, Values& values) const {
+  const auto because = [&](Mismatch mismatch, const auto& why) {
+    if (explains) mismatch.why = why();
+    return mismatch;
+  };
+  if (current != mode) {
+    return because({Stage::Mode}, [&] {
+      return home + ": the mode should be (" + mode.to_string() + "), and is (" +
+             current.to_string() + ")";
+    });
+  }
+  if (call.positional != positional || !same_names(call.keywords, keywords.ptr())) {
+    return because({Stage::Signature}, [&] {
+      return home + ": the arguments should be " + signature(positional, keywords) + ", and are " +
+             signature(call.positional, call.keywords);
+    });
+  }
+  if (shardings && shardings->count != shardings_learnt) {
+    return because({.stage = Stage::Signature, .is_spent = true},
+                   [&] { return home + ": a gradient had other placements than were expected"; });
+  }
+  const int failed = guards.check(call, values);
+  if (failed < 0) return std::nullopt;
+  return because(
+      {.stage = Stage::Guard, .guard = failed, .is_spent = guards.is_spent(failed, values)}, [&] {
+        const Label& label = guards.label(failed);
+        return label.where + ": " + label.name + " should be " + label.expected + ", and is " +
+               guards.describe_failure(failed, values);
+      });
+}
+
+/// Whether the sources from `first_after_operator` on are as they were.
+bool Entry::is_state_intact(const Invocation& call, const Values& before) const {
+  const py::gil_scoped_acquire gil;
+  const int first = first_after_operator.value_or(0);
+  Values now;
+  if (const int failed = guards.check(call, now); failed >= 0) return failed < first;
+  const auto is_same = [&](int source) {
+    return source < first || same_constant(before[source], now[source]);
+  };
+  const auto is_same_object = [&](int source) {
+    return source < first || before[source] == now[source] ||
+           guards.source(source).route == Source::Route::Query ||
+           std::ranges::count(nested_sources, source, &std::pair<int, int>::second) > 0;
+  };
+  return std::ranges::all_of(number_sources, is_same) &&
+         std::ranges::all_of(tensor_sources, is_same_object) &&
+         std::ranges::all_of(recipe.sources(), is_same_object);
+}
+
+std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime::Mode& current,
+                                          handle read_marks, bool explains, object& result,
+                                          std::optional<runtime::Findings>& findings) const {
+  Values values;
+  if (auto mismatch = match(call, current, explains, values)) return mismatch;
+  return executable ? run_on(values, call, read_marks, explains, result, findings) : std::nullopt;
+}
+
+std::optional<Entry::Mismatch> Entry::run_on(Values& values, const Invocation& call,
+                                             handle read_marks, bool explains, object& result,
+                                             std::optional<runtime::Findings>& findings) const {
+  Running running;
+  for (const int source : tensor_sources) running.keep(values[source]);
+  for (const int source : recipe.sources()) running.keep(values[source]);
+  for (const auto& [nested, dense] : nested_sources) running.keep(values[nested]);
+  runtime::Dims numbers;
+  for (const int source : number_sources) {
+    PyObject* number = values[source];
+    if (first_after_operator) running.keep(number);
+    numbers.push_back(PyFloat_CheckExact(number) ? std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number))
+                                                 : PyLong_AsLongLong(number));
+  }
+  // From here on Python may run, and only what is kept is safe to read.
+  for (const auto& [nested, dense] : nested_sources) {
+    const object with_history = values_with_history(values[nested]);
+    running.keep(values[dense] = with_history.ptr());
+  }
+  c10::SmallVector<const at::Tensor*, 8> inputs;
+  std::forward_list<at::Tensor> unwrapped;
+  bool marked = false;
+  auto dtensor = dtensor_inputs.begin();
+  for (const int source : tensor_sources) {
+    if (dtensor != dtensor_inputs.end() && *dtensor + 1 == inputs.size()) {
+      inputs.push_back(&unwrapped.emplace_front(local_input(*inputs[*dtensor++], values[source])));
+    } else if (Py_TYPE(values[source]) == distributed.awaited) {
+      if (executable->gives_history_to(inputs.size())) {  // which only eager can do to a wrapper
+        return Mismatch{.stage = Stage::Plan,
+                        .miss = Miss{Miss::Cause::Raised},
+                        .why = home + ": it gives a history to the awaited result of a collective"};
+      }
+      inputs.push_back(&unwrapped.emplace_front(arrived(values[source])));
+    } else {
+      inputs.push_back(&THPVariable_Unpack(values[source]));
+    }
+    marked = marked || has_marks(values[source]);
+  }
+  for (size_t i = 0; marked && i < inputs.size(); ++i)
+    read_marks(handle(values[tensor_sources[i]]), guards.label(tensor_sources[i]).name);
+
+  runtime::Results results;
+  runtime::Frame frame;
+  if (!keeps_gil) frame.before_long_work = [&running] { running.release(); };
+  if (first_after_operator) frame.is_state_intact = [&] { return is_state_intact(call, values); };
+  std::optional<Miss> miss;
+  {
+    std::optional<CaptureLock::Loan> loan;
+    if (CaptureLock::is_held_here()) loan.emplace();
+    const auto done = c10::make_scope_exit([&] { running.reacquire(); });
+    miss = executable->run(inputs, numbers, frame, results);
+  }
+  if (miss) {
+    // A tensor that brings marks of its own is not bound by those of an earlier one.
+    const bool remarked =
+        marked && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range;
+    if (!findings) findings.emplace();
+    return Mismatch{.stage = Stage::Plan,
+                    .miss = remarked ? std::nullopt : miss,
+                    .has_worked = branches.learn(*miss, frame, *findings),
+                    .why = explains || miss->is_error() ? describe_miss(*miss, inputs, frame) : ""};
+  }
+  frame.slots.clear();  // so that each result has one owner when Python takes it
+  if (refusal.empty()) result = recipe.cook(values, results);
+  return std::nullopt;
+}
+
+}  // namespace pliant::python

@@ -1,0 +1,71 @@
+// How to rebuild, after each call, the objects that the captured one made and the changes it left.
+#pragma once
+
+#include "python/effects/user_backwards.h"
+#include "runtime/executable.h"
+
+namespace pliant::python {
+
+class Recipe {
+ public:
+  Recipe() = default;
+  /// Reads the objects as they are now, so the capture must not have been rolled back yet.
+  Recipe(Outside& outside, handle result, const std::vector<Callouts::State>& callouts);
+
+  /// What the plan must produce. The recipe lets go of them.
+  runtime::Tensors take_tensors() { return std::move(tensors_); }
+  std::vector<capture::Expr> take_numbers() { return std::move(numbers_); }
+  /// Says where each of those tensors will be: among the plan's results, or at a source.
+  void locate_tensors(const std::vector<size_t>& positions,
+                      const std::vector<runtime::Handout>& handouts,
+                      const std::vector<int>& tensor_sources);
+
+  /// The sources that `cook` reads, which the caller must keep alive while the plan runs.
+  [[nodiscard]] const std::vector<int>& sources() const { return sources_; }
+  /// Whether it takes anything out of a container from outside.
+  [[nodiscard]] bool removes_items() const;
+  [[nodiscard]] object cook(const Values& values, runtime::Results& results) const;
+
+ private:
+  struct Step {
+    enum class Kind : uint8_t {
+      // These yield an object.
+      Constant,
+      Source,
+      Tensor,
+      Number,
+      Tuple,
+      FrozenSet,
+      Set,  // a copy of the constant
+      Method,
+      Blank,     // an instance of a class, made without running its code
+      Function,  // of the code and the globals
+      Cell,
+      Attributes,
+      // These change their first operand.
+      Extend,
+      Remove,
+      Splice,  // from `index` on, as many as the constant says
+      SetField,
+      Increment,
+      SetContext,
+      Call,
+      CallIf,
+      Bind,  // to callout `index`
+    };
+    Kind kind;
+    Py_ssize_t index = 0;
+    object constant;
+    std::vector<int> operands;  // earlier steps
+  };
+  class Writer;
+
+  std::vector<Step> steps_;
+  int result_ = 0;
+  std::vector<int> sources_;
+  runtime::Tensors tensors_;
+  std::vector<capture::Expr> numbers_;
+  std::vector<shape::Type> number_types_;
+};
+
+}  // namespace pliant::python

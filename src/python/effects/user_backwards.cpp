@@ -1,0 +1,163 @@
+#include "python/effects/user_backwards.h"
+
+#include <torch/csrc/PyInterpreter.h>
+#include <torch/csrc/autograd/python_function.h>
+
+#include "capture/autograd/stages.h"
+
+namespace pliant::python {
+namespace {
+
+using capture::Refusal;
+using runtime::Tensors;
+
+THPFunction* context_of(const runtime::NodePtr& node) {
+  PyObject* owner = node ? node->pyobj_slot()->load_pyobj() : nullptr;
+  return owner != nullptr && is_a(owner, &THPFunctionType) ? reinterpret_cast<THPFunction*>(owner)
+                                                           : nullptr;
+}
+
+object shim(Outside& outside, const char* name, const object& state) {
+  const object function = py::module_::import("pliant._shims.autograd").attr(name);
+  outside.pin(function);
+  return steal(PyMethod_New(function.ptr(), state.ptr()));
+}
+
+py::tuple wrap(const Tensors& tensors) {
+  py::tuple wrapped(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) wrapped[i] = steal(THPVariable_Wrap(tensors[i]));
+  return wrapped;
+}
+
+at::Tensor unwrap(handle value) {
+  return value.is_none() ? at::Tensor() : THPVariable_Unpack(value.ptr());
+}
+
+/// The engine carries this kind of error to whoever called `backward`.
+[[noreturn]] void rethrow(py::error_already_set& error) {
+  error.restore();
+  python_error carried;
+  carried.persist();
+  throw std::move(carried);  // NOLINT(misc-throw-by-value-catch-by-reference): it holds the error
+}
+
+}  // namespace
+
+void Callouts::add_function(handle result) {
+  for (const object& output :
+       PyTuple_Check(result.ptr()) ? keys_of(result) : std::vector{borrow(result)}) {
+    THPFunction* context = is_tensor(output) ? context_of(unwrap(output).grad_fn()) : nullptr;
+    const handle owner = reinterpret_cast<PyObject*>(context);
+    if (!owner || std::ranges::any_of(
+                      entries_, [&](const auto& entry) { return entry.second.context.is(owner); }))
+      continue;
+    if (context->output_grad_dtypes != nullptr && context->output_grad_dtypes != Py_None)
+      throw Refusal("an autograd.Function sets the dtype of its gradients");
+    capture::Stages::Entrances entrances;
+    for (const torch::autograd::VariableInfo& info : context->output_info) {
+      auto& entrance = entrances.emplace_back();
+      if (info.is_empty) continue;
+      entrance = {runtime::from_torch(info.scalar_type).value()};
+      for (const c10::SymInt& size : info.size) entrance->sizes.push_back(recorder_.expr_of(size));
+    }
+    entries_[recorder_.stages().add_callout(context->cdata, std::move(entrances))].context =
+        borrow(owner);
+  }
+}
+
+bool Callouts::shows_history(const at::Tensor& tensor, const capture::Recorder& recorder) {
+  return tensor.grad_fn() ? context_of(tensor.grad_fn()) != nullptr
+                          : !tensor.requires_grad() || !recorder.is_input(tensor);
+}
+
+object Callouts::hooks_after(handle context) {
+  const auto it = std::ranges::find_if(
+      entries_, [&](const auto& entry) { return entry.second.context.is(context); });
+  if (it == entries_.end())
+    throw Refusal("it puts a hook on an autograd node that it did not make");
+  return it->second.hooks;
+}
+
+object Callouts::hooks_on(handle tensor) {
+  const at::Tensor traced = unwrap(tensor);
+  if (!recorder_.stages().is_untouched(traced))
+    return entries_[recorder_.stages().add_hook(traced)].hooks;
+  if (!recorder_.is_input(traced)) throw Refusal("it puts a hook on a leaf that it made");
+  hooked_inputs_.push_back(traced);
+  object hooks = py::dict();
+  outside_.defer(shim(outside_, "add_tensor_hooks", hooks), py::make_tuple(tensor));
+  return hooks;
+}
+
+void Callouts::retain_gradient(handle tensor) {
+  static const handle method = object(handle(THPVariableClass).attr("retain_grad")).release();
+  outside_.pin(method);
+  outside_.defer(method, py::make_tuple(tensor));
+  retains_gradients_ = true;
+}
+
+bool Callouts::has_hooks() const {
+  return retains_gradients_ || !hooked_inputs_.empty() ||
+         std::ranges::any_of(entries_,
+                             [](const auto& entry) { return !entry.second.hooks.empty(); });
+}
+
+std::vector<Callouts::State> Callouts::states() {
+  for (const at::Tensor& input : hooked_inputs_) {
+    if (!recorder_.stages().is_untouched(input))
+      throw Refusal("it puts a hook on an input, and then writes to that input");
+  }
+  std::vector<State> list;
+  for (const auto& [index, entry] : entries_) {
+    if (!entry.context) {
+      list.push_back(
+          {index, py::make_tuple("TensorHooks", shim(outside_, "run_tensor_hooks", entry.hooks),
+                                 py::tuple())});
+      continue;
+    }
+    const auto& context = *reinterpret_cast<THPFunction*>(entry.context.ptr());
+    if (recorder_.stages().is_spent(context.cdata)) continue;
+    Tensors saved;
+    for (const torch::autograd::SavedVariable& variable : context.saved_variables)
+      saved.push_back(variable.unpack(context.cdata));
+    py::list is_tensor_input;
+    for (const bool flag : context.is_variable_input) is_tensor_input.append(flag);
+    const object attributes =
+        steal(PyDict_Copy(steal(PyObject_GenericGetDict(entry.context.ptr(), nullptr)).ptr()));
+    const object state = py::make_tuple(as_object(type_of(entry.context)), attributes,
+                                        entry.context.attr("needs_input_grad"), is_tensor_input,
+                                        context.materialize_grads, entry.hooks);
+    list.push_back({index, py::make_tuple(type_of(entry.context)->tp_name,
+                                          shim(outside_, "run_function", state), wrap(saved))});
+  }
+  return list;
+}
+
+void Callouts::bind(runtime::Callout& callout, handle description) {
+  const std::vector<object> parts = keys_of(description);
+  Tensors saved;
+  std::ranges::transform(keys_of(parts[2]), std::back_inserter(saved), unwrap);
+  const auto function =
+      std::make_shared<c10::SafePyObject>(parts[1].inc_ref().ptr(), getPyInterpreter());
+  const auto call = [function](const runtime::Callout& node, const Tensors& gradients,
+                               const Tensors& kept) {
+    const py::gil_scoped_acquire gil;
+    const py::cpp_function zeros([&node](size_t i) {
+      const torch::autograd::InputMetadata& takes = node.input_metadata(i);
+      return steal(
+          THPVariable_Wrap(takes.was_default_constructed() ? at::Tensor() : takes.zeros_like()));
+    });
+    try {
+      Tensors results;
+      std::ranges::transform(
+          keys_of(handle(function->ptr(getPyInterpreter()))(wrap(gradients), wrap(kept), zeros)),
+          std::back_inserter(results), unwrap);
+      return results;
+    } catch (py::error_already_set& error) {
+      rethrow(error);
+    }
+  };
+  callout.bind(parts[0].cast<std::string>(), call, saved);
+}
+
+}  // namespace pliant::python

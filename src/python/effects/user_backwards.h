@@ -1,0 +1,53 @@
+// The user's Python that a backward runs: hooks, and the `backward` of an autograd.Function. It is
+// never traced, since it may read state that changes between the forward and the backward.
+#pragma once
+
+#include "python/state/state.h"
+#include "runtime/autograd/nodes.h"
+
+namespace pliant::python {
+
+class Callouts {
+ public:
+  Callouts(capture::Recorder& recorder, Outside& outside)
+      : recorder_(recorder), outside_(outside) {}
+
+  /// Notes the node of an autograd.Function, given what its `apply` returned.
+  void add_function(handle result);
+  /// Whether `tensor.grad_fn` is None or such a node, and so is what it would be in eager.
+  [[nodiscard]] static bool shows_history(const at::Tensor& tensor,
+                                          const capture::Recorder& recorder);
+  /// The hooks that run after such a node, in a dict that the caller may add to.
+  object hooks_after(handle context);
+  /// Likewise for those on the present history of a tensor.
+  object hooks_on(handle tensor);
+
+  /// Has a tensor that the call made retain its gradient.
+  void retain_gradient(handle tensor);
+  /// Whether the call has set up anything that a backward inside it would have to run.
+  [[nodiscard]] bool has_hooks() const;
+
+  /// What each callout needs at run time, as objects for a recipe to rebuild.
+  struct State {
+    size_t index;
+    object description;  // the node's name, a callable, and the saved tensors
+  };
+  [[nodiscard]] std::vector<State> states();
+
+  /// Has a callout of a run call the rebuilt objects.
+  static void bind(runtime::Callout& callout, handle description);
+
+ private:
+  struct Entry {
+    object context;  // null for tensor hooks
+    py::dict hooks;
+  };
+
+  capture::Recorder& recorder_;
+  Outside& outside_;
+  std::map<size_t, Entry> entries_;
+  std::vector<at::Tensor> hooked_inputs_;
+  bool retains_gradients_ = false;
+};
+
+}  // namespace pliant::python

@@ -1,0 +1,311 @@
+// Works out what a callable really is, down to Python code or a C function with a model.
+#include "python/observer/model.h"
+#include "python/state/texts.h"
+#include "python/subclasses/dtensor.h"
+#include "python/subclasses/jagged.h"
+#include "python/values/numbers.h"
+
+namespace pliant::python {
+namespace {
+
+using capture::Refusal;
+
+object call_plainly(handle callee, const py::tuple& arguments, const py::dict& keywords) {
+  return steal(
+      PyObject_Call(callee.ptr(), arguments.ptr(), keywords.empty() ? nullptr : keywords.ptr()));
+}
+
+py::tuple prepend(handle first, const py::tuple& rest) { return py::make_tuple(first) + rest; }
+
+object run_model(NativeCall call) {
+  static const Models models = [] {
+    Models all;
+    add_builtin_models(all);
+    add_output_models(all);
+    add_torch_models(all);
+    add_tensor_data_models(all);
+    add_parameter_models(all);
+    add_warning_models(all);
+    add_autograd_models(all);
+    add_distributed_models(all);
+    add_jagged_models(all);
+    return all;
+  }();
+  auto it = models.find(call.owner + "." + call.name);
+  if (it == models.end()) it = models.find(call.owner + ".*");
+  if (it == models.end()) refuse(call);
+  try {
+    return it->second(call);
+  } catch (const py::error_already_set& error) {
+    // Whether an op's warning is an exception depends on filters that no guard holds.
+    if (error.matches(PyExc_Warning) && call.owner.starts_with("torch._C."))
+      throw std::runtime_error(py::str(error.value()).cast<std::string>());
+    throw;
+  }
+}
+
+/// The class in which a bound method is defined.
+PyTypeObject* definer_of(handle receiver, const char* name) {
+  PyTypeObject* type = PyType_Check(receiver.ptr()) && lookup(as_type(receiver), name)
+                           ? as_type(receiver)
+                           : type_of(receiver);
+  for (const object& base : keys_of(type->tp_mro)) {
+    const handle found = get_item(own_attributes(as_type(base)), py::str(name));
+    if (found && categorize(found) == Category::Routine && !PyFunction_Check(found.ptr()))
+      return as_type(base);
+  }
+  return type;
+}
+
+object call_builtin(Observer& observer, handle callee, const py::tuple& arguments,
+                    const py::dict& keywords) {
+  const auto* function = reinterpret_cast<PyCFunctionObject*>(callee.ptr());
+  NativeCall call{observer, observer.outside(), callee, "", function->m_ml->ml_name, arguments,
+                  keywords};
+  const handle self = function->m_self;
+  if (self && PyModule_Check(self.ptr())) {
+    call.owner = py::str(self.attr("__name__"));
+  } else if (self && std::string_view(type_of(self)->tp_name).starts_with("pybind11")) {
+    call.owner = py::str(callee.attr("__module__"));
+  } else if (self) {
+    call.owner = definer_of(self, function->m_ml->ml_name)->tp_name;
+    call.is_bound = !PyType_Check(self.ptr()) || call.owner == "type";
+    if (call.is_bound) call.operands = prepend(self, arguments);
+  }
+  return run_model(std::move(call));
+}
+
+object call_descriptor(Observer& observer, handle descriptor, const py::tuple& arguments,
+                       const py::dict& keywords) {
+  // As in `Tensor.sum(x)`, which would check the type of `x` first.
+  if (!arguments.empty() && is_layer_object(arguments[0]) &&
+      PyDescr_TYPE(descriptor.ptr()) == as_type(THPVariableClass)->tp_base)
+    return observer.call(arguments[0].attr("__torch_function__"),
+                         py::make_tuple(descriptor, py::none(), arguments, keywords), {});
+  return run_model({observer, observer.outside(), descriptor,
+                    PyDescr_TYPE(descriptor.ptr())->tp_name,
+                    py::str(PyDescr_NAME(descriptor.ptr())), arguments, keywords});
+}
+
+object instantiate(Observer& observer, handle callee, const py::tuple& arguments,
+                   const py::dict& keywords) {
+  PyTypeObject* type = as_type(callee);
+  PyTypeObject* base = native_base(type);
+  NativeCall call{observer,      observer.outside(), callee,  "class",
+                  base->tp_name, arguments,          keywords};
+  if (is_distributed_value(type) && type != distributed.mesh) {
+    static const handle ask = import_name("pliant._C", "ask");
+    return observer.call(ask, py::make_tuple(callee, arguments, keywords), {});
+  }
+  if (base != type) {
+    observer.outside().pin(callee);
+    if (PyFunction_Check(lookup(type, "__del__") ? lookup(type, "__del__").ptr() : Py_None)) {
+      throw Refusal(std::string("it makes a ") + type->tp_name + ", which has a __del__");
+    }
+    // The observer will see whatever these pass on to the base class.
+    const bool initializes_itself = PyFunction_Check(lookup(type, "__init__").ptr());
+    if (base == &PyBaseObject_Type ||
+        (initializes_itself && (PyType_IsSubtype(base, &PyDict_Type) != 0 || base == &PyList_Type)))
+      return call.run();
+    if (base == &PyTuple_Type && !PyCFunction_Check(lookup(type, "__new__").ptr()))
+      return call.run();
+  }
+  if (PyExceptionClass_Check(callee.ptr())) return call.run();
+  if (PyType_IsSubtype(base, &PyTuple_Type) != 0) call.name = "tuple";
+  return run_model(std::move(call));
+}
+
+object call_partial(Observer& observer, handle partial, const py::tuple& arguments,
+                    const py::dict& keywords) {
+  const auto part = [&](const char* name) {
+    const Swap swap = before_attribute_read(observer.outside(), partial, py::str(name), true);
+    return swap.apply(partial.attr(name));
+  };
+  const object stored = part("keywords");
+  observer.outside().open(stored);
+  py::dict merged = steal(PyDict_Copy(stored.ptr()));
+  check(PyDict_Update(merged.ptr(), keywords.ptr()));
+  return observer.call(part("func"), part("args") + arguments, merged);
+}
+
+/// The trace holds for as long as the cache has this entry. Each run then looks it up again, which
+/// decides what the cache drops next.
+object call_cached(Observer& observer, handle function, const py::tuple& arguments,
+                   const py::dict& keywords) {
+  static const handle call_with = import_name("pliant._shims.output", "call_with");
+  const LruCache cache(function);
+  Outside& outside = observer.outside();
+  const auto refuse = [&] {
+    return Refusal("it calls " + std::string(py::str(function.attr("__qualname__"))) +
+                   ", whose results are cached");
+  };
+  if (!outside.knows(function) || !PyFunction_Check(cache.function().ptr()) || cache.limit() == 0)
+    throw refuse();
+  const auto key = [&](handle argument) {
+    fix_text(argument);
+    object plain = is_text(argument) ? characters_of(argument) : specialize(argument);
+    const Category category = categorize(plain);
+    if (category != Category::Constant && category != Category::Class &&
+        !(outside.knows(plain) && !is_container(category)))
+      throw refuse();
+    outside.expose(plain, Depth::All);
+    return plain;
+  };
+  py::list plain_arguments;
+  py::dict plain_keywords;
+  for (const handle argument : arguments) plain_arguments.append(key(argument));
+  for (const auto& [name, argument] : keywords) plain_keywords[name] = key(argument);
+  const py::tuple positional(plain_arguments);
+  observer.cached_function = cache.function();
+  const auto done = c10::make_scope_exit([&] { observer.cached_function = {}; });
+  call_plainly(function, positional, plain_keywords);
+  if (!observer.recorder().in_checkpoint()) {  // which may have no effects
+    cache.uncount_hit();                       // the run that follows will count one
+    if (!keywords.empty()) outside.pin(call_with);
+    keywords.empty()
+        ? outside.defer(function, positional)
+        : outside.defer(call_with, py::make_tuple(function, positional, plain_keywords));
+  }
+  const Untraced untraced;  // an argument may hash itself in Python
+  return outside.cached_result(function, cache.key_for(positional, plain_keywords),
+                               std::string(py::str(function.attr("__name__"))) + "()");
+}
+
+/// A plan calls an operator after all reads of Python state, and before any write is replayed.
+void prepare_state_for(Observer& observer, handle op) {
+  Outside& outside = observer.outside();
+  static const handle has_python_kernel =
+      import_name("pliant._shims.kernel_reach", "has_python_kernel");
+  static const handle may_read = import_name("pliant._shims.kernel_reach", "may_read");
+  const Untraced untraced;
+  if (!has_python_kernel(op).cast<bool>()) return;
+  if (outside.has_written(true)) {
+    py::list changed;
+    for (const Outside::Effect& effect : outside.effects()) changed.append(effect.target);
+    if (may_read(op, changed).cast<bool>())
+      throw Refusal("it changes Python state, and then calls a custom operator that may read it");
+  }
+  if (observer.recorder().in_checkpoint() && at::GradMode::is_enabled() &&
+      may_read(op, py::list()).cast<bool>())
+    throw Refusal("a checkpoint calls a custom operator with state, which eager would run again");
+  if (!outside.first_after_operator) outside.first_after_operator = outside.guards.size();
+}
+
+/// An operator's Python, on either side of the dispatcher, is part of the operator.
+bool is_operator(handle callee) {
+  static const std::array classes = {import_name("torch._ops", "OpOverload"),
+                                     import_name("torch._ops", "OpOverloadPacket"),
+                                     import_name("torch.library", "CustomOpDef")};
+  return std::ranges::any_of(classes, [&](handle type) { return is_a(callee, as_type(type)); });
+}
+
+PyObject* intercepted_call(PyObject* state, PyObject* arguments, PyObject* keywords) {
+  const handle callee = PyTuple_GET_ITEM(state, 0);
+  Observer* observer = Observer::current();
+  if (observer == nullptr) return PyObject_Call(callee.ptr(), arguments, keywords);
+  object result;
+  const bool done = observer->shield([&] {
+    result = observer->call(callee, borrow(arguments),
+                            keywords != nullptr ? py::dict(borrow(keywords)) : py::dict());
+    if (PyTuple_GET_ITEM(state, 1) == Py_True) {
+      observer->outside().expose(result, Depth::Equal);
+    } else {
+      observer->note_call_returned();
+    }
+  });
+  return done ? result.release().ptr() : nullptr;
+}
+
+}  // namespace
+
+void NativeCall::expose(Depth depth, size_t first) const {
+  for (size_t i = first; i < size(); ++i) outside.expose((*this)[i], depth);
+  for (const auto& [key, value] : keywords) outside.expose(value, depth);
+}
+
+object NativeCall::run() const {
+  return call_plainly(callee, is_bound ? from(1) : operands, keywords);
+}
+
+Model exposing(Depth depth) {
+  return [depth](NativeCall& call) {
+    call.expose(depth);
+    return call.run();
+  };
+}
+
+void refuse(const NativeCall& call) {
+  const bool is_bare = call.owner.empty() || call.owner == "builtins" || call.owner == "class";
+  throw Refusal("it calls `" + (is_bare ? "" : call.owner + ".") + call.name +
+                "`, whose effects cannot be followed");
+}
+
+handle Observer::shim_for(handle callee) const {
+  const bool is_function = PyFunction_Check(callee.ptr());
+  const bool is_class =
+      PyType_Check(callee.ptr()) && type_of(callee)->tp_hash == PyType_Type.tp_hash;
+  if (!is_function && !is_class) return {};
+  // Torch's own code takes other paths for Dynamo, and some give other results than eager's.
+  static const handle is_compiling = import_name("torch.compiler", "is_compiling");
+  if (callee.is(is_compiling) && !stack_.empty() && stack_.back().code->must_act_as_eager)
+    return {};
+  if (const handle shim = get_item(shims, callee)) return shim;
+  if (!is_function) return {};
+  const auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(callee.ptr()));
+  const handle shim = get_item(wrapper_shims, code->co_qualname);
+  const handle module =
+      shim ? get_item(PyFunction_GET_GLOBALS(callee.ptr()), py::str("__name__")) : handle();
+  return module && std::string(py::str(module)).starts_with("torch.") ? shim : handle();
+}
+
+object Observer::intercept(handle callee, bool exposes_result) {
+  static PyMethodDef definition = {
+      "intercepted_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(intercepted_call)),
+      METH_VARARGS | METH_KEYWORDS, nullptr};
+  return steal(PyCFunction_New(&definition, py::make_tuple(callee, exposes_result).ptr()));
+}
+
+object Observer::call(handle callee, const py::tuple& arguments, const py::dict& keywords) {
+  static const handle partial = import_name("functools", "partial");
+  static const handle cached = import_name("functools", "_lru_cache_wrapper");
+  PyObject* const raw = callee.ptr();
+  PyTypeObject* type = type_of(callee);
+  if (const handle shim = shim_for(callee)) {
+    const bool is_wrapper = !get_item(shims, callee);
+    if (!is_wrapper) outside().pin(callee);
+    if (!is_wrapper && PyFunction_Check(raw)) outside().identify(callee);
+    return call(shim, is_wrapper ? prepend(callee, arguments) : arguments, keywords);
+  }
+  if (type == &PyInstanceMethod_Type)
+    return call(PyInstanceMethod_GET_FUNCTION(raw), arguments, keywords);
+  if (PyFunction_Check(raw)) called_directly_ = callee;
+  if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0)
+    return call_plainly(callee, arguments, keywords);
+  if (PyMethod_Check(raw))
+    return call(PyMethod_GET_FUNCTION(raw), prepend(PyMethod_GET_SELF(raw), arguments), keywords);
+  if (PyCFunction_Check(raw)) return call_builtin(*this, callee, arguments, keywords);
+  if (type == &PyMethodDescr_Type || type == &PyWrapperDescr_Type ||
+      type == &PyClassMethodDescr_Type)
+    return call_descriptor(*this, callee, arguments, keywords);
+  if (const auto bound = unbind_method_wrapper(callee))
+    return call_descriptor(*this, bound->first, prepend(bound->second, arguments), keywords);
+  if (const object wrapped = unwrap_compiled(outside(), callee))
+    return call(wrapped, arguments, keywords);
+  if (is_operator(callee)) {
+    outside().expose(callee, Depth::All);
+    prepare_state_for(*this, callee);
+    const Interruptible interruptible;
+    return run_model({*this, outside(), callee, "torch.ops", "call", arguments, keywords});
+  }
+  const object method = outside().class_attribute(type, py::str("__call__"));
+  if (!Py_IS_TYPE(method.ptr(), &PyWrapperDescr_Type))
+    return call(method,
+                type_of(method)->tp_descr_get != nullptr ? prepend(callee, arguments) : arguments,
+                keywords);
+  if (PyType_Check(raw)) return instantiate(*this, callee, arguments, keywords);
+  if (is_a(callee, as_type(partial))) return call_partial(*this, callee, arguments, keywords);
+  if (is_a(callee, as_type(cached))) return call_cached(*this, callee, arguments, keywords);
+  return call_descriptor(*this, method, prepend(callee, arguments), keywords);
+}
+
+}  // namespace pliant::python

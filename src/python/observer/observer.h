@@ -1,0 +1,148 @@
+// Watches the Python that runs during a capture, instruction by instruction. It tells Outside of
+// each read and write, swaps in stand-ins, and sends every call of C code through `call`.
+#pragma once
+
+#include "python/cpython/lock.h"
+#include "python/effects/user_backwards.h"
+#include "python/observer/attributes.h"
+#include "python/observer/interruptions.h"
+
+namespace pliant::python {
+
+/// Something must be set up for real, and the capture is in no state for that. Once this call has
+/// run eagerly, the next one can be captured.
+struct WarmUp : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+class Observer final : public capture::Host {
+ public:
+  /// `home` is the place to name when no Python is running.
+  explicit Observer(std::string home) : home_(std::move(home)) {}
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+
+  /// The innermost observer of this thread, or null.
+  static Observer* current();
+
+  /// Runs the function under observation. Returns null, with no Python error set, if that failed.
+  object run(capture::Recorder& recorder, Outside& outside, handle function,
+             const py::tuple& arguments, const py::dict& keywords);
+
+  /// Calls anything, following what it does. In calls.cpp.
+  object call(handle callee, const py::tuple& arguments, const py::dict& keywords);
+  /// What a capture runs in place of one of torch's Python functions, or null.
+  [[nodiscard]] handle shim_for(handle callee) const;
+  static inline handle shims;
+  /// By the qualified name of their code. Such a shim gets the wrapper as its first argument.
+  static inline handle wrapper_shims;
+  /// A callable that does `call`. If C code is to receive its result, that is exposed.
+  static object intercept(handle callee, bool exposes_result);
+
+  Outside& outside() { return *outside_; }
+  Callouts& callouts() { return *callouts_; }
+  capture::Recorder& recorder() { return *recorder_; }
+
+  /// While this is set, a call of that function is a miss in a cache, and runs for real.
+  handle cached_function;
+  /// Whether the innermost frame is in one of torch's files.
+  [[nodiscard]] bool is_inside_torch() const {
+    return !stack_.empty() && stack_.back().code->is_torch;
+  }
+
+  /// Why the run was given up, if it was, and where.
+  std::exception_ptr failure;
+  std::string failed_at;
+  /// What the function raised, if it did.
+  std::optional<py::error_already_set> raised;
+  bool raised_on_purpose = false;
+  [[nodiscard]] bool has_started() const { return recorder_ != nullptr; }
+
+  [[nodiscard]] std::string where() const override;
+  [[nodiscard]] c10::SymNode unwrap(const c10::SymNode& node) const override;
+  [[nodiscard]] c10::SymNode number_behind(const at::Tensor& wrapped) const override;
+  [[nodiscard]] c10::SymNode wrap_float(const c10::SymNode& node) const override;
+
+  /// The user's frame that is this many calls out from the innermost one, if it is part of the
+  /// capture.
+  [[nodiscard]] std::optional<Frame> frame(size_t outwards) const;
+
+  /// Runs an action from a Python callback. If it throws, sets a Python error and returns false.
+  bool shield(const std::function<void()>& action);
+  /// Notes that the call which the innermost frame is making has succeeded.
+  void note_call_returned() { stack_.back().is_done = true; }
+
+ private:
+  struct Code {
+    object code;
+    object bytecode;
+    std::string file;
+    bool is_torch;
+    bool is_import;
+    bool must_act_as_eager;
+  };
+
+  struct Activation {
+    Frame frame;
+    const Code* code;
+    bool is_direct;  // no C code will see what it returns
+    // The frame's own. Meanwhile it has their private copies.
+    handle globals = frame.globals();
+    handle builtins = frame.builtins();
+    bool is_done = !frame.generator();  // the last instruction can no longer raise
+    Instruction::Action last = Instruction::Action::Harmless;
+    Swap swap;                  // for the result of the last instruction
+    std::vector<Swap> matched;  // for the items of that result
+    object text;                // to take that result's place
+    object imported;            // the name of the module that it imports
+    handle advancing;           // the iterator of the last instruction
+    bool on_tensors = false;    // the last instruction may have run a tensor op
+  };
+
+  static int trace(PyObject* unused, PyFrameObject* frame, int event, PyObject* argument);
+  void on_call(Frame frame);
+  void enter(Frame frame);
+  bool defer_warning_of_op(Frame frame);  // in warning_models.cpp
+  void run_for_real(Frame frame);
+  void end_pause(handle value);
+  void on_return(handle value);
+  void on_exception(handle error);
+  void on_instruction();
+  void finish_instruction(Activation& active);
+  void begin_instruction(Activation& active, const Instruction& instruction);
+  void load_global(Frame frame, handle name);
+  void use_cell(Frame frame, const Instruction& instruction);
+  void load_attribute(Activation& active, handle name);
+  void store_attribute(Frame frame, const Instruction& instruction);
+  void route_subscript(Frame frame, const char* method);
+  bool keep_text(Activation& active, const Instruction& instruction);
+  void compare_identity(Frame frame);
+  void keep_index_symbolic(Frame frame);
+  void test_membership(handle item, handle container);
+  void give_up(std::exception_ptr reason);
+  void close_generators();
+  const Code& code_of(PyCodeObject* code);
+
+  std::string home_;
+  handle called_directly_;  // the function that is about to be entered
+  capture::Recorder* recorder_ = nullptr;
+  Outside* outside_ = nullptr;
+  std::optional<Callouts> callouts_;
+  std::vector<Activation> stack_;
+  std::unordered_map<PyCodeObject*, Code> codes_;
+  std::unordered_map<PyObject*, object> born_functions_;
+  std::vector<object> generators_;  // weak references
+  int ignored_frames_ = 0;
+  struct Pause {
+    capture::Recorder::Pause recorder;
+    CaptureLock::Away away;
+  };
+  std::optional<Pause> pause_;             // while those frames run
+  std::optional<Interruptible> for_real_;  // likewise, if they may change things
+  object imported_;                        // the name that they were asked to import
+};
+
+/// Defined in compiled.cpp: the function that a compiled one wraps, or null for anything else.
+object unwrap_compiled(Outside& outside, handle callee);
+
+}  // namespace pliant::python

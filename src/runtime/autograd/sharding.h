@@ -1,0 +1,26 @@
+#pragma once
+
+#include "aten/torch.h"
+
+namespace pliant::runtime {
+
+/// How a global tensor is spread over the ranks. The host has the class of such tensors, which are
+/// wrappers with sizes and a history but no data. A plan computes only this rank's part.
+class Sharding {
+ public:
+  virtual ~Sharding() = default;
+
+  [[nodiscard]] virtual at::Tensor wrap(const at::Tensor& local, at::IntArrayRef sizes,
+                                        at::IntArrayRef strides) const = 0;
+
+  /// Undefined if the tensor is not spread in this way.
+  [[nodiscard]] virtual at::Tensor local_of(const at::Tensor& global) const = 0;
+};
+
+using ShardingPtr = std::shared_ptr<const Sharding>;
+
+inline bool is_wrapper(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python);
+}
+
+}  // namespace pliant::runtime
