@@ -26,7 +26,7 @@ at::Tensor admit(Recorder& recorder, const at::Tensor& tensor) {
     at::Tensor stand_in =
         is_number && (recorder.taping().is_inside_op() || recorder.facts().in_backward())
             ? at::Tensor()
-            : recorder.host().stand_in_for(tensor);
+            : recorder.frontend().stand_in_for(tensor);
     if (stand_in.defined()) return stand_in;
     if (is_number) return record_constant(recorder, tensor);
   }
@@ -56,7 +56,7 @@ void noting_failure(Recorder& recorder, const std::function<void()>& action) {
   }
 }
 
-Stack read_item(Call& call) {
+Stack read_item(OpCall& call) {
   const at::Tensor& example = call.traced(0).example();
   if (is_opaque(dtype_of(example)))
     throw Refusal(c10::str("it reads a number of type ", example.scalar_type()));
@@ -66,7 +66,7 @@ Stack read_item(Call& call) {
   if (hint.type() == shape::Type::Bool) return {call.facts.guard(ne(symbol, 0))};
   const c10::SymNode node = call.recorder.node_of(symbol);
   if (hint.type() == shape::Type::Int) return {call.recorder.sym_ints({symbol})[0]};
-  return {c10::SymFloat(call.recorder.host().wrap_float(node))};
+  return {c10::SymFloat(call.recorder.frontend().wrap_float(node))};
 }
 
 /// A traced tensor that is met outside its capture stands for its example.
@@ -80,9 +80,9 @@ void run_leaked(const c10::OperatorHandle& op, Stack& stack) {
   op.callBoxed(stack);
 }
 
-Stack call_above_autograd(Call& call, c10::DispatchKeySet keys) {
+Stack call_above_autograd(OpCall& call, c10::DispatchKeySet keys) {
   if (is_collective(call.op)) return call_collective(call);
-  if (find_global(call.arguments()) == nullptr) return call_whole(call, keys);
+  if (find_sharded(call.arguments()) == nullptr) return call_whole(call, keys);
   // How its result is spread depends on the very ops that torch takes it apart into.
   Stack stack = call.arguments();
   call.op.redispatchBoxed(keys, &stack);
@@ -92,7 +92,7 @@ Stack call_above_autograd(Call& call, c10::DispatchKeySet keys) {
 void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   static_assert(kAboveAutograd == runtime::Answers::kAboveAutograd);
   if (const runtime::Answers* answers = runtime::Answers::current()) {
-    open_entrance(op);
+    hook_op(op);
     answers->enter(op, keys, *stack);
     return;
   }
@@ -101,12 +101,12 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     run_leaked(op, *stack);
     return;
   }
-  open_entrance(op);
+  hook_op(op);
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAboveAutograd);
   noting_failure(*recorder, [&] {
     // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
     if (op.schema().name() != "aten::lift_fresh") {
-      Call call(*recorder, op, admit_arguments(*recorder, op, *stack));
+      OpCall call(*recorder, op, admit_arguments(*recorder, op, *stack));
       push(*stack, recorder->taping().record(call, [&] {
         return run_on_examples(call, [&] { return call_above_autograd(call, keys); });
       }));
@@ -122,11 +122,11 @@ void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
   Recorder& recorder = *Recorder::current();
   noting_failure(recorder, [&] {
     const std::string& name = op.schema().name();
-    const Traced* global = find_global(torch::jit::last(*stack, op.schema().arguments().size()));
+    const Traced* global = find_sharded(torch::jit::last(*stack, op.schema().arguments().size()));
     if (global != nullptr && name == "aten::_local_scalar_dense") {
-      stack->back() = at::Tensor(global->part().local);
+      stack->back() = at::Tensor(global->shard().local);
     } else if (global != nullptr) {
-      push(*stack, global->part().sharding->dispatch(op, admit_arguments(recorder, op, *stack)));
+      push(*stack, global->shard().sharding->dispatch(op, admit_arguments(recorder, op, *stack)));
       return;
     }
     // Autograd takes such an op apart, but it is passed over in inference mode.
@@ -134,7 +134,7 @@ void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
       op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
       return;
     }
-    Call call(recorder, op, admit_arguments(recorder, op, *stack));
+    OpCall call(recorder, op, admit_arguments(recorder, op, *stack));
     push(*stack, name == "aten::_local_scalar_dense" ? read_item(call) : record(call));
   });
 }
@@ -152,7 +152,7 @@ bool is_view_op(const c10::OperatorHandle& op) {
          (!op.schema().is_mutable() || op.hasTag(at::Tag::inplace_view));
 }
 
-const Rule* find_rule(const Call& call) {
+const Rule* find_rule(const OpCall& call) {
   static const Rules rules = [] {
     Rules all;
     for (const auto add :
@@ -165,7 +165,7 @@ const Rule* find_rule(const Call& call) {
   return ours != rules.end() ? &ours->second : find_entry(rules, call);
 }
 
-Stack record(Call& call) {
+Stack record(OpCall& call) {
   const Rule* rule = spares_elements_of_input(call) ? nullptr : find_rule(call);
   if (rule == nullptr) refuse_hidden_effects(call);
   if (!call.op.hasTag(at::Tag::inplace_view)) {

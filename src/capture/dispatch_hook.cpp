@@ -13,13 +13,13 @@ void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::
   answers != nullptr ? answers->serve(op, keys, *stack) : below_autograd(op, keys, stack);
 }
 
-struct Entrance {
-  static Entrance& instance() {
-    static auto* const entrance = new Entrance;  // never destroyed: other threads may outlive exit
-    return *entrance;
+struct DispatchHook {
+  static DispatchHook& instance() {
+    static auto* const hook = new DispatchHook;  // never destroyed: other threads may outlive exit
+    return *hook;
   }
 
-  Entrance() {
+  DispatchHook() {
     if (!dispatcher.hasBackendFallbackForDispatchKey(kBelowAutograd))
       fallback.emplace(dispatcher.registerFallback(kBelowAutograd, kernel, "pliant"));
   }
@@ -35,25 +35,25 @@ struct Entrance {
 }  // namespace
 
 void add_capture() {
-  Entrance& entrance = Entrance::instance();
-  const std::lock_guard lock(entrance.mutex);
-  ++entrance.captures;
+  DispatchHook& hook = DispatchHook::instance();
+  const std::lock_guard lock(hook.mutex);
+  ++hook.captures;
 }
 
 void drop_capture() {
-  Entrance& entrance = Entrance::instance();
-  const std::lock_guard lock(entrance.mutex);
-  if (--entrance.captures == 0) entrance.kernels.clear();
+  DispatchHook& hook = DispatchHook::instance();
+  const std::lock_guard lock(hook.mutex);
+  if (--hook.captures == 0) hook.kernels.clear();
 }
 
-void open_entrance(const c10::OperatorHandle& op) {
-  Entrance& entrance = Entrance::instance();
-  if (entrance.fallback) return;
-  const std::lock_guard lock(entrance.mutex);
-  if (entrance.kernels.contains(op)) return;
-  entrance.kernels.emplace(
-      op, entrance.dispatcher.registerImpl(op.operator_name(), kBelowAutograd, entrance.kernel,
-                                           std::nullopt, nullptr, "pliant"));
+void hook_op(const c10::OperatorHandle& op) {
+  DispatchHook& hook = DispatchHook::instance();
+  if (hook.fallback) return;
+  const std::lock_guard lock(hook.mutex);
+  if (hook.kernels.contains(op)) return;
+  hook.kernels.emplace(op,
+                       hook.dispatcher.registerImpl(op.operator_name(), kBelowAutograd, hook.kernel,
+                                                    std::nullopt, nullptr, "pliant"));
 }
 
 }  // namespace pliant::capture

@@ -16,6 +16,6 @@ void add_capture();
 void drop_capture();
 
 /// To be called before a capture lets the op pass autograd.
-void open_entrance(const c10::OperatorHandle& op);
+void hook_op(const c10::OperatorHandle& op);
 
 }  // namespace pliant::capture

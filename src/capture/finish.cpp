@@ -7,26 +7,26 @@
 
 namespace pliant::capture {
 
-using runtime::Handout;
-using Kind = Handout::Kind;
+using runtime::OutputSpec;
+using Kind = OutputSpec::Kind;
 
 class Finisher {
  public:
   Finisher(Recorder& recorder, runtime::Trace& trace)
       : recorder_(recorder), graph_(recorder.builder().graph()), trace_(trace) {}
 
-  std::vector<size_t> hand_out(const runtime::Tensors& escaping) {
+  std::vector<size_t> specify_outputs(const runtime::Tensors& escaping) {
     for (const Recorder::Input& input : recorder_.inputs_)
       viewers_[memory_of(input.traced)].insert(Traced::of(input.traced));
     for (const at::Tensor& tensor : escaping) {
       viewers_[memory_of(tensor)].insert(Traced::of(tensor));
-      if (const at::Tensor& local = Traced::of(tensor)->part().local; local.defined())
+      if (const at::Tensor& local = Traced::of(tensor)->shard().local; local.defined())
         viewers_[memory_of(local)].insert(Traced::of(local));
     }
     settle_visible_aliases();
     // A view whose base can be seen too must be a view of it again. Those come after all the rest.
     const auto is_view = [&](const at::Tensor& tensor) {
-      return tensor.is_view() && !Traced::of(tensor)->is_global() && !recorder_.is_input(tensor) &&
+      return tensor.is_view() && !Traced::of(tensor)->is_sharded() && !recorder_.is_input(tensor) &&
              viewers_[memory_of(tensor)].size() > 1 &&
              memory_of(at::Tensor(tensor._base())) == memory_of(tensor);
     };
@@ -70,7 +70,8 @@ class Finisher {
       const auto [is_store, position] = owners_[i];
       if (is_store && trace_.stages[links[i].index].is_hook)
         throw Refusal("it adds a hook to an input that it has written");
-      (is_store ? trace_.stores[position].history : trace_.handouts[position].history) = links[i];
+      (is_store ? trace_.stores[position].history : trace_.output_specs[position].history) =
+          links[i];
     }
   }
 
@@ -84,8 +85,9 @@ class Finisher {
     for (const Recorder::Input& input : recorder_.inputs_) inputs.push_back(&input.real);
     const auto clash = runtime::find_overlap(inputs, written);
     if (!clash) return;
-    if (inputs[clash->first]->is_same(*inputs[clash->second]) && !recorder_.caution().tie_inputs)
-      throw Retry(&Caution::tie_inputs);
+    if (inputs[clash->first]->is_same(*inputs[clash->second]) &&
+        recorder_.assumptions().distinct_inputs)
+      throw Retry(&Assumptions::distinct_inputs);
     throw Refusal("it writes to an input that overlaps another", true);
   }
 
@@ -100,7 +102,7 @@ class Finisher {
     return has_moved;
   }
 
-  /// For the next handout, if it does not count its versions with its memory's input or output.
+  /// For the next output spec, if it does not count its versions with its memory's input or output.
   std::optional<size_t> own_counter(const at::Tensor& tensor) {
     const Memory& memory = *memory_of(tensor);
     std::vector<std::pair<at::Tensor, std::optional<size_t>>>& known = counters_[&memory];
@@ -110,7 +112,7 @@ class Finisher {
       if (other.is_inference() || tensor.is_inference() || count_together(other, tensor))
         return first;
     }
-    return known.emplace_back(tensor, trace_.handouts.size()).second;
+    return known.emplace_back(tensor, trace_.output_specs.size()).second;
   }
 
   void add_root(const at::Tensor& tensor, bool is_store, size_t position) {
@@ -170,31 +172,31 @@ class Finisher {
     }
     if (tensor.requires_grad() && !tensor.grad_fn())
       throw Refusal("it makes a leaf that requires a gradient, and keeps it");
-    if (traced->is_global()) return add_global(tensor);
-    Handout handout{Kind::AliasOfInput, static_cast<size_t>(memory.input), window.sizes,
+    if (traced->is_sharded()) return add_sharded(tensor);
+    OutputSpec spec{Kind::AliasOfInput, static_cast<size_t>(memory.input), window.sizes,
                     window.layout};
-    if (memory.input >= 0) return append(tensor, std::move(handout));
+    if (memory.input >= 0) return append(tensor, std::move(spec));
 
     const auto [output, is_new] = outputs_.try_emplace(&memory, graph_.outputs.size());
     if (is_new) graph_.outputs.push_back(with_gaps(memory).id);
-    handout.kind = Kind::AliasOfOutput;
-    handout.index = output->second;
-    if (is_new && window.steps.empty()) handout = {Kind::Output, handout.index};
-    return append(tensor, std::move(handout));
+    spec.kind = Kind::AliasOfOutput;
+    spec.index = output->second;
+    if (is_new && window.steps.empty()) spec = {Kind::Output, spec.index};
+    return append(tensor, std::move(spec));
   }
 
-  size_t add_global(const at::Tensor& tensor) {
+  size_t add_sharded(const at::Tensor& tensor) {
     const Traced& traced = *Traced::of(tensor);
     if (tensor.requires_grad() && tensor.is_view()) {
       const at::Tensor base(tensor._base());
       if (!base.is_leaf() && viewers_.contains(memory_of(base)))
         throw Refusal("it returns a view of a DTensor that has a history and can be seen too");
     }
-    return append(tensor, {.kind = Kind::Global,
-                           .index = add(traced.part().local),
+    return append(tensor, {.kind = Kind::Sharded,
+                           .index = add(traced.shard().local),
                            .sizes = traced.window().sizes,
                            .layout = traced.window().layout,
-                           .sharding = traced.part().sharding});
+                           .sharding = traced.shard().sharding});
   }
 
   size_t add_view(const at::Tensor& tensor) {
@@ -209,14 +211,14 @@ class Finisher {
          .creation = torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta()});
   }
 
-  size_t append(const at::Tensor& tensor, Handout handout) {
-    if (handout.kind != Kind::Input && tensor.grad_fn())
-      add_root(tensor, false, trace_.handouts.size());
-    handout.is_inference = tensor.is_inference();
-    if (handout.kind != Kind::View && handout.kind != Kind::Global)
-      handout.counts_with = own_counter(tensor);
-    trace_.handouts.push_back(std::move(handout));
-    return positions_[Traced::of(tensor)] = trace_.handouts.size() - 1;
+  size_t append(const at::Tensor& tensor, OutputSpec spec) {
+    if (spec.kind != Kind::Input && tensor.grad_fn())
+      add_root(tensor, false, trace_.output_specs.size());
+    spec.is_inference = tensor.is_inference();
+    if (spec.kind != Kind::View && spec.kind != Kind::Sharded)
+      spec.counts_with = own_counter(tensor);
+    trace_.output_specs.push_back(std::move(spec));
+    return positions_[Traced::of(tensor)] = trace_.output_specs.size() - 1;
   }
 
   Recorder& recorder_;
@@ -229,7 +231,7 @@ class Finisher {
   std::unordered_map<const Memory*, std::vector<std::pair<at::Tensor, std::optional<size_t>>>>
       counters_;
   runtime::Tensors roots_;
-  std::vector<std::pair<bool, size_t>> owners_;  // of each root: a store or else a handout
+  std::vector<std::pair<bool, size_t>> owners_;  // of each root: a store or else an output spec
 };
 
 runtime::Trace Recorder::start_trace() {
@@ -244,7 +246,7 @@ runtime::Trace Recorder::finish(const runtime::Tensors& escaping, std::vector<Ex
   runtime::Trace trace = start_trace();
   trace.number_results = std::move(numbers);
   Finisher finisher(*this, trace);
-  positions = finisher.hand_out(escaping);
+  positions = finisher.specify_outputs(escaping);
   finisher.store_inputs();
   builder_.test_failures();
   const ir::Graph& graph = builder_.graph();
@@ -252,7 +254,7 @@ runtime::Trace Recorder::finish(const runtime::Tensors& escaping, std::vector<Ex
   trace.canonical_text = passes::canonical_text(graph);
   runtime::Tensors inputs;
   for (const Input& input : inputs_) inputs.push_back(input.traced);
-  trace.global_text = taping_->global_text(inputs, escaping);
+  trace.sharded_text = taping_->sharded_text(inputs, escaping);
   trace.joint.forward_nodes = graph.nodes.size();
   trace.joint.forward_symbols = graph.scope->symbols().size();
   trace.joint.checkpoints = checkpoints_;

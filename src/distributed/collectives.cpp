@@ -89,7 +89,7 @@ at::Tensor communicate(Recorder& recorder, const Communication& op, const at::Te
   return result;
 }
 
-std::optional<Communication> parse(const Call& call) {
+std::optional<Communication> parse(const OpCall& call) {
   static const std::unordered_map<std::string, Kind> kinds = {
       {"all_reduce", Kind::AllReduce},
       {"all_gather_into_tensor", Kind::AllGather},
@@ -122,7 +122,7 @@ bool is_collective(const c10::OperatorHandle& op) {
   return op.schema().name().starts_with("_c10d_functional");
 }
 
-Stack call_collective(Call& call) {
+Stack call_collective(OpCall& call) {
   if (call.name() == "wait_tensor") return {call[0]};  // a plan waits when it first reads
   const std::optional<Communication> op = parse(call);
   if (!op) throw Refusal(call.op.schema().name() + " is communication that cannot be captured");

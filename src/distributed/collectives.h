@@ -8,6 +8,6 @@ namespace pliant::capture {
 bool is_collective(const c10::OperatorHandle& op);
 
 /// Records it above autograd, since torch has its derivative in Python.
-Stack call_collective(Call& call);
+Stack call_collective(OpCall& call);
 
 }  // namespace pliant::capture

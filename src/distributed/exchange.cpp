@@ -13,7 +13,7 @@ struct State {
   bool is_sending = false;
 
   std::vector<RequestPtr> journal;
-  size_t cursor = 0;  // the request that the attempt under way comes to next
+  size_t next = 0;  // the request that the attempt under way comes to next
   std::vector<RequestPtr> queue;
   int64_t queued_bytes = 0;
   std::list<Transfer> in_flight;
@@ -110,7 +110,7 @@ bool is_repeat(const Request& earlier, const Request& request) {
 
 [[noreturn]] void throw_diverged(const std::string& name) {
   TORCH_CHECK(false, "pliant: a first attempt at this call sent ",
-              state.journal[state.cursor]->what.to_string(), " where the second asks for ", name,
+              state.journal[state.next]->what.to_string(), " where the second asks for ", name,
               " or for other sizes. The function must not choose its collectives by chance.");
 }
 
@@ -119,7 +119,7 @@ bool is_repeat(const Request& earlier, const Request& request) {
 Call::Call(int64_t bucket_bytes)
     : state_(state),
       outer_(std::exchange(state_.innermost, this)),
-      first_request_(state_.cursor),
+      first_request_(state_.next),
       first_transfer_(state_.transfers) {
   if (outer_ == nullptr) state_.bucket_bytes = bucket_bytes;
   ++state_.retrying_calls;
@@ -130,13 +130,13 @@ Call::~Call() {  // NOLINT(bugprone-exception-escape): only out of memory
   state_.innermost = outer_;
   if (state_.journal.empty() && state_.queue.empty() && state_.in_flight.empty()) return;
   if (state_.retrying_calls > 0) {  // the caller may write to what it was handed
-    for (size_t i = first_request_; i < state_.cursor; ++i)
+    for (size_t i = first_request_; i < state_.next; ++i)
       state_.journal[i]->result = state_.journal[i]->result.clone();
-  } else if (outer_ == nullptr || state_.cursor == state_.journal.size()) {
+  } else if (outer_ == nullptr || state_.next == state_.journal.size()) {
     // Anything unfinished was queued by an attempt that went further than the one that raised.
     state_.drop_unfinished();
     state_.journal.clear();
-    state_.cursor = 0;
+    state_.next = 0;
     state_.failure = nullptr;
   }
 }
@@ -144,7 +144,7 @@ Call::~Call() {  // NOLINT(bugprone-exception-escape): only out of memory
 int64_t Call::transfers() const { return state_.transfers - first_transfer_; }
 
 void rewind() {
-  if (state.innermost != nullptr) state.cursor = state.first_request();
+  if (state.innermost != nullptr) state.next = state.first_request();
 }
 
 void commit() {
@@ -152,9 +152,9 @@ void commit() {
   state.stop_retrying();
 }
 
-size_t position() { return state.cursor; }
+size_t position() { return state.next; }
 
-void skip(size_t count) { state.cursor += count; }
+void skip(size_t count) { state.next += count; }
 
 at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef splits,
                 Timeout timeout) {
@@ -168,16 +168,16 @@ at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef 
   const auto request = std::make_shared<Request>(what, std::move(group), std::move(input), splits);
   request->timeout = timeout;
 
-  if (state.cursor < state.journal.size()) {
-    const Request& earlier = *state.journal[state.cursor];
+  if (state.next < state.journal.size()) {
+    const Request& earlier = *state.journal[state.next];
     if (!is_repeat(earlier, *request)) throw_diverged(what.to_string());
-    ++state.cursor;
+    ++state.next;
     return alias_of(earlier.result, request->result.sizes(), request->result.strides(),
                     earlier.result.storage_offset());
   }
   if (state.retrying_calls > 0) {
     state.journal.push_back(request);
-    ++state.cursor;
+    ++state.next;
   }
   state.queue.push_back(request);
   state.queued_bytes += bytes;
@@ -204,7 +204,7 @@ bool is_open() { return state.innermost != nullptr && !state.is_sending; }
 void make_way(const std::string& name) {
   TORCH_CHECK(state.retrying_calls == 0, "pliant: ", name,
               " cannot be taken back, and so cannot be captured");
-  if (state.cursor < state.journal.size()) throw_diverged(name);
+  if (state.next < state.journal.size()) throw_diverged(name);
   send();
 }
 

@@ -9,7 +9,7 @@ namespace {
 
 std::string sharding_text(const at::Tensor& tensor) {
   const Traced& traced = *Traced::of(tensor);
-  return traced.is_global() ? traced.part().sharding->to_string() : "local";
+  return traced.is_sharded() ? traced.shard().sharding->to_string() : "local";
 }
 
 }  // namespace
@@ -65,8 +65,8 @@ void Transcript::add_conversion(const at::Tensor& operand, Sizes numbers,
 }
 
 std::string Transcript::text(const Tensors& inputs, const Tensors& results) {
-  const auto is_global = [](const at::Tensor& x) { return Traced::of(x)->is_global(); };
-  if (!converts_ && std::ranges::none_of(inputs, is_global)) return {};
+  const auto is_sharded = [](const at::Tensor& x) { return Traced::of(x)->is_sharded(); };
+  if (!converts_ && std::ranges::none_of(inputs, is_sharded)) return {};
 
   bool is_complete = true;
   const auto name_of = [&](int number) {

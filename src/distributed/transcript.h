@@ -1,5 +1,5 @@
-// The ops that a program with global tensors calls, as text. Its graph holds only local parts, and
-// so depends on how torch has chosen to spread each result. This does not.
+// The ops that a program with sharded tensors calls, as text. Its graph holds only local shards,
+// and so depends on how torch has chosen to spread each result. This does not.
 #pragma once
 
 #include "capture/calls/library.h"
@@ -14,7 +14,7 @@ class Transcript {
               const Stack& results);
   void add_conversion(const at::Tensor& operand, Sizes numbers, const at::Tensor& result);
 
-  /// Empty if the program has no global tensor, or has one that came by another way.
+  /// Empty if the program has no sharded tensor, or has one that came by another way.
   [[nodiscard]] std::string text(const Tensors& inputs, const Tensors& results);
 
  private:

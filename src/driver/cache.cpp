@@ -68,7 +68,7 @@ Search Entries::search(const Invocation& call, const runtime::Mode& mode, handle
     if (CaptureLock::is_observing()) return {};
     const EntryPtr& entry = left.front();
     left = left.subspan(1);
-    std::optional<Entry::Mismatch> mismatch =
+    std::optional<CacheEntry::Mismatch> mismatch =
         entry->run(call, mode, read_marks, effort == Effort::Thorough, search.result, findings);
     if (!mismatch) {
       ++entry->calls;
@@ -83,7 +83,7 @@ Search Entries::search(const Invocation& call, const runtime::Mode& mode, handle
       out_of_range = to_string(miss->check->condition);
 
     if (effort == Effort::Thorough) {
-      const std::pair progress(static_cast<int>(mismatch->stage), mismatch->guard);
+      const std::pair progress(static_cast<int>(mismatch->phase), mismatch->guard);
       if (progress > std::exchange(furthest, std::max(furthest, progress)))
         search.why = std::move(mismatch->why);
       if (mismatch->is_spent) spent_.push_back(entry);

@@ -5,7 +5,7 @@
 
 namespace pliant::python {
 
-using EntryPtr = std::shared_ptr<const Entry>;
+using EntryPtr = std::shared_ptr<const CacheEntry>;
 
 struct Search {
   enum class Verdict : uint8_t {

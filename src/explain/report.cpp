@@ -121,9 +121,9 @@ std::vector<Section> sections_of(const Executable& executable) {
   const Backward* backward = executable.backward();
   const size_t count = backward != nullptr ? backward->stages().size() : 0;
   for (size_t s = count; s-- > 0;) {
-    const Stage& stage = backward->stages()[s];
+    const BackwardStage& stage = backward->stages()[s];
     const std::string title = count > 1 ? c10::str("backward ", count - s) : "backward";
-    if (stage.is_callout) {
+    if (stage.is_user_backward) {
       sections.push_back({title, stage.is_spent ? "already run inside the call"
                                                 : "a hook or an autograd.Function, run in Python"});
       continue;

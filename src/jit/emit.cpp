@@ -9,7 +9,7 @@ namespace pliant::jit {
 namespace {
 
 using kernel::Instruction;
-using kernel::Step;
+using kernel::Stride;
 using llvm::Value;
 using Code = Instruction::Code;
 
@@ -35,7 +35,7 @@ class Emitter {
         lanes_(choose_lanes(body, target)),
         ops_(b_, target, lanes_),
         values_(body.size()),
-        streams_(body.size()) {
+        cursors_(body.size()) {
     for (const Instruction& step : body) levels_.push_back(level_of(step));
   }
 
@@ -58,7 +58,7 @@ class Emitter {
   }
 
  private:
-  enum Argument : uint8_t { kStreams, kRowSteps, kColumnSteps, kScalars, kRows, kColumns };
+  enum Argument : uint8_t { kCursors, kRowSteps, kColumnSteps, kScalars, kRows, kColumns };
 
   [[nodiscard]] Value* argument(Argument which) const { return function_.getArg(which); }
   llvm::BasicBlock* block(const char* name) {
@@ -74,7 +74,8 @@ class Emitter {
   [[nodiscard]] Level level_of(const Instruction& step) const {
     if (step.writes()) return Level::Element;
     Level level = Level::Call;
-    if (step.has_stream()) level = variant_[step.slot] == Step::Still ? Level::Row : Level::Element;
+    if (step.has_cursor())
+      level = variant_[step.slot] == Stride::Still ? Level::Row : Level::Element;
     for (const int operand : step.operands) level = std::max(level, levels_[operand]);
     return level;
   }
@@ -82,16 +83,16 @@ class Emitter {
   /// Whether an instruction reduces along the row, in a register.
   [[nodiscard]] bool reduces_row(size_t i) const {
     return body_[i].code == Code::Accumulate && body_[i].index() < 0 &&
-           variant_[body_[i].slot] == Step::Still;
+           variant_[body_[i].slot] == Stride::Still;
   }
 
   void emit_row(Value* row) {
     std::vector<size_t> totals;
     for (size_t i = 0; i < body_.size(); ++i) {
       const Instruction& step = body_[i];
-      if (!step.has_stream()) continue;
+      if (!step.has_cursor()) continue;
       Value* advance = b_.CreateMul(row, element(kRowSteps, step.slot, b_.getInt64Ty()));
-      streams_[i] = b_.CreatePtrAdd(element(kStreams, step.slot, b_.getPtrTy()), advance);
+      cursors_[i] = b_.CreatePtrAdd(element(kCursors, step.slot, b_.getPtrTy()), advance);
       if (!reduces_row(i)) continue;
       totals.push_back(i);
       values_[i] = identity(step);
@@ -172,8 +173,8 @@ class Emitter {
       total = combine(step, b_.CreateShuffleVector(total, llvm::createSequentialMask(0, half, 0)),
                       b_.CreateShuffleVector(total, llvm::createSequentialMask(half, half, 0)));
     }
-    Value* before = b_.CreateLoad(ops_.memory_type(step.dtype), streams_[i]);
-    b_.CreateStore(combine(step, before, b_.CreateExtractElement(total, uint64_t{0})), streams_[i]);
+    Value* before = b_.CreateLoad(ops_.memory_type(step.dtype), cursors_[i]);
+    b_.CreateStore(combine(step, before, b_.CreateExtractElement(total, uint64_t{0})), cursors_[i]);
   }
 
   void emit_level(Level level) {
@@ -192,7 +193,7 @@ class Emitter {
       case Code::Apply:
         return ops_.apply(step.op, body_[step.operands.back()].dtype, step.dtype, in);
       case Code::Index:
-        return b_.CreateAdd(splat(b_.CreatePtrToInt(streams_[i], b_.getInt64Ty())),
+        return b_.CreateAdd(splat(b_.CreatePtrToInt(cursors_[i], b_.getInt64Ty())),
                             offsets(step, 1));
       case Code::Load: return load(i);
       case Code::Store: return store(i, in[0]);
@@ -207,10 +208,10 @@ class Emitter {
 
   /// The distance of each lane from the start of the row.
   Value* offsets(const Instruction& step, int64_t unit) {
-    const Step kind = variant_[step.slot];
-    if (kind == Step::Still) return splat(b_.getInt64(0));
-    Value* stride =
-        kind == Step::Unit ? b_.getInt64(unit) : element(kColumnSteps, step.slot, b_.getInt64Ty());
+    const Stride kind = variant_[step.slot];
+    if (kind == Stride::Still) return splat(b_.getInt64(0));
+    Value* stride = kind == Stride::Unit ? b_.getInt64(unit)
+                                         : element(kColumnSteps, step.slot, b_.getInt64Ty());
     return b_.CreateAdd(splat(b_.CreateMul(column_, stride)),
                         b_.CreateMul(lane_numbers(b_.getInt64Ty()), splat(stride)));
   }
@@ -220,19 +221,19 @@ class Emitter {
   }
 
   [[nodiscard]] bool lanes_may_collide(const Instruction& step) const {
-    return index_varies(step) || variant_[step.slot] == Step::Still;
+    return index_varies(step) || variant_[step.slot] == Stride::Still;
   }
 
-  [[nodiscard]] Step step_of(const Instruction& step) const {
-    return index_varies(step) ? Step::Strided : variant_[step.slot];
+  [[nodiscard]] Stride step_of(const Instruction& step) const {
+    return index_varies(step) ? Stride::Strided : variant_[step.slot];
   }
 
   /// Where the row starts. An index that is the same all along the row only moves that.
   Value* start_of(size_t i) {
     const Instruction& step = body_[i];
-    if (step.index() < 0) return streams_[i];
+    if (step.index() < 0) return cursors_[i];
     Value* index = values_[step.index()];
-    return b_.CreateGEP(ops_.memory_type(step.dtype), streams_[i],
+    return b_.CreateGEP(ops_.memory_type(step.dtype), cursors_[i],
                         index_varies(step) ? index : b_.CreateExtractElement(index, uint64_t{0}));
   }
 
@@ -247,9 +248,9 @@ class Emitter {
     const llvm::Align align(bytes(step.dtype));
     Value* zeros = llvm::Constant::getNullValue(vector);
     Value* loaded = nullptr;
-    if (step_of(step) == Step::Still) {
+    if (step_of(step) == Stride::Still) {
       loaded = splat(b_.CreateLoad(scalar, start_of(i)));
-    } else if (step_of(step) == Step::Strided) {
+    } else if (step_of(step) == Stride::Strided) {
       loaded = b_.CreateMaskedGather(vector, addresses(i), align, mask_, zeros);
     } else if (mask_ != nullptr) {
       loaded = b_.CreateMaskedLoad(vector, b_.CreateGEP(scalar, start_of(i), column_), align, mask_,
@@ -264,7 +265,7 @@ class Emitter {
     const Instruction& step = body_[i];
     const llvm::Align align(bytes(step.dtype));
     value = ops_.to_memory(value, step.dtype);
-    if (step_of(step) != Step::Unit)
+    if (step_of(step) != Stride::Unit)
       return b_.CreateMaskedScatter(value, addresses(i), align, mask_);
     Value* address = b_.CreateGEP(ops_.memory_type(step.dtype), start_of(i), column_);
     if (mask_ != nullptr) return b_.CreateMaskedStore(value, address, align, mask_);
@@ -299,7 +300,7 @@ class Emitter {
   // By instruction.
   std::vector<Level> levels_;
   std::vector<Value*> values_;
-  std::vector<Value*> streams_;  // at the start of the current row
+  std::vector<Value*> cursors_;  // at the start of the current row
   // Of the code being emitted.
   Value* column_ = nullptr;
   Value* mask_ = nullptr;  // null where all lanes are in the row

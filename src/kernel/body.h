@@ -9,17 +9,17 @@
 
 namespace pliant::kernel {
 
-/// A stream is a pointer that advances with the loop. A body has at most this many.
-constexpr size_t kMaxStreams = 32;
+/// A cursor is a pointer that advances with the loop. A body has at most this many.
+constexpr size_t kMaxCursors = 32;
 
 struct Instruction {
   enum class Code : uint8_t {
     Scalar,      // argument `slot`, an int64 or a float64
-    Index,       // the position of stream `slot` itself, as an int64
-    Load,        // from stream `slot`
+    Index,       // the position of cursor `slot` itself, as an int64
+    Load,        // from cursor `slot`
     Apply,       // `op` on the operands
-    Store,       // the operand, to stream `slot`
-    Accumulate,  // combines the operand into stream `slot` with `op`
+    Store,       // the operand, to cursor `slot`
+    Accumulate,  // combines the operand into cursor `slot` with `op`
   };
   Code code;
   ir::DType dtype;
@@ -30,27 +30,27 @@ struct Instruction {
   [[nodiscard]] bool writes() const { return code == Code::Store || code == Code::Accumulate; }
   /// A load or a write may have one more operand, which counts further elements. -1 if it has none.
   [[nodiscard]] int index() const {
-    const bool has_one = has_stream() && operands.size() > (writes() ? 1U : 0U);
+    const bool has_one = has_cursor() && operands.size() > (writes() ? 1U : 0U);
     return has_one ? operands.back() : -1;
   }
-  [[nodiscard]] bool has_stream() const { return code != Code::Scalar && code != Code::Apply; }
+  [[nodiscard]] bool has_cursor() const { return code != Code::Scalar && code != Code::Apply; }
 };
 
-/// Each stream and each scalar belongs to one instruction, and they are numbered in order.
+/// Each cursor and each scalar belongs to one instruction, and they are numbered in order.
 using Body = std::vector<Instruction>;
 
-/// How a stream moves along the innermost loop. Machine code is made for one choice per stream.
-enum class Step : uint8_t { Still, Unit, Strided };
+/// How a cursor moves along the innermost loop. Machine code is made for one choice per cursor.
+enum class Stride : uint8_t { Still, Unit, Strided };
 
-/// Two bits for each stream.
+/// Two bits for each cursor.
 class Variant {
  public:
-  [[nodiscard]] Step operator[](size_t stream) const {
-    return static_cast<Step>((bits_ >> (2 * stream)) & 3);
+  [[nodiscard]] Stride operator[](size_t cursor) const {
+    return static_cast<Stride>((bits_ >> (2 * cursor)) & 3);
   }
-  void set(size_t stream, Step step) {
-    bits_ = (bits_ & ~(uint64_t{3} << (2 * stream))) | uint64_t{static_cast<uint8_t>(step)}
-                                                           << (2 * stream);
+  void set(size_t cursor, Stride step) {
+    bits_ = (bits_ & ~(uint64_t{3} << (2 * cursor))) | uint64_t{static_cast<uint8_t>(step)}
+                                                           << (2 * cursor);
   }
   [[nodiscard]] uint64_t bits() const { return bits_; }
   friend bool operator==(Variant, Variant) = default;
@@ -60,7 +60,7 @@ class Variant {
 };
 
 /// Runs a body over `rows` x `columns` elements, both at least 1. Steps are in bytes.
-using Function = void (*)(char* const* streams, const int64_t* row_steps,
+using Function = void (*)(char* const* cursors, const int64_t* row_steps,
                           const int64_t* column_steps, const int64_t* scalars, int64_t rows,
                           int64_t columns);
 

@@ -7,18 +7,18 @@ using ir::DType;
 using Op = ir::PointOp;
 using Code = Instruction::Code;
 
-/// Each method adds an instruction. A stream takes the next slot, so order matters.
+/// Each method adds an instruction. A cursor takes the next slot, so order matters.
 class Writer {
  public:
   explicit Writer(DType dtype) : dtype_(dtype) {}
 
-  int load() { return stream(Code::Load); }
-  void store(int value) { stream(Code::Store, Op::Copy, {value}); }
-  void accumulate(Op op, int value) { stream(Code::Accumulate, op, {value}); }
+  int load() { return cursor(Code::Load); }
+  void store(int value) { cursor(Code::Store, Op::Copy, {value}); }
+  void accumulate(Op op, int value) { cursor(Code::Accumulate, op, {value}); }
   int apply(Op op, std::vector<int> operands) {
     return add({Code::Apply, body_[operands.back()].dtype, op, -1, std::move(operands)});
   }
-  /// The exponential of the next stream less the one after it.
+  /// The exponential of the next cursor less the one after it.
   int weight() {
     const int score = load();
     return apply(Op::Exp, {apply(Op::Sub, {score, load()})});
@@ -30,13 +30,13 @@ class Writer {
     body_.push_back(std::move(step));
     return static_cast<int>(body_.size()) - 1;
   }
-  int stream(Code code, Op op = Op::Copy, std::vector<int> operands = {}) {
-    return add({code, dtype_, op, streams_++, std::move(operands)});
+  int cursor(Code code, Op op = Op::Copy, std::vector<int> operands = {}) {
+    return add({code, dtype_, op, cursors_++, std::move(operands)});
   }
 
   DType dtype_;
   Body body_;
-  int streams_ = 0;
+  int cursors_ = 0;
 };
 
 }  // namespace

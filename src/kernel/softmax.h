@@ -6,14 +6,14 @@
 
 namespace pliant::kernel {
 
-/// Streams: the scores; the peak of each row, which it raises.
+/// Cursors: the scores; the peak of each row, which it raises.
 Body softmax_peaks(ir::DType dtype);
 
-/// Streams: the scores; the peak of each row; its total, to which the weights are added; the
+/// Cursors: the scores; the peak of each row; its total, to which the weights are added; the
 /// weights.
 Body softmax_weights(ir::DType dtype);
 
-/// Streams: the scores; the logsumexp of each row; the gradients of the weights; the dot product of
+/// Cursors: the scores; the logsumexp of each row; the gradients of the weights; the dot product of
 /// each row's result with its gradient; the weights; the gradients of the scores.
 Body softmax_gradients(ir::DType dtype);
 

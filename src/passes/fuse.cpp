@@ -10,7 +10,7 @@ namespace {
 
 using namespace ir;  // NOLINT(google-build-using-namespace)
 
-constexpr size_t kMaxStages = 16;  // more would push a block of rows out of the cache
+constexpr size_t kMaxNests = 16;  // more would push a block of rows out of the cache
 
 /// The dimension of its buffer that an access moves along with this loop, and with nothing else.
 int row_dimension(const Access& access, size_t loop) {
@@ -46,7 +46,7 @@ struct Group {
       for (const Access& write : loop.accesses()) {
         if (!write.writes) continue;
         for (const Access& use : next.accesses()) {
-          if (use.stream.buffer != write.stream.buffer) continue;
+          if (use.cursor.buffer != write.cursor.buffer) continue;
           const int dim = row_dimension(write, depth);
           if (dim < 0 || dim != row_dimension(use, depth)) return false;
         }
@@ -59,7 +59,7 @@ struct Group {
     const size_t depth = shared_with(next);
     if (loops.back().can_absorb(next) && (depth > 0 || loops.size() == 1)) {
       loops.back().absorb(next);
-    } else if (depends && depth > 0 && loops.size() < kMaxStages) {
+    } else if (depends && depth > 0 && loops.size() < kMaxNests) {
       loops.push_back(next);
     } else {
       return false;
@@ -225,7 +225,7 @@ class Fuser {
       return false;
     }
     const auto is_alias = [&](const Access& read) {
-      return read.stream.buffer != kNoValue && graph_[read.stream.buffer].is_alias;
+      return read.cursor.buffer != kNoValue && graph_[read.cursor.buffer].is_alias;
     };
     return std::ranges::none_of(update.accesses(), is_alias) && reads_in_step(base, n, update);
   }
@@ -234,14 +234,14 @@ class Fuser {
   [[nodiscard]] bool reads_in_step(ValueId buffer, size_t n, const Loop& update) const {
     if (std::ranges::count(update.extents(), Expr(0)) > 0) return true;
     const auto address_of = [&](const Access& access) {
-      Affine address = access.stream.address;
+      Affine address = access.cursor.address;
       for (size_t d = 0; d < address.strides.size(); ++d) {
         if (graph_.scope->range(update.extents()[d]).high <= 1) address.strides[d] = 0;
       }
       return address;
     };
     return std::ranges::all_of(update.accesses(), [&](const Access& read) {
-      return read.writes || read.stream.buffer != buffer ||
+      return read.writes || read.cursor.buffer != buffer ||
              (graph_.nodes[n].is<Write>() && !read.is_indexed &&
               address_of(read) == address_of(update.accesses().back()));
     });
@@ -251,13 +251,13 @@ class Fuser {
   void schedule(const Loop& loop) {
     int latest = -1;
     for (const Access& access : loop.accesses()) {
-      if (access.stream.buffer != kNoValue)
-        latest = std::max(latest, written_at_[access.stream.buffer]);
+      if (access.cursor.buffer != kNoValue)
+        latest = std::max(latest, written_at_[access.cursor.buffer]);
     }
     for (const int at : {latest, last()}) {
       auto* group = at > barrier_ ? std::get_if<Group>(&steps_[at]) : nullptr;
       if (group != nullptr && group->admit(loop, at == latest)) {
-        written_at_[loop.accesses().back().stream.buffer] = at;
+        written_at_[loop.accesses().back().cursor.buffer] = at;
         return;
       }
     }
@@ -266,7 +266,7 @@ class Fuser {
 
   void open_group(const Loop& loop) {
     steps_.emplace_back(Group{{loop}, loop.parallel_depth()});
-    written_at_[loop.accesses().back().stream.buffer] = last();
+    written_at_[loop.accesses().back().cursor.buffer] = last();
   }
 
   void find_readers() {
@@ -286,7 +286,7 @@ class Fuser {
       }
       for (const Loop& loop : group->loops) {
         for (const Access& access : loop.accesses()) {
-          const ValueId buffer = access.stream.buffer;
+          const ValueId buffer = access.cursor.buffer;
           if (!access.writes) needed_.insert(buffer);
           if (home.try_emplace(buffer, group).first->second != group) exposed_.insert(buffer);
         }
@@ -299,7 +299,7 @@ class Fuser {
     std::unordered_map<ValueId, Affine> scratch_layouts;
     for (const Loop& loop : group.loops) {
       for (const Access& access : loop.accesses()) {
-        const ValueId id = access.stream.buffer;
+        const ValueId id = access.cursor.buffer;
         if (!access.writes || !needed_.contains(id) || !allocated_.insert(id).second) continue;
         if (exposed_.contains(id)) {
           kernel.results.emplace_back(id, taken_over_.contains(id) ? taken_over_[id] : kNoValue);
@@ -315,14 +315,14 @@ class Fuser {
       }
     }
     for (const Loop& loop : group.loops) {
-      Stage stage = loop.finish([&](ValueId id) { return needed_.contains(id); },
-                                [&](const Access& access) {
-                                  const auto it = scratch_layouts.find(access.stream.buffer);
-                                  if (it == scratch_layouts.end() || !access.coordinates)
-                                    return access.stream.address;
-                                  return compose(it->second, *access.coordinates);
-                                });
-      if (!stage.body.empty()) kernel.stages.push_back(std::move(stage));
+      LoopNest nest = loop.finish([&](ValueId id) { return needed_.contains(id); },
+                                  [&](const Access& access) {
+                                    const auto it = scratch_layouts.find(access.cursor.buffer);
+                                    if (it == scratch_layouts.end() || !access.coordinates)
+                                      return access.cursor.address;
+                                    return compose(it->second, *access.coordinates);
+                                  });
+      if (!nest.body.empty()) kernel.nests.push_back(std::move(nest));
     }
     return kernel;
   }

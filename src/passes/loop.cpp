@@ -9,7 +9,7 @@ using namespace ir;  // NOLINT(google-build-using-namespace)
 namespace {
 
 constexpr size_t kMaxInstructions = 128;
-constexpr size_t kMaxMergedStreams = 16;  // more would not fit the address registers
+constexpr size_t kMaxMergedCursors = 16;  // more would not fit the address registers
 
 /// From the loops, which skip dimensions of size 1, to the domain.
 IndexMap loops_to_domain(const Assignment& assignment) {
@@ -50,14 +50,14 @@ Loop::Loop(const Analysis& analysis, const Assignment& assignment)
 
 bool Loop::can_absorb(const Loop& other) const {
   if (extents_ != other.extents_ || body_.size() + other.body_.size() > kMaxInstructions ||
-      accesses_.size() + other.accesses_.size() > kMaxMergedStreams) {
+      accesses_.size() + other.accesses_.size() > kMaxMergedCursors) {
     return false;
   }
   // Whatever it reads of this loop's results must be the element that is in a register just then.
   return std::ranges::all_of(other.accesses_, [&](const Access& access) {
-    const ValueId buffer = access.stream.buffer;
+    const ValueId buffer = access.cursor.buffer;
     const auto produces = [&](const Access& own) {
-      return own.writes && own.stream.buffer == buffer;
+      return own.writes && own.cursor.buffer == buffer;
     };
     if (std::ranges::none_of(accesses_, produces)) return true;
     const auto held = computed_.find(buffer);
@@ -76,13 +76,13 @@ void Loop::assign(const Assignment& assignment) {
     access.coordinates = normalized(compose(*assignment.coordinates, map), buffer.sizes);
   if (assignment.defines) computed_[assignment.buffer].emplace_back(map, value);
   if (assignment.combine) {
-    const std::vector<Expr>& strides = access.stream.address.strides;
+    const std::vector<Expr>& strides = access.cursor.address.strides;
     parallel_depth_ =
         std::min<size_t>(parallel_depth_, std::ranges::find(strides, Expr(0)) - strides.begin());
   }
   std::vector<int> operands = offset(assignment.indices, map);
   operands.insert(operands.begin(), value);
-  stream({.code = assignment.combine ? Code::Accumulate : Code::Store,
+  cursor({.code = assignment.combine ? Code::Accumulate : Code::Store,
           .dtype = buffer.dtype,
           .op = assignment.combine.value_or(PointOp::Copy),
           .operands = std::move(operands)},
@@ -103,7 +103,7 @@ int Loop::read(ValueId id, IndexMap map) {
   if (analysis_->realization.is_realized[id] || analysis_->producer(id).is<Reshape>()) {
     const Placement& place = analysis_->places[id];
     position =
-        stream({Code::Load, value.dtype}, {{place.root, compose(place.layout, map)},
+        cursor({Code::Load, value.dtype}, {{place.root, compose(place.layout, map)},
                                            place.root == id ? std::optional(map) : std::nullopt});
   } else {
     position = compute(id, map);
@@ -118,7 +118,7 @@ int Loop::compute(ValueId id, const IndexMap& map) {
   if (const auto* view = node.as<View>()) return read(node.operands[0], compose(view->map, map));
   if (const auto* fill = node.as<Fill>()) return scalar(fill->value, dtype);
   if (const auto* iota = node.as<Iota>())
-    return stream({Code::Index, dtype}, {{kNoValue, compose(iota->index, map)}});
+    return cursor({Code::Index, dtype}, {{kNoValue, compose(iota->index, map)}});
   if (node.is<Gather>()) return gather(node, map);
   std::vector<int> operands;
   operands.reserve(node.operands.size());
@@ -129,11 +129,11 @@ int Loop::compute(ValueId id, const IndexMap& map) {
 int Loop::gather(const Node& node, const IndexMap& map) {
   const Gather& op = *node.as<Gather>();
   const Placement& source = analysis_->places[node.operands[0]];
-  return stream(
+  return cursor(
       {.code = Code::Load,
        .dtype = analysis_->graph[node.results[0]].dtype,
        .operands = offset(indices_of(node, op.dims, source.layout), map)},
-      {.stream = {source.root, compose(source.layout, compose(op.map, map))}, .is_indexed = true});
+      {.cursor = {source.root, compose(source.layout, compose(op.map, map))}, .is_indexed = true});
 }
 
 std::vector<int> Loop::offset(const Indices& indices, const IndexMap& map) {
@@ -161,39 +161,39 @@ int Loop::apply(PointOp op, DType dtype, std::vector<int> operands) {
   return static_cast<int>(body_.size() - 1);
 }
 
-int Loop::stream(kernel::Instruction instruction, Access access) {
+int Loop::cursor(kernel::Instruction instruction, Access access) {
   instruction.slot = static_cast<int>(accesses_.size());
   accesses_.push_back(std::move(access));
   body_.push_back(std::move(instruction));
   return static_cast<int>(body_.size() - 1);
 }
 
-Stage Loop::finish(const std::function<bool(ValueId)>& is_needed,
-                   const std::function<Affine(const Access&)>& address) const {
+LoopNest Loop::finish(const std::function<bool(ValueId)>& is_needed,
+                      const std::function<Affine(const Access&)>& address) const {
   std::vector<bool> live(body_.size());
   for (size_t i = body_.size(); i-- > 0;) {
-    if (body_[i].writes()) live[i] = is_needed(accesses_[body_[i].slot].stream.buffer);
+    if (body_[i].writes()) live[i] = is_needed(accesses_[body_[i].slot].cursor.buffer);
     if (!live[i]) continue;
     for (const int input : body_[i].operands) live[input] = true;
   }
-  Stage stage{.extents = extents_};
+  LoopNest nest{.extents = extents_};
   std::vector<int> moved(body_.size());
   for (size_t i = 0; i < body_.size(); ++i) {
     if (!live[i]) continue;
-    moved[i] = static_cast<int>(stage.body.size());
-    kernel::Instruction& step = stage.body.emplace_back(body_[i]);
+    moved[i] = static_cast<int>(nest.body.size());
+    kernel::Instruction& step = nest.body.emplace_back(body_[i]);
     for (int& input : step.operands) input = moved[input];
-    if (step.has_stream()) {
-      stage.streams.push_back({accesses_[step.slot].stream.buffer, address(accesses_[step.slot])});
-      step.slot = static_cast<int>(stage.streams.size() - 1);
+    if (step.has_cursor()) {
+      nest.cursors.push_back({accesses_[step.slot].cursor.buffer, address(accesses_[step.slot])});
+      step.slot = static_cast<int>(nest.cursors.size() - 1);
     } else if (step.code == Code::Scalar) {
-      stage.scalars.push_back(scalars_[step.slot]);
-      step.slot = static_cast<int>(stage.scalars.size() - 1);
+      nest.scalars.push_back(scalars_[step.slot]);
+      step.slot = static_cast<int>(nest.scalars.size() - 1);
     }
   }
-  if (stage.streams.size() > kernel::kMaxStreams)
-    throw std::logic_error("a loop has too many streams");
-  return stage;
+  if (nest.cursors.size() > kernel::kMaxCursors)
+    throw std::logic_error("a loop has too many cursors");
+  return nest;
 }
 
 }  // namespace pliant::passes

@@ -24,9 +24,9 @@ struct Analysis {
   Realization realization;
 };
 
-/// A stream, with the coordinates that it visits in its buffer where those are known.
+/// A cursor, with the coordinates that it visits in its buffer where those are known.
 struct Access {
-  Stream stream;
+  Cursor cursor;
   std::optional<ir::IndexMap> coordinates;
   bool writes = false;
   bool is_indexed = false;  // a gather adds indices to its address
@@ -64,9 +64,10 @@ class Loop {
   /// How many of the outer loops are not reduced over.
   [[nodiscard]] size_t parallel_depth() const { return parallel_depth_; }
 
-  /// The stage, without the stores to buffers that `is_needed` rejects, nor what only they used.
-  [[nodiscard]] Stage finish(const std::function<bool(ir::ValueId)>& is_needed,
-                             const std::function<ir::Affine(const Access&)>& address) const;
+  /// The loop nest, without the stores to buffers that `is_needed` rejects, nor what only they
+  /// used.
+  [[nodiscard]] LoopNest finish(const std::function<bool(ir::ValueId)>& is_needed,
+                                const std::function<ir::Affine(const Access&)>& address) const;
 
  private:
   using Code = kernel::Instruction::Code;
@@ -80,7 +81,7 @@ class Loop {
   std::vector<int> offset(const Indices& indices, const ir::IndexMap& map);
   int scalar(ir::Expr value, ir::DType dtype);
   int apply(ir::PointOp op, ir::DType dtype, std::vector<int> operands);
-  int stream(kernel::Instruction instruction, Access access);
+  int cursor(kernel::Instruction instruction, Access access);
 
   const Analysis* analysis_;
   Assignment first_;

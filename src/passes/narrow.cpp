@@ -21,7 +21,7 @@ struct Slice {
   friend bool operator==(const Slice&, const Slice&) = default;
 };
 /// The part of a value that is needed. Nothing stands for all of it.
-using Part = std::optional<Slice>;
+using Needed = std::optional<Slice>;
 
 IndexMap shifted(size_t rank, const Slice& slice) {
   IndexMap map = IndexMap::identity(rank);
@@ -49,10 +49,10 @@ class Narrower {
   struct Need {
     bool is_read = false;
     bool shows_strides = false;  // to the caller or a library, so they must stay eager's
-    Part part;
+    Needed part;
   };
 
-  void need(ValueId id, const Part& part, bool shows_strides) {
+  void need(ValueId id, const Needed& part, bool shows_strides) {
     Need& all = needs_[id];
     all.part = !std::exchange(all.is_read, true) || all.part == part ? part : std::nullopt;
     all.shows_strides |= shows_strides;
@@ -60,7 +60,7 @@ class Narrower {
 
   void visit(const Node& node) {
     for (const ValueId id : node.results) {
-      if (Part& part = needs_[id].part; part && !can_narrow(node, *part)) part.reset();
+      if (Needed& part = needs_[id].part; part && !can_narrow(node, *part)) part.reset();
     }
     const bool shows_strides = node.is<Library, Write>() ||
                                (node.is<View, Reshape>() && needs_[node.results[0]].shows_strides);
@@ -79,23 +79,23 @@ class Narrower {
   }
 
   /// What a node reads of its operand `i`, to make what is needed of its result.
-  [[nodiscard]] Part part_read(const Node& node, size_t i) const {
+  [[nodiscard]] Needed part_read(const Node& node, size_t i) const {
     if (node.is<View>()) return part_viewed(node);
     if (node.results.empty()) return {};
-    const Part& part = needs_[node.results[0]].part;
+    const Needed& part = needs_[node.results[0]].part;
     const size_t rank = graph_[node.operands[i]].sizes.size();
     if (!part || rank == 0) return {};
     if (!node.is<Matmul>()) return part;
     const size_t from_end = graph_[node.results[0]].sizes.size() - part->dim;
-    if (from_end == 1) return i == 0 ? Part() : part->along(rank - 1);
-    return i == 0 || (from_end > 2 && rank > 2) ? part : Part();
+    if (from_end == 1) return i == 0 ? Needed() : part->along(rank - 1);
+    return i == 0 || (from_end > 2 && rank > 2) ? part : Needed();
   }
 
-  [[nodiscard]] Part part_viewed(const Node& node) const {
+  [[nodiscard]] Needed part_viewed(const Node& node) const {
     const IndexMap& map = node.as<View>()->map;
     const Sizes& from = graph_[node.operands[0]].sizes;
     const Sizes& to = graph_[node.results[0]].sizes;
-    if (const Part& part = needs_[node.results[0]].part) {
+    if (const Needed& part = needs_[node.results[0]].part) {
       for (size_t d = 0; d < from.size(); ++d) {
         if (map.dims[d] == Affine::unit(map.rank, part->dim) && from[d] == to[part->dim])
           return part->along(d);
@@ -106,13 +106,14 @@ class Narrower {
       const size_t moving = std::ranges::find(steps.strides, Expr(1)) - steps.strides.begin();
       const bool moves = moving < map.rank;
       if (steps != (moves ? Affine::unit(map.rank, moving) : Affine::zero(map.rank))) continue;
-      if (Part part = within(from[d], {d, map.dims[d].offset, moves ? to[moving] : 1})) return part;
+      if (Needed part = within(from[d], {d, map.dims[d].offset, moves ? to[moving] : 1}))
+        return part;
     }
     return {};
   }
 
   /// Keeps a slice in bounds, which that of an empty view need not be.
-  [[nodiscard]] Part within(Expr size, const Slice& slice) const {
+  [[nodiscard]] Needed within(Expr size, const Slice& slice) const {
     // A number that depends on data may be bound only after the value is made.
     const std::array numbers = {size, slice.start, slice.length};
     if (slice.length == size || !std::ranges::all_of(numbers, shape::is_known_on_entry)) return {};
@@ -124,14 +125,14 @@ class Narrower {
 
   void rewrite(const Node& original, Graph& out) const {
     Node node = original;
-    const Part made = node.results.empty() ? Part() : needs_[node.results[0]].part;
+    const Needed made = node.results.empty() ? Needed() : needs_[node.results[0]].part;
     if (auto* view = std::get_if<View>(&node.op)) {
       if (made) view->map = compose(view->map, shifted(view->map.rank, *made));
-      if (const Part& held = needs_[node.operands[0]].part)
+      if (const Needed& held = needs_[node.operands[0]].part)
         view->map.dims[held->dim].offset = view->map.dims[held->dim].offset - held->start;
     } else if (made) {
       for (size_t i = 0; i < node.operands.size(); ++i) {
-        const Part read = part_read(original, i);
+        const Needed read = part_read(original, i);
         ValueId& id = node.operands[i];
         if (!read || needs_[id].part) continue;
         Sizes sizes = graph_[id].sizes;

@@ -99,8 +99,8 @@ class Partitioner {
                                graph_.nodes.begin() + static_cast<ptrdiff_t>(joint_.forward_nodes));
     parts.forward.checks = checks_on({0, joint_.forward_symbols});
     const auto forward = std::make_shared<const Graph>(parts.forward);
-    for (const JointGraph::Segment& segment : joint_.segments)
-      parts.segments.emplace_back(split(segment)).forward = forward;
+    for (const JointGraph::Subgraph& subgraph : joint_.subgraphs)
+      parts.subgraphs.emplace_back(split(subgraph)).forward = forward;
     parts.forward.saved = saved_;
     return parts;
   }
@@ -251,22 +251,23 @@ class Partitioner {
     return kept;
   }
 
-  BackwardGraph split(const JointGraph::Segment& segment) {
+  BackwardGraph split(const JointGraph::Subgraph& subgraph) {
     // The tangents come first, and the symbols that a node binds must be known before any is used.
     std::vector<ValueId> targets;
-    for (size_t n = segment.nodes.begin; n < segment.nodes.end; ++n) {
+    for (size_t n = subgraph.nodes.begin; n < subgraph.nodes.end; ++n) {
       const Node& node = graph_.nodes[n];
       if (binds_symbols(graph_, node) || communicates(node))
         std::ranges::copy(node.is<Bind>() ? node.operands : node.results,
                           std::back_inserter(targets));
     }
-    std::ranges::copy_if(segment.gradients, std::back_inserter(targets),
+    std::ranges::copy_if(subgraph.gradients, std::back_inserter(targets),
                          [](ValueId id) { return id != kNoValue; });
-    const Values needed =
-        segment.keeps_saved ? Values(segment.saved.begin(), segment.saved.end()) : behind(targets);
-    const Values kept = segment.keeps_saved ? needed : choose(needed);
+    const Values needed = subgraph.keeps_saved
+                              ? Values(subgraph.saved.begin(), subgraph.saved.end())
+                              : behind(targets);
+    const Values kept = subgraph.keeps_saved ? needed : choose(needed);
 
-    BackwardGraph backward{{.scope = graph_.scope, .checks = checks_on(segment.symbols)}};
+    BackwardGraph backward{{.scope = graph_.scope, .checks = checks_on(subgraph.symbols)}};
     Copier copier(graph_, producers_, backward.graph);
     for (const ValueId id : kept) {
       const std::optional<Kept> outside = needed.contains(id) ? visible(id) : std::nullopt;
@@ -277,26 +278,26 @@ class Partitioner {
         value.packing = {value.packing.order};
       value.declared = value.sizes;
       value.is_alias = false;
-      copier.add_input(id, std::move(value), segment.tangents.size() + backward.kept.size());
+      copier.add_input(id, std::move(value), subgraph.tangents.size() + backward.kept.size());
       backward.kept.push_back(outside ? *outside : Kept{false, saved_at_[id], id});
     }
-    for (const size_t n : live_nodes(segment, targets)) copier.copy_node(n);
-    for (const ValueId id : segment.tangents) backward.tangents.push_back(copier.copy_value(id));
-    for (const ValueId id : segment.gradients)
+    for (const size_t n : live_nodes(subgraph, targets)) copier.copy_node(n);
+    for (const ValueId id : subgraph.tangents) backward.tangents.push_back(copier.copy_value(id));
+    for (const ValueId id : subgraph.gradients)
       backward.gradients.push_back(id == kNoValue ? id : copier.copy_value(id));
 
-    backward.saved = segment.saved;
-    for (const ValueId id : segment.saved) {
+    backward.saved = subgraph.saved;
+    for (const ValueId id : subgraph.saved) {
       if (const auto outside = visible(id); outside && !needed.contains(id))
         backward.watched.push_back(*outside);
     }
     return backward;
   }
 
-  [[nodiscard]] std::set<size_t> live_nodes(const JointGraph::Segment& segment,
+  [[nodiscard]] std::set<size_t> live_nodes(const JointGraph::Subgraph& subgraph,
                                             std::vector<ValueId> pending) const {
     std::set<size_t> live;
-    for (size_t n = segment.nodes.begin; n < segment.nodes.end; ++n) {
+    for (size_t n = subgraph.nodes.begin; n < subgraph.nodes.end; ++n) {
       if (graph_.nodes[n].is<Bind>()) live.insert(n);
     }
     while (!pending.empty()) {

@@ -11,7 +11,7 @@ struct JointGraph {
     [[nodiscard]] bool contains(size_t i) const { return begin <= i && i < end; }
   };
   /// A part of the backward, which runs as one autograd node.
-  struct Segment {
+  struct Subgraph {
     Span nodes, symbols;
     std::vector<ir::ValueId> tangents;   // the gradients that it receives; each is an Input
     std::vector<ir::ValueId> gradients;  // those that it yields, with kNoValue for none
@@ -21,9 +21,9 @@ struct JointGraph {
   };
 
   ir::Graph graph;             // its outputs are the forward's
-  size_t forward_nodes = 0;    // the segments' nodes follow these
+  size_t forward_nodes = 0;    // the subgraphs' nodes follow these
   size_t forward_symbols = 0;  // likewise
-  std::vector<Segment> segments;
+  std::vector<Subgraph> subgraphs;
   std::vector<ir::ValueId> overwritten;  // inputs whose memory the forward changes
   std::vector<Span> checkpoints;         // nodes that the program wants computed again, not saved
 };
@@ -48,11 +48,11 @@ struct BackwardGraph {
 
 struct Partition {
   ir::Graph forward;
-  std::vector<BackwardGraph> segments;
+  std::vector<BackwardGraph> subgraphs;
 };
 
-/// Chooses by a minimum cut what each segment keeps and what it computes again. Of the tensors that
-/// the caller can change, it keeps just those that eager would, so that the same changes are
+/// Chooses by a minimum cut what each subgraph keeps and what it computes again. Of the tensors
+/// that the caller can change, it keeps just those that eager would, so that the same changes are
 /// errors.
 [[nodiscard]] Partition partition(const JointGraph& joint);
 

@@ -94,7 +94,7 @@ bool is_epilogue(const Kernel& kernel, const Node& products, const Graph& graph)
   const auto is_new = [&](const auto& result) {
     return result.second == kNoValue || is_product(result.second);
   };
-  if (kernel.stages.size() != 1 || kernel.in_place ||
+  if (kernel.nests.size() != 1 || kernel.in_place ||
       graph[products.operands[1]].sizes.size() != 2 || sizes.back() == 1 ||
       !std::ranges::all_of(products.results,
                            [&](ValueId id) { return graph[id].sizes == sizes; }) ||
@@ -103,18 +103,18 @@ bool is_epilogue(const Kernel& kernel, const Node& products, const Graph& graph)
 
   std::erase(sizes, Expr(1));
   const Affine in_order = layout_of({contiguous_order(sizes.size())}, sizes);
-  const Stage& stage = kernel.stages[0];
+  const LoopNest& nest = kernel.nests[0];
   bool reads_one = false;
-  for (const kernel::Instruction& step : stage.body) {
-    if (!step.has_stream()) continue;
-    const Stream& stream = stage.streams[step.slot];
+  for (const kernel::Instruction& step : nest.body) {
+    if (!step.has_cursor()) continue;
+    const Cursor& cursor = nest.cursors[step.slot];
     if (step.code == kernel::Instruction::Code::Accumulate || (step.writes() && step.index() >= 0))
       return false;
-    if (!is_product(stream.buffer)) continue;
-    if (step.index() >= 0 || stream.address != in_order) return false;
+    if (!is_product(cursor.buffer)) continue;
+    if (step.index() >= 0 || cursor.address != in_order) return false;
     reads_one = true;
   }
-  return reads_one && stage.extents == sizes;
+  return reads_one && nest.extents == sizes;
 }
 
 Graph skip_repeated_heads(const Graph& graph) {

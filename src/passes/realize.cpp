@@ -9,7 +9,7 @@ using namespace ir;  // NOLINT(google-build-using-namespace)
 
 // These bound the size of a loop body, and with it the depth of recursion that builds one.
 constexpr int kMaxInlinedOps = 24;
-constexpr int kMaxInlinedStreams = 8;
+constexpr int kMaxInlinedCursors = 8;
 // Work that is cheaper to repeat than to store.
 constexpr int kRepeatableOps = 8;
 
@@ -23,7 +23,7 @@ struct Demand {
 struct Weight {
   int ops = 0;
   int loads = 0;
-  int streams = 0;
+  int cursors = 0;
   bool costly = false;
 };
 
@@ -62,7 +62,7 @@ std::vector<Demand> demands(const Graph& graph) {
 }
 
 bool is_worth_storing(const Node& node, const Demand& demand, const Weight& weight) {
-  if (demand.in_memory || weight.ops > kMaxInlinedOps || weight.streams > kMaxInlinedStreams)
+  if (demand.in_memory || weight.ops > kMaxInlinedOps || weight.cursors > kMaxInlinedCursors)
     return true;
   const bool cheap = !weight.costly && weight.ops <= kRepeatableOps;
   if (demand.readers <= 1) return demand.repeated && !cheap;
@@ -134,18 +134,18 @@ Realization choose_realized(const Graph& graph) {
                      std::vector<size_t>(graph.values.size())};
   std::vector<Weight> weights(graph.values.size());
   for (const Node& node : graph.nodes) {
-    Weight weight{.ops = node.is<Map, Gather>() ? 1 : 0, .streams = node.is<Iota>() ? 1 : 0};
+    Weight weight{.ops = node.is<Map, Gather>() ? 1 : 0, .cursors = node.is<Iota>() ? 1 : 0};
     weight.costly = node.is<Map>() && info(node.as<Map>()->op).signature == Signature::Maths;
     for (const ValueId id : node.operands) {
       const Weight& more = weights[id];
-      weight = {weight.ops + more.ops, weight.loads + more.loads, weight.streams + more.streams,
+      weight = {weight.ops + more.ops, weight.loads + more.loads, weight.cursors + more.cursors,
                 weight.costly || more.costly};
     }
     for (const ValueId id : node.results) {
       const bool optional = node.is<Fill, Iota, Map, Gather>();
       result.is_realized[id] =
           optional ? is_worth_storing(node, demand[id], weight) : !node.is<View, Reshape>();
-      weights[id] = result.is_realized[id] ? Weight{.loads = 1, .streams = 1} : weight;
+      weights[id] = result.is_realized[id] ? Weight{.loads = 1, .cursors = 1} : weight;
     }
   }
   read_before_overwrites(graph, result);

@@ -40,10 +40,10 @@ std::vector<Usage> usage_of(const Schedule& schedule, const Graph& graph) {
     for (const auto& [id, dead] : kernel->results) {
       if (dead != kNoValue) usage[dead].is_held = true;
     }
-    for (const Stage& stage : kernel->stages) {
-      for (const kernel::Instruction& instruction : stage.body) {
+    for (const LoopNest& nest : kernel->nests) {
+      for (const kernel::Instruction& instruction : nest.body) {
         const ValueId id =
-            instruction.has_stream() ? stage.streams[instruction.slot].buffer : kNoValue;
+            instruction.has_cursor() ? nest.cursors[instruction.slot].buffer : kNoValue;
         if (id == kNoValue) continue;
         usage[id].last_step = step;
         usage[id].writes += instruction.writes() ? 1 : 0;
@@ -54,11 +54,11 @@ std::vector<Usage> usage_of(const Schedule& schedule, const Graph& graph) {
 }
 
 /// Whether each element of `operand` is read only just before the store to the same place.
-bool is_read_in_step(const Stage& stage, ValueId operand, const kernel::Instruction& store) {
-  return std::ranges::all_of(stage.body, [&](const kernel::Instruction& other) {
-    if (!other.has_stream() || stage.streams[other.slot].buffer != operand) return true;
+bool is_read_in_step(const LoopNest& nest, ValueId operand, const kernel::Instruction& store) {
+  return std::ranges::all_of(nest.body, [&](const kernel::Instruction& other) {
+    if (!other.has_cursor() || nest.cursors[other.slot].buffer != operand) return true;
     return other.code == Code::Load && other.index() < 0 && other.slot < store.slot &&
-           stage.streams[other.slot].address == stage.streams[store.slot].address;
+           nest.cursors[other.slot].address == nest.cursors[store.slot].address;
   });
 }
 
@@ -66,16 +66,16 @@ bool have_one_type(const Value& a, const Value& b) {
   return a.dtype == b.dtype && a.sizes == b.sizes && a.packing.order == b.packing.order;
 }
 
-/// A buffer that one store of a one-stage kernel fills.
+/// A buffer that one store of a one-loop kernel fills.
 struct NewResult {
   size_t step;
-  const Stage& stage;
+  const LoopNest& nest;
   const kernel::Instruction& store;
   ValueId id;
   ValueId& takes_over;
 
   [[nodiscard]] bool can_replace(const Graph& graph, ValueId buffer) const {
-    return have_one_type(graph[buffer], graph[id]) && is_read_in_step(stage, buffer, store);
+    return have_one_type(graph[buffer], graph[id]) && is_read_in_step(nest, buffer, store);
   }
 };
 
@@ -83,14 +83,14 @@ void for_each_new_result(Schedule& schedule, size_t first, const std::vector<Usa
                          const std::function<void(const NewResult&)>& visit) {
   for (size_t step = first; step < schedule.size(); ++step) {
     auto* kernel = std::get_if<Kernel>(&schedule[step]);
-    if (kernel == nullptr || kernel->stages.size() != 1) continue;
-    const Stage& stage = kernel->stages[0];
-    for (const kernel::Instruction& store : stage.body) {
+    if (kernel == nullptr || kernel->nests.size() != 1) continue;
+    const LoopNest& nest = kernel->nests[0];
+    for (const kernel::Instruction& store : nest.body) {
       if (store.code != Code::Store || store.index() >= 0) continue;
-      const ValueId id = stage.streams[store.slot].buffer;
+      const ValueId id = nest.cursors[store.slot].buffer;
       const auto result = std::ranges::find(kernel->results, std::pair(id, kNoValue));
       if (result != kernel->results.end() && usage[id].writes == 1)
-        visit({step, stage, store, id, result->second});
+        visit({step, nest, store, id, result->second});
     }
   }
 }
@@ -102,7 +102,7 @@ void reuse_operands(Schedule& schedule, const Graph& graph) {
   const std::vector<int> producers = graph.producers();
   for_each_new_result(schedule, 0, usage, [&](const NewResult& result) {
     ValueId& newest = result.takes_over;  // the likeliest to be in cache
-    for (const auto& [operand, address] : result.stage.streams) {
+    for (const auto& [operand, address] : result.nest.cursors) {
       if (operand == kNoValue || usage[operand].is_held ||
           usage[operand].last_step != result.step || !result.can_replace(graph, operand))
         continue;

@@ -7,10 +7,10 @@
 namespace pliant::passes {
 namespace {
 
-std::vector<std::string> ops_of(const Stage& stage) {
+std::vector<std::string> ops_of(const LoopNest& nest) {
   using Code = kernel::Instruction::Code;
   std::vector<std::string> ops;
-  for (const kernel::Instruction& instruction : stage.body) {
+  for (const kernel::Instruction& instruction : nest.body) {
     const std::string op(info(instruction.op).name);
     if (instruction.code == Code::Apply && instruction.op != ir::PointOp::Cast) ops.push_back(op);
     if (instruction.code == Code::Accumulate) ops.push_back("reduce_" + op);
@@ -24,13 +24,13 @@ std::vector<std::string> ops_of(const Stage& stage) {
 
 std::string to_string(const Kernel& kernel, std::span<const std::string> names) {
   std::vector<std::string> lines;
-  for (const Stage& stage : kernel.stages) {
+  for (const LoopNest& nest : kernel.nests) {
     std::vector<std::string> written;
-    for (const kernel::Instruction& instruction : stage.body) {
-      if (instruction.writes()) written.push_back(names[stage.streams[instruction.slot].buffer]);
+    for (const kernel::Instruction& instruction : nest.body) {
+      if (instruction.writes()) written.push_back(names[nest.cursors[instruction.slot].buffer]);
     }
-    lines.push_back("  for " + shape::to_string(stage.extents) + ": " + ir::join(written) + " = " +
-                    ir::join(ops_of(stage), " "));
+    lines.push_back("  for " + shape::to_string(nest.extents) + ": " + ir::join(written) + " = " +
+                    ir::join(ops_of(nest), " "));
   }
   return ir::join(lines, "\n");
 }
@@ -38,8 +38,8 @@ std::string to_string(const Kernel& kernel, std::span<const std::string> names) 
 std::string name_of(const Kernel& kernel) {
   constexpr size_t kMostWords = 7;
   std::vector<std::string> words = {"fused"};
-  for (const Stage& stage : kernel.stages) {
-    for (const std::string& op : ops_of(stage)) {
+  for (const LoopNest& nest : kernel.nests) {
+    for (const std::string& op : ops_of(nest)) {
       if (words.size() < kMostWords && std::ranges::count(words, op) == 0) words.push_back(op);
     }
   }

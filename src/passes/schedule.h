@@ -6,17 +6,17 @@
 
 namespace pliant::passes {
 
-/// The elements that a stream visits, as a function of the loop's index.
-struct Stream {
+/// The elements that a cursor visits, as a function of the loop's index.
+struct Cursor {
   ir::ValueId buffer = ir::kNoValue;  // none for an index
   ir::Affine address;
 };
 
 /// One loop nest.
-struct Stage {
+struct LoopNest {
   ir::Sizes extents;  // outermost first
   kernel::Body body;
-  std::vector<Stream> streams;
+  std::vector<Cursor> cursors;
   std::vector<ir::Expr> scalars;
 };
 
@@ -26,11 +26,11 @@ struct Scratch {
   ir::Expr row_elements;
 };
 
-/// Stages whose outer `shared` loops are the same, and in which no row depends on another. A thread
-/// takes a block of rows through all the stages before it starts the next.
+/// Loop nests whose outer `shared` loops are the same, and in which no row depends on another. A
+/// thread takes a block of rows through all the loop nests before it starts the next.
 struct Kernel {
   size_t shared = 0;
-  std::vector<Stage> stages;
+  std::vector<LoopNest> nests;
   std::vector<Scratch> scratch;
   /// The buffers that it is first to write, each with a dead one to take over, or kNoValue.
   std::vector<std::pair<ir::ValueId, ir::ValueId>> results;

@@ -186,8 +186,8 @@ class Planner {
   }
 
   void wait_for(const passes::Kernel& kernel) {
-    for (const passes::Stage& stage : kernel.stages) {
-      for (const passes::Stream& stream : stage.streams) wait_for(stream.buffer);
+    for (const passes::LoopNest& nest : kernel.nests) {
+      for (const passes::Cursor& cursor : nest.cursors) wait_for(cursor.buffer);
     }
   }
 
@@ -201,9 +201,9 @@ class Planner {
   }
 
   void add(const passes::Kernel& kernel) {
-    if (kernel.stages.empty()) return;
+    if (kernel.nests.empty()) return;
     wait_for(kernel);
-    const ir::ValueId last = kernel.stages.back().streams.back().buffer;
+    const ir::ValueId last = kernel.nests.back().cursors.back().buffer;
     std::optional<Plan::Target> saves;
     const auto takes_input = [&](const auto& result) {
       return result.second != ir::kNoValue &&

@@ -7,7 +7,7 @@
 namespace pliant::python {
 namespace {
 
-using capture::Caution;
+using capture::Assumptions;
 using capture::Refusal;
 using Outcome = Captured::Outcome;
 using Route = Source::Route;
@@ -35,11 +35,11 @@ class Isolation {
 
 class Attempt {
  public:
-  Attempt(const Invocation& call, const CaptureSettings& settings, Caution caution)
+  Attempt(const Invocation& call, const CaptureSettings& settings, Assumptions assumptions)
       : call_(call),
         settings_(settings),
         observer_(settings.home),
-        recorder_(observer_, caution),
+        recorder_(observer_, assumptions),
         outside_(recorder_, settings.outside) {}
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
@@ -91,20 +91,20 @@ class Attempt {
     if (!result) std::rethrow_exception(observer_.failure);
     changed_settings_.require_restored();
     if (runtime::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
-    Recipe recipe(outside_, result, observer_.callouts().states());
+    Effects effects(outside_, result, observer_.user_backwards().states());
     outside_.seal();
 
     Captured captured;
     std::vector<size_t> positions;
     {
-      const runtime::Tensors tensors = recipe.take_tensors();
+      const runtime::Tensors tensors = effects.take_tensors();
       const py::gil_scoped_release for_autograd;
-      captured.trace = recorder_.finish(tensors, recipe.take_numbers(), positions);
+      captured.trace = recorder_.finish(tensors, effects.take_numbers(), positions);
     }
-    recipe.locate_tensors(positions, captured.trace->handouts, outside_.tensor_sources);
+    effects.locate_tensors(positions, captured.trace->output_specs, outside_.tensor_sources);
     captured.has_started = true;
     captured.entry = make_entry();
-    captured.entry->recipe = std::move(recipe);
+    captured.entry->effects = std::move(effects);
     captured.entry->first_after_operator = outside_.first_after_operator;
     if (outside_.first_after_operator) captured.values = outside_.values();
     if (dtensors_.guesses > 0) captured.entry->shardings = dtensors_.learnt;
@@ -112,11 +112,11 @@ class Attempt {
     return captured;
   }
 
-  std::shared_ptr<Entry> make_entry() {
-    return std::make_shared<Entry>(settings_.home, mode_, call_.positional, borrow(call_.keywords),
-                                   outside_.guards, outside_.tensor_sources,
-                                   outside_.number_sources, outside_.nested_sources,
-                                   outside_.dtensor_inputs);
+  std::shared_ptr<CacheEntry> make_entry() {
+    return std::make_shared<CacheEntry>(settings_.home, mode_, call_.positional,
+                                        borrow(call_.keywords), outside_.guards,
+                                        outside_.tensor_sources, outside_.number_sources,
+                                        outside_.nested_sources, outside_.dtensor_inputs);
   }
 
   Captured stop(Outcome outcome, const std::string& cause, bool is_repeatable) {
@@ -142,7 +142,7 @@ class Attempt {
   Captured failed(const std::string& cause) {
     if (recorder_.eager_fails)
       return stop(Outcome::EagerFails, "it catches an error from a tensor op: " + cause, false);
-    if (!outside_.number_sources.empty()) throw capture::Retry(&Caution::plain_numbers);
+    if (!outside_.number_sources.empty()) throw capture::Retry(&Assumptions::symbolic_numbers);
     return stop(Outcome::Failed, cause, true);
   }
 
@@ -159,14 +159,14 @@ class Attempt {
 };
 
 Captured capture_with_retries(const Invocation& call, const CaptureSettings& settings) {
-  Caution caution;
+  Assumptions assumptions;
   for (int attempts = 1;; ++attempts) {
     try {
-      Captured captured = Attempt(call, settings, caution).run();
+      Captured captured = Attempt(call, settings, assumptions).run();
       captured.attempts = attempts;
       return captured;
     } catch (const capture::Retry& retry) {
-      if (std::exchange(caution.*retry.needed, true))
+      if (!std::exchange(assumptions.*retry.refuted, false))
         return {.outcome = Outcome::Refused,
                 .reason = settings.home + ": its aliasing cannot be followed",
                 .attempts = attempts};
@@ -179,8 +179,9 @@ Captured capture_with_retries(const Invocation& call, const CaptureSettings& set
 Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
   const runtime::Mode mode = runtime::Mode::current();
   if (const char* obstacle = mode.obstacle()) {
-    return {Outcome::Refused, settings.home + ": " + obstacle,
-            std::make_shared<Entry>(settings.home, mode, call.positional, borrow(call.keywords))};
+    return {
+        Outcome::Refused, settings.home + ": " + obstacle,
+        std::make_shared<CacheEntry>(settings.home, mode, call.positional, borrow(call.keywords))};
   }
   load_distributed_layer();
   Captured captured;

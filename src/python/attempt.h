@@ -24,7 +24,7 @@ struct Captured {
   Outcome outcome = Outcome::Traced;
   std::string reason;
   /// Lacks its executable. Null if the failure says nothing about other calls.
-  std::shared_ptr<Entry> entry;
+  std::shared_ptr<CacheEntry> entry;
   std::optional<runtime::Trace> trace;
   int attempts = 0;
   bool has_started = false;  // the cause is in the function, and not in its arguments or the mode

@@ -9,7 +9,7 @@ namespace pliant::python {
 namespace {
 
 using runtime::Miss;
-using Stage = Entry::Mismatch::Stage;
+using Phase = CacheEntry::Mismatch::Phase;
 
 bool same_names(PyObject* a, PyObject* b) {
   return a == b || (a != nullptr && b != nullptr && same_constant(a, b));
@@ -40,8 +40,8 @@ class Running {
 
 }  // namespace
 
-std::string Entry::describe_miss(const Miss& miss, runtime::Inputs inputs,
-                                 const runtime::Frame& frame) const {
+std::string CacheEntry::describe_miss(const Miss& miss, runtime::Inputs inputs,
+                                      const runtime::Frame& frame) const {
   const Label label =
       miss.input >= 0 ? guards.label(tensor_sources[miss.input]) : Label{.where = home};
   const auto [where, text] = executable->describe(miss, inputs, frame, label.name);
@@ -49,32 +49,33 @@ std::string Entry::describe_miss(const Miss& miss, runtime::Inputs inputs,
 }
 
 /// Tests all but the tensors.
-std::optional<Entry::Mismatch> Entry::match(const Invocation& call, const runtime::Mode& current,
-                                            bool explains, Values& values) const {
+std::optional<CacheEntry::Mismatch> CacheEntry::match(const Invocation& call,
+                                                      const runtime::Mode& current, bool explains,
+                                                      Values& values) const {
   const auto because = [&](Mismatch mismatch, const auto& why) {
     if (explains) mismatch.why = why();
     return mismatch;
   };
   if (current != mode) {
-    return because({Stage::Mode}, [&] {
+    return because({Phase::Mode}, [&] {
       return home + ": the mode should be (" + mode.to_string() + "), and is (" +
              current.to_string() + ")";
     });
   }
   if (call.positional != positional || !same_names(call.keywords, keywords.ptr())) {
-    return because({Stage::Signature}, [&] {
+    return because({Phase::Signature}, [&] {
       return home + ": the arguments should be " + signature(positional, keywords) + ", and are " +
              signature(call.positional, call.keywords);
     });
   }
   if (shardings && shardings->count != shardings_learnt) {
-    return because({.stage = Stage::Signature, .is_spent = true},
+    return because({.phase = Phase::Signature, .is_spent = true},
                    [&] { return home + ": a gradient had other placements than were expected"; });
   }
   const int failed = guards.check(call, values);
   if (failed < 0) return std::nullopt;
   return because(
-      {.stage = Stage::Guard, .guard = failed, .is_spent = guards.is_spent(failed, values)}, [&] {
+      {.phase = Phase::Guard, .guard = failed, .is_spent = guards.is_spent(failed, values)}, [&] {
         const Label& label = guards.label(failed);
         return label.where + ": " + label.name + " should be " + label.expected + ", and is " +
                guards.describe_failure(failed, values);
@@ -82,7 +83,7 @@ std::optional<Entry::Mismatch> Entry::match(const Invocation& call, const runtim
 }
 
 /// Whether the sources from `first_after_operator` on are as they were.
-bool Entry::is_state_intact(const Invocation& call, const Values& before) const {
+bool CacheEntry::is_state_intact(const Invocation& call, const Values& before) const {
   const py::gil_scoped_acquire gil;
   const int first = first_after_operator.value_or(0);
   Values now;
@@ -97,23 +98,23 @@ bool Entry::is_state_intact(const Invocation& call, const Values& before) const 
   };
   return std::ranges::all_of(number_sources, is_same) &&
          std::ranges::all_of(tensor_sources, is_same_object) &&
-         std::ranges::all_of(recipe.sources(), is_same_object);
+         std::ranges::all_of(effects.sources(), is_same_object);
 }
 
-std::optional<Entry::Mismatch> Entry::run(const Invocation& call, const runtime::Mode& current,
-                                          handle read_marks, bool explains, object& result,
-                                          std::optional<runtime::Findings>& findings) const {
+std::optional<CacheEntry::Mismatch> CacheEntry::run(
+    const Invocation& call, const runtime::Mode& current, handle read_marks, bool explains,
+    object& result, std::optional<runtime::Findings>& findings) const {
   Values values;
   if (auto mismatch = match(call, current, explains, values)) return mismatch;
   return executable ? run_on(values, call, read_marks, explains, result, findings) : std::nullopt;
 }
 
-std::optional<Entry::Mismatch> Entry::run_on(Values& values, const Invocation& call,
-                                             handle read_marks, bool explains, object& result,
-                                             std::optional<runtime::Findings>& findings) const {
+std::optional<CacheEntry::Mismatch> CacheEntry::run_on(
+    Values& values, const Invocation& call, handle read_marks, bool explains, object& result,
+    std::optional<runtime::Findings>& findings) const {
   Running running;
   for (const int source : tensor_sources) running.keep(values[source]);
-  for (const int source : recipe.sources()) running.keep(values[source]);
+  for (const int source : effects.sources()) running.keep(values[source]);
   for (const auto& [nested, dense] : nested_sources) running.keep(values[nested]);
   runtime::Dims numbers;
   for (const int source : number_sources) {
@@ -136,7 +137,7 @@ std::optional<Entry::Mismatch> Entry::run_on(Values& values, const Invocation& c
       inputs.push_back(&unwrapped.emplace_front(local_input(*inputs[*dtensor++], values[source])));
     } else if (Py_TYPE(values[source]) == distributed.awaited) {
       if (executable->gives_history_to(inputs.size())) {  // which only eager can do to a wrapper
-        return Mismatch{.stage = Stage::Plan,
+        return Mismatch{.phase = Phase::Plan,
                         .miss = Miss{Miss::Cause::Raised},
                         .why = home + ": it gives a history to the awaited result of a collective"};
       }
@@ -165,13 +166,13 @@ std::optional<Entry::Mismatch> Entry::run_on(Values& values, const Invocation& c
     const bool remarked =
         marked && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range;
     if (!findings) findings.emplace();
-    return Mismatch{.stage = Stage::Plan,
+    return Mismatch{.phase = Phase::Plan,
                     .miss = remarked ? std::nullopt : miss,
                     .has_worked = branches.learn(*miss, frame, *findings),
                     .why = explains || miss->is_error() ? describe_miss(*miss, inputs, frame) : ""};
   }
   frame.slots.clear();  // so that each result has one owner when Python takes it
-  if (refusal.empty()) result = recipe.cook(values, results);
+  if (refusal.empty()) result = effects.replay(values, results);
   return std::nullopt;
 }
 

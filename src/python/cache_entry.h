@@ -7,7 +7,7 @@
 
 namespace pliant::python {
 
-struct Entry {
+struct CacheEntry {
   std::string home;  // the function's file and line
   runtime::Mode mode;
   size_t positional = 0;
@@ -18,7 +18,7 @@ struct Entry {
   std::vector<std::pair<int, int>> nested_sources;  // of each nested tensor, and of its values
   std::vector<size_t> dtensor_inputs;
   std::optional<runtime::Executable> executable;
-  Recipe recipe;
+  Effects effects;
   std::optional<int> first_after_operator;  // as in Outside
   bool keeps_gil = false;  // so that two threads do not take the same item out of a container
   /// If not empty, why calls that match must run eagerly. The executable then only checks sizes.
@@ -35,8 +35,8 @@ struct Entry {
   mutable int64_t calls = 0;  // that it has matched
 
   struct Mismatch {
-    enum class Stage : uint8_t { Mode, Signature, Guard, Plan };
-    Stage stage;
+    enum class Phase : uint8_t { Mode, Signature, Guard, Plan };
+    Phase phase;
     int guard = -1;
     std::optional<runtime::Miss> miss;
     bool is_spent = false;    // no later call can match either

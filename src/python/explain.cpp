@@ -26,7 +26,7 @@ std::string list_guards(const Guards& guards) {
 
 }  // namespace
 
-runtime::Report::Trace describe_trace(const Entry& entry, std::string title) {
+runtime::Report::Trace describe_trace(const CacheEntry& entry, std::string title) {
   runtime::Report::Trace trace{
       std::move(title) + " (" + entry.mode.to_string() + ")",
       {{"captured because", entry.cause}, {"guards", list_guards(entry.guards)}}};

@@ -24,7 +24,8 @@ void rethrow(const std::exception_ptr& thrown) {
   }
 }
 
-[[maybe_unused]] const bool is_installed = (runtime::host = {run_signal_handlers, rethrow}, true);
+[[maybe_unused]] const bool is_installed =
+    (runtime::frontend = {run_signal_handlers, rethrow}, true);
 
 }  // namespace
 }  // namespace pliant::python

@@ -245,15 +245,15 @@ Captured Function::capture(const Invocation& call, const std::string& cause) {
 }
 
 void Function::install(Captured& captured) {
-  Entry& entry = *captured.entry;
+  CacheEntry& entry = *captured.entry;
   entry.refusal = captured.reason;
   entry.has_started = captured.has_started;
   entry.serial = owner_.counters_.captures;
   if (captured.trace) {
     // How torch spreads a DTensor's intermediates may change with its sizes, and counts as layout.
     std::vector<size_t> digests = {std::hash<std::string>()(captured.trace->canonical_text)};
-    if (!captured.trace->global_text.empty())
-      digests.push_back(std::hash<std::string>()(captured.trace->global_text));
+    if (!captured.trace->sharded_text.empty())
+      digests.push_back(std::hash<std::string>()(captured.trace->sharded_text));
     {
       const py::gil_scoped_release release;
       entry.executable.emplace(
@@ -262,7 +262,7 @@ void Function::install(Captured& captured) {
       entry.branches = runtime::Branches(entry.executable->forward());
     }
     entry.keeps_gil =
-        entry.recipe.removes_items() &&
+        entry.effects.removes_items() &&
         std::ranges::none_of(entry.executable->forward().graph().nodes, ir::communicates);
     if (entry.refusal.empty()) {
       const auto is_known = [&](size_t digest) { return owner_.graphs_.contains(digest); };

@@ -129,7 +129,7 @@ class Function {
 };
 
 /// What `explain` shows of one trace.
-runtime::Report::Trace describe_trace(const Entry& entry, std::string title);
+runtime::Report::Trace describe_trace(const CacheEntry& entry, std::string title);
 
 /// Adds the Python class that wraps a Function.
 void define_compiled_function(py::module_& module);

@@ -73,16 +73,16 @@ bool has_usual_dtype(const Edge& edge) {
   return takes.grad_dtype() == takes.dtype().toScalarType();
 }
 
-/// The tangents as a plan takes them: plain tensors, and the local parts of global ones that are
-/// spread as their entrances expect. Nothing if there is any other.
-std::optional<Tensors> plain_tangents(const Stage& stage, Tensors tangents) {
+/// The tangents as a plan takes them: plain tensors, and the local shards of sharded ones that are
+/// spread as their gradient inputs expect. Nothing if there is any other.
+std::optional<Tensors> plain_tangents(const BackwardStage& stage, Tensors tangents) {
   bool fit = true;
   for (size_t i = 0; i < tangents.size(); ++i) {
     at::Tensor& tangent = tangents[i];
     if (!tangent.defined()) continue;
-    const auto& entrance = stage.entrances[i];
-    if (entrance && entrance->sharding) {
-      tangent = entrance->sharding->local_of(tangent);
+    const auto& grad_input = stage.grad_inputs[i];
+    if (grad_input && grad_input->sharding) {
+      tangent = grad_input->sharding->local_of(tangent);
     } else if (is_wrapper(tangent)) {
       tangent = tangent.clone();  // which is a plain tensor if it only awaits a collective
     }
@@ -91,7 +91,7 @@ std::optional<Tensors> plain_tangents(const Stage& stage, Tensors tangents) {
   return fit ? std::optional(std::move(tangents)) : std::nullopt;
 }
 
-at::Tensor global_gradient(const Link& exit, const Edge& edge, const at::Tensor& local) {
+at::Tensor sharded_gradient(const Link& exit, const Edge& edge, const at::Tensor& local) {
   const auto shape = edge.function->input_metadata(edge.input_nr).shape_as_dim_vector();
   const at::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape);
   return exit.sharding->wrap(local, sizes, dense_strides(sizes, exit.order));
@@ -146,17 +146,17 @@ struct ThroughHook final : torch::autograd::FunctionPreHook {
 /// Makes eager's nodes for a stage, from what its own node has kept.
 struct Backward::Rebuilder {
   Rebuilder(const Backward& backward, size_t stage)
-      : segment(backward.segments_[backward.stages_[stage].index]),
+      : subgraph(backward.subgraphs_[backward.stages_[stage].index]),
         player(backward.tape_.stages[stage], backward.interface_.given) {
-    ir::Graph graph = recompute_saved(segment, recomputed);
+    ir::Graph graph = recompute_saved(subgraph, recomputed);
     if (!recomputed.empty()) plan.emplace(std::move(graph), backward.interface_, backward.options_);
   }
 
   [[nodiscard]] std::vector<Edge> rebuild(TapePlayer::Forward forward, const Tensors& kept,
                                           std::span<const Edge> exits) const {
     const DefaultState state;
-    for (const ir::ValueId id : segment.saved) forward.values[id];
-    for (size_t i = 0; i < kept.size(); ++i) forward.values[segment.kept[i].value] = kept[i];
+    for (const ir::ValueId id : subgraph.saved) forward.values[id];
+    for (size_t i = 0; i < kept.size(); ++i) forward.values[subgraph.kept[i].value] = kept[i];
     if (plan) {
       Frame frame;
       run_plan(*plan, frame, kept, forward.symbols);
@@ -166,7 +166,7 @@ struct Backward::Rebuilder {
     return player.play(forward, exits);
   }
 
-  const passes::BackwardGraph& segment;
+  const passes::BackwardGraph& subgraph;
   TapePlayer player;
   std::vector<ir::ValueId> recomputed;
   std::optional<Plan> plan;
@@ -178,22 +178,22 @@ class Backward::Node final : public torch::autograd::Node {
        const Forward& forward)
       : backward_(std::move(backward)),
         stage_(stage),
-        segment_(backward_->segments_[backward_->stages_[stage].index]),
+        subgraph_(backward_->subgraphs_[backward_->stages_[stage].index]),
         numbers_(forward.numbers) {
     // An alias shares the version counter, and makes no cycle when an output is kept.
-    for (const passes::Kept& kept : segment_.kept) {
+    for (const passes::Kept& kept : subgraph_.kept) {
       kept_.push_back(kept.is_input ? alias_of(*inputs[kept.index])
                                     : alias_of(forward.output(kept.index)));
       versions_.emplace_back(kept_.back());
       if (kept.is_input) inputs_.emplace_back(inputs[kept.index]->getIntrusivePtr());
     }
-    for (const passes::Kept& kept : segment_.watched)
+    for (const passes::Kept& kept : subgraph_.watched)
       kept.is_input ? versions_.emplace_back(*inputs[kept.index])
                     : versions_.emplace_back(forward.output(kept.index));
   }
 
-  /// A gradient for this entrance should go through that node first.
-  void add_hook(size_t entrance, const NodePtr& hook) { hooks_.emplace_back(entrance, hook); }
+  /// A gradient for this gradient input should go through that node first.
+  void add_hook(size_t grad_input, const NodePtr& hook) { hooks_.emplace_back(grad_input, hook); }
 
   [[nodiscard]] std::string name() const override { return "PliantBackward"; }
   void will_release_variables() override { is_last_run_ = true; }
@@ -201,7 +201,7 @@ class Backward::Node final : public torch::autograd::Node {
     const std::lock_guard lock(mutex_);
     kept_.clear();
     // A backward that saves nothing may be run again, as in eager.
-    is_released_ = !segment_.kept.empty() || !segment_.saved.empty();
+    is_released_ = !subgraph_.kept.empty() || !subgraph_.saved.empty();
   }
 
  private:
@@ -210,7 +210,7 @@ class Backward::Node final : public torch::autograd::Node {
     // A rank that fell back runs eager's backward, outside any call. So nothing may be merged here.
     const exchange::Call call(0);
     exchange::commit();
-    const Stage& stage = backward_->stages_[stage_];
+    const BackwardStage& stage = backward_->stages_[stage_];
     Tensors kept = take_kept();
     TapePlayer::Forward forward{.symbols = *numbers_, .swapped = swapped_inputs(kept)};
     std::optional<Tensors> plain =
@@ -224,14 +224,14 @@ class Backward::Node final : public torch::autograd::Node {
     Tensors gradients = backward_->run(stage.index, std::move(*plain), *numbers_, wanted);
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (stage.exits[i].sharding && gradients[i].defined())
-        gradients[i] = global_gradient(stage.exits[i], next_edge(i), gradients[i]);
+        gradients[i] = sharded_gradient(stage.exits[i], next_edge(i), gradients[i]);
     }
     return gradients;
   }
 
   Tensors take_kept() {
     const std::lock_guard lock(mutex_);
-    TORCH_CHECK(!is_released_ && kept_.size() == segment_.kept.size(),
+    TORCH_CHECK(!is_released_ && kept_.size() == subgraph_.kept.size(),
                 torch::autograd::ERR_BACKWARD_TWICE);
     for (const SavedVersion& version : versions_) version.check();
     return is_last_run_ ? std::exchange(kept_, {}) : kept_;
@@ -243,16 +243,16 @@ class Backward::Node final : public torch::autograd::Node {
     std::unordered_map<ir::ValueId, at::Tensor> swapped;
     auto input = inputs_.begin();
     for (size_t i = 0; i < kept.size(); ++i) {
-      if (!segment_.kept[i].is_input) continue;
+      if (!subgraph_.kept[i].is_input) continue;
       const at::Tensor now((input++)->lock());
       if (now.defined() && !has_same_data(now, kept[i]))
-        swapped[segment_.kept[i].value] = now.variable_data();
+        swapped[subgraph_.kept[i].value] = now.variable_data();
     }
     return swapped;
   }
 
   [[nodiscard]] bool can_use_plan(const TapePlayer::Forward& forward) const {
-    return !changes_ops(segment_.graph) && forward.swapped.empty() &&
+    return !changes_ops(subgraph_.graph) && forward.swapped.empty() &&
            std::ranges::all_of(next_edges(), has_usual_dtype);
   }
 
@@ -260,14 +260,14 @@ class Backward::Node final : public torch::autograd::Node {
                            const Tensors& kept) {
     std::vector<Edge> exits;
     for (const Edge& edge : next_edges()) exits.push_back(edge.is_valid() ? exit_to(edge) : edge);
-    const std::vector<Edge> entrances =
+    const std::vector<Edge> grad_inputs =
         backward_->rebuilder(stage_).rebuild(std::move(forward), kept, exits);
 
     std::vector<Edge> roots;
     Tensors present;
     for (size_t i = 0; i < tangents.size(); ++i) {
-      if (!tangents[i].defined() || !entrances[i].is_valid()) continue;
-      roots.push_back(entrances[i]);
+      if (!tangents[i].defined() || !grad_inputs[i].is_valid()) continue;
+      roots.push_back(grad_inputs[i]);
       present.push_back(tangents[i]);
     }
     std::vector<size_t> positions;
@@ -283,10 +283,10 @@ class Backward::Node final : public torch::autograd::Node {
     Tensors found = run_between(roots, present, ends, at::GradMode::is_enabled());
     // A formula may use its op's result. The way back to that is through its hooks and this node.
     if (at::GradMode::is_enabled()) {
-      redirect(found, first, own_edges(entrances));
+      redirect(found, first, own_edges(grad_inputs));
       // A derivative of a yet higher order comes to the new nodes by what that formula has saved.
-      for (const auto& [entrance, hook] : hooks_) {
-        const Edge& edge = entrances[entrance];
+      for (const auto& [grad_input, hook] : hooks_) {
+        const Edge& edge = grad_inputs[grad_input];
         if (const NodePtr node = hook.lock(); node && edge.is_valid())
           edge.function->add_pre_hook(std::make_unique<ThroughHook>(node, edge.input_nr));
       }
@@ -299,24 +299,25 @@ class Backward::Node final : public torch::autograd::Node {
   /// that it has ever had. Whatever is built on this exit may come to lead to this node or a hook.
   Edge exit_to(const Edge& edge) {
     Edge exit = passage(edge, {getptr(), 0});
-    for (const auto& [entrance, hook] : hooks_) exit.function->set_next_edge(0, {hook.lock(), 0});
+    for (const auto& [grad_input, hook] : hooks_) exit.function->set_next_edge(0, {hook.lock(), 0});
     exit.function->set_next_edge(0, edge);
     return exit;
   }
 
-  std::unordered_map<Edge, Edge> own_edges(const std::vector<Edge>& entrances) {
+  std::unordered_map<Edge, Edge> own_edges(const std::vector<Edge>& grad_inputs) {
     std::unordered_map<Edge, Edge> edges;
-    for (const auto& [entrance, hook] : hooks_) {
-      if (const NodePtr node = hook.lock()) edges.emplace(entrances[entrance], Edge(node, 0));
+    for (const auto& [grad_input, hook] : hooks_) {
+      if (const NodePtr node = hook.lock()) edges.emplace(grad_inputs[grad_input], Edge(node, 0));
     }
-    for (size_t i = 0; i < entrances.size(); ++i) edges.emplace(entrances[i], Edge(getptr(), i));
+    for (size_t i = 0; i < grad_inputs.size(); ++i)
+      edges.emplace(grad_inputs[i], Edge(getptr(), i));
     edges.erase(Edge());
     return edges;
   }
 
   std::shared_ptr<const Backward> backward_;
   size_t stage_;
-  const passes::BackwardGraph& segment_;
+  const passes::BackwardGraph& subgraph_;
   std::shared_ptr<const std::vector<int64_t>> numbers_;
   Tensors kept_;
   std::vector<WeakTensor> inputs_;  // those of the kept tensors that are inputs
@@ -326,9 +327,9 @@ class Backward::Node final : public torch::autograd::Node {
   std::atomic<bool> is_last_run_ = false;
 };
 
-Backward::Backward(std::vector<passes::BackwardGraph> segments, std::vector<Stage> stages,
+Backward::Backward(std::vector<passes::BackwardGraph> subgraphs, std::vector<BackwardStage> stages,
                    Tape tape, std::vector<ir::Expr> forward_symbols, CompileOptions options)
-    : segments_(std::move(segments)),
+    : subgraphs_(std::move(subgraphs)),
       stages_(std::move(stages)),
       tape_(std::move(tape)),
       interface_{.given = std::move(forward_symbols), .conforms = true},
@@ -338,7 +339,7 @@ Backward::Backward(std::vector<passes::BackwardGraph> segments, std::vector<Stag
   for (size_t s = 0; s < stages_.size(); ++s) {
     if (stages_[s].is_custom) {
       std::ignore = rebuilder(s);
-    } else if (!stages_[s].is_callout) {
+    } else if (!stages_[s].is_user_backward) {
       std::ignore = whole(stages_[s].index);
     }
   }
@@ -346,9 +347,9 @@ Backward::Backward(std::vector<passes::BackwardGraph> segments, std::vector<Stag
 
 std::vector<ir::Expr> Backward::numbers() const {
   std::vector<ir::Expr> list = interface_.given;
-  for (const Stage& stage : stages_) {
-    for (const auto& entrance : stage.entrances) {
-      if (entrance) std::ranges::copy(entrance->sizes, std::back_inserter(list));
+  for (const BackwardStage& stage : stages_) {
+    for (const auto& grad_input : stage.grad_inputs) {
+      if (grad_input) std::ranges::copy(grad_input->sizes, std::back_inserter(list));
     }
   }
   return list;
@@ -357,7 +358,7 @@ std::vector<ir::Expr> Backward::numbers() const {
 std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) const {
   const int64_t* size = forward.numbers->data() + interface_.given.size();
   std::vector<std::vector<Edge>> exits;
-  for (const Stage& stage : stages_) {
+  for (const BackwardStage& stage : stages_) {
     std::vector<Edge>& edges = exits.emplace_back(stage.exits.size());
     for (size_t i = 0; i < edges.size(); ++i) {
       if (const Link& exit = stage.exits[i]; exit.kind == Link::Kind::Input)
@@ -365,15 +366,15 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
     }
   }
   std::vector<NodePtr> nodes;
-  for (const Stage& stage : stages_) {
+  for (const BackwardStage& stage : stages_) {
     std::vector<Edge>& edges = exits[nodes.size()];
     for (size_t i = 0; i < edges.size(); ++i) {
       if (const Link& exit = stage.exits[i]; exit.kind == Link::Kind::Stage)
         edges[i] = forward.edge_to(exit, nodes[exit.index]);
     }
     NodePtr node;
-    if (stage.is_callout) {
-      node = c10::make_intrusive<Callout>();
+    if (stage.is_user_backward) {
+      node = c10::make_intrusive<UserBackward>();
     } else if (stage.is_custom) {
       edges = custom_node(nodes.size(), inputs, forward, std::move(edges));
       node = junction();
@@ -383,17 +384,17 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
     if (auto* hooked = stage.is_hook ? dynamic_cast<Node*>(edges[0].function.get()) : nullptr)
       hooked->add_hook(edges[0].input_nr, node);
     node->set_next_edges(std::move(edges));
-    for (const auto& entrance : stage.entrances) {
-      if (!entrance) {
+    for (const auto& grad_input : stage.grad_inputs) {
+      if (!grad_input) {
         node->add_input_metadata(torch::autograd::Node::undefined_input());
         continue;
       }
-      const at::IntArrayRef sizes(size, entrance->sizes.size());
+      const at::IntArrayRef sizes(size, grad_input->sizes.size());
       size += sizes.size();
-      const at::ScalarType type = to_torch(entrance->dtype);
+      const at::ScalarType type = to_torch(grad_input->dtype);
       node->add_input_metadata(at::device(at::kCPU).dtype(type),
                                c10::fromIntArrayRefKnownNonNegative(sizes),
-                               entrance->sharding != nullptr, false, type);
+                               grad_input->sharding != nullptr, false, type);
     }
     nodes.push_back(std::move(node));
   }
@@ -404,7 +405,7 @@ std::vector<Edge> Backward::custom_node(size_t stage, Inputs inputs, const Forwa
                                         std::vector<Edge> exits) const {
   TapePlayer::Forward run{.symbols = *forward.numbers};
   Tensors kept;
-  for (const auto [is_input, index, value] : segments_[stages_[stage].index].kept) {
+  for (const auto [is_input, index, value] : subgraphs_[stages_[stage].index].kept) {
     kept.push_back(is_input ? *inputs[index] : forward.output(index));
     if (is_input) run.originals[value] = kept.back();
   }
@@ -414,17 +415,17 @@ std::vector<Edge> Backward::custom_node(size_t stage, Inputs inputs, const Forwa
   return rebuilder(stage).rebuild(std::move(run), kept, exits);
 }
 
-const Plan& Backward::whole(size_t segment) const {
-  return variant(segment, std::vector(segments_[segment].tangents.size(), true),
-                 std::vector(segments_[segment].gradients.size(), true))
+const Plan& Backward::whole(size_t subgraph) const {
+  return variant(subgraph, std::vector(subgraphs_[subgraph].tangents.size(), true),
+                 std::vector(subgraphs_[subgraph].gradients.size(), true))
       .plan;
 }
 
-const Backward::Variant& Backward::variant(size_t segment, const std::vector<bool>& present,
+const Backward::Variant& Backward::variant(size_t subgraph, const std::vector<bool>& present,
                                            const std::vector<bool>& wanted) const {
   const std::lock_guard lock(mutex_);
   return variants_
-      .try_emplace({segment, present, wanted}, segments_[segment], present, wanted, interface_,
+      .try_emplace({subgraph, present, wanted}, subgraphs_[subgraph], present, wanted, interface_,
                    options_)
       .first->second;
 }
@@ -435,11 +436,11 @@ const Backward::Rebuilder& Backward::rebuilder(size_t stage) const {
   return *rebuilders_[stage];
 }
 
-Tensors Backward::run(size_t segment, Tensors tensors, at::IntArrayRef numbers,
+Tensors Backward::run(size_t subgraph, Tensors tensors, at::IntArrayRef numbers,
                       const std::vector<bool>& wanted) const {
-  std::vector<bool> present(segments_[segment].tangents.size());
+  std::vector<bool> present(subgraphs_[subgraph].tangents.size());
   for (size_t i = 0; i < present.size(); ++i) present[i] = tensors[i].defined();
-  const auto& [yields, plan] = variant(segment, present, wanted);
+  const auto& [yields, plan] = variant(subgraph, present, wanted);
   Frame frame;
   run_plan(plan, frame, std::move(tensors), numbers);
   Tensors gradients(yields.size());

@@ -9,57 +9,57 @@ namespace pliant::runtime {
 
 using Inputs = std::span<const at::Tensor* const>;
 
-/// The backward of a trace. Each segment has a plan for each pattern of present tangents and wanted
-/// gradients.
+/// The backward of a trace. Each subgraph has a plan for each pattern of present tangents and
+/// wanted gradients.
 class Backward : public std::enable_shared_from_this<Backward> {
  public:
-  Backward(std::vector<passes::BackwardGraph> segments, std::vector<Stage> stages, Tape tape,
-           std::vector<ir::Expr> forward_symbols, CompileOptions options);
+  Backward(std::vector<passes::BackwardGraph> subgraphs, std::vector<BackwardStage> stages,
+           Tape tape, std::vector<ir::Expr> forward_symbols, CompileOptions options);
 
-  /// What it needs to know of each forward: the symbols, and then the sizes of the entrances.
+  /// What it needs to know of each forward: the symbols, and then the sizes of the gradient inputs.
   [[nodiscard]] std::vector<ir::Expr> numbers() const;
 
   /// A run of the forward plan.
   struct Forward {
     std::shared_ptr<const std::vector<int64_t>> numbers;  // the values of `numbers()`
     std::function<at::Tensor(size_t)> output;
-    /// The edge by which a later stage comes to an entrance. It may change an input's history.
+    /// The edge by which a later stage comes to a gradient input. It may change an input's history.
     std::function<Edge(const Link&, const NodePtr&)> edge_to;
   };
 
-  /// Makes the node of each stage. That of a custom operator may run the host's code.
+  /// Makes the node of each stage. That of a custom operator may run the front end's code.
   [[nodiscard]] std::vector<NodePtr> connect(Inputs inputs, const Forward& forward) const;
 
-  [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
-  /// A segment's plan for all tangents and all gradients.
-  [[nodiscard]] const Plan& whole(size_t segment) const;
+  [[nodiscard]] const std::vector<BackwardStage>& stages() const { return stages_; }
+  /// A subgraph's plan for all tangents and all gradients.
+  [[nodiscard]] const Plan& whole(size_t subgraph) const;
 
  private:
   class Node;
   struct Rebuilder;
   struct Variant {
-    Variant(const passes::BackwardGraph& segment, const std::vector<bool>& present,
+    Variant(const passes::BackwardGraph& subgraph, const std::vector<bool>& present,
             std::vector<bool> wanted, const Plan::Interface& interface,
             const CompileOptions& options)
         : yields(std::move(wanted)),
-          plan(specialize_backward(segment, present, yields), interface, options) {}
+          plan(specialize_backward(subgraph, present, yields), interface, options) {}
     std::vector<bool> yields;
     Plan plan;
   };
-  const Variant& variant(size_t segment, const std::vector<bool>& present,
+  const Variant& variant(size_t subgraph, const std::vector<bool>& present,
                          const std::vector<bool>& wanted) const;
   const Rebuilder& rebuilder(size_t stage) const;
 
   /// `tensors` are the tangents and then what was kept. A gradient that is not wanted, or that no
   /// tangent reaches, is undefined.
-  [[nodiscard]] Tensors run(size_t segment, Tensors tensors, at::IntArrayRef numbers,
+  [[nodiscard]] Tensors run(size_t subgraph, Tensors tensors, at::IntArrayRef numbers,
                             const std::vector<bool>& wanted) const;
   /// Makes a custom operator's node, and returns the edges that lead into it.
   [[nodiscard]] std::vector<Edge> custom_node(size_t stage, Inputs inputs, const Forward& forward,
                                               std::vector<Edge> exits) const;
 
-  std::vector<passes::BackwardGraph> segments_;
-  std::vector<Stage> stages_;
+  std::vector<passes::BackwardGraph> subgraphs_;
+  std::vector<BackwardStage> stages_;
   Tape tape_;
   Plan::Interface interface_;
   CompileOptions options_;

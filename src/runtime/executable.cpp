@@ -9,13 +9,13 @@
 
 namespace pliant::runtime {
 
-using Kind = Handout::Kind;
+using Kind = OutputSpec::Kind;
 
 namespace {
 
 void set_history(const at::Tensor& tensor, const Link& link, const std::vector<NodePtr>& nodes) {
   if (link.kind == Link::Kind::Stage)
-    torch::autograd::impl::set_gradient_edge(tensor, Edge(nodes[link.index], link.entrance));
+    torch::autograd::impl::set_gradient_edge(tensor, Edge(nodes[link.index], link.grad_input));
 }
 
 bool is_left_to_torch(const Trace::Store& store, Inputs inputs) {
@@ -34,7 +34,8 @@ at::Tensor as_inference(const at::Tensor& tensor) {
 
 }  // namespace
 
-// The plan reports the number results, then each handout's geometry, then what the backward needs.
+// The plan reports the number results, then each output spec's geometry, then what the backward
+// needs.
 Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std::move(trace)) {
   jit::require_loading();
   const passes::JointGraph joint = std::move(trace_.joint);
@@ -46,10 +47,10 @@ Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std:
   const auto report = [&](const ir::Sizes& list) {
     std::ranges::copy(list, std::back_inserter(interface.reports));
   };
-  for (const Handout& handout : trace_.handouts) {
-    report(handout.sizes);
-    report(handout.layout.strides);
-    report({handout.layout.offset});
+  for (const OutputSpec& spec : trace_.output_specs) {
+    report(spec.sizes);
+    report(spec.layout.strides);
+    report({spec.layout.offset});
   }
   if (trace_.stages.empty()) {
     forward_.emplace(joint.graph, interface, options);
@@ -59,7 +60,7 @@ Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std:
   for (size_t i = 0; i < joint.forward_symbols; ++i)
     symbols.push_back(joint.graph.scope->symbols()[i].expr);
   passes::Partition parts = passes::partition(joint);
-  backward_ = std::make_shared<Backward>(std::move(parts.segments), std::move(trace_.stages),
+  backward_ = std::make_shared<Backward>(std::move(parts.subgraphs), std::move(trace_.stages),
                                          std::move(trace_.tape), std::move(symbols), options);
   backward_reports_.begin = interface.reports.size();
   std::vector<ir::Expr> numbers = backward_->numbers();
@@ -128,7 +129,7 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
   store(inputs, frame, nodes);
   for (size_t i = 0; i < trace_.number_results.size(); ++i)
     results.numbers.push_back(plan.report(frame, i));
-  hand_out(inputs, frame, nodes, results);
+  make_outputs(inputs, frame, nodes, results);
   return std::nullopt;
 }
 
@@ -156,7 +157,7 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results
     if (stored.insert(store).second) {
       const at::Tensor contents =
           alias_of(plan.is_in_place(store->output) ? input : plan.output(frame, store->output));
-      torch::autograd::impl::set_gradient_edge(contents, Edge(node, store->history.entrance));
+      torch::autograd::impl::set_gradient_edge(contents, Edge(node, store->history.grad_input));
       const at::AutoGradMode mode(true);
       input.copy_(contents);
     }
@@ -164,17 +165,18 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results
   };
   const auto edge_to = [&](const Link& link, const NodePtr& node) {
     const auto view = std::ranges::find_if(views, [&](const Trace::Store* store) {
-      return store->history.index == link.index && store->history.entrance == link.entrance;
+      return store->history.index == link.index && store->history.grad_input == link.grad_input;
     });
-    return view != views.end() ? store_view(*view, node) : Edge(node, link.entrance);
+    return view != views.end() ? store_view(*view, node) : Edge(node, link.grad_input);
   };
   Nodes nodes = backward_->connect(inputs, {std::move(numbers), output, edge_to});
   for (const Trace::Store* store : views) store_view(store, nodes[store->history.index]);
   for (size_t i = 0; i < nodes.size(); ++i) {
-    const Stage& stage = backward_->stages()[i];
-    if (!stage.is_callout) continue;
-    results.callouts.resize(std::max(results.callouts.size(), stage.index + 1));
-    results.callouts[stage.index] = c10::static_intrusive_pointer_cast<Callout>(nodes[i]);
+    const BackwardStage& stage = backward_->stages()[i];
+    if (!stage.is_user_backward) continue;
+    results.user_backwards.resize(std::max(results.user_backwards.size(), stage.index + 1));
+    results.user_backwards[stage.index] =
+        c10::static_intrusive_pointer_cast<UserBackward>(nodes[i]);
   }
   return nodes;
 }
@@ -196,12 +198,12 @@ void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) co
       input.copy_(forward().output(frame, output));
     }
     if (history.kind != Link::Kind::None)
-      torch::autograd::impl::rebase_history(input, Edge(nodes[history.index], history.entrance));
+      torch::autograd::impl::rebase_history(input, Edge(nodes[history.index], history.grad_input));
   }
 }
 
-void Executable::hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes,
-                          Results& results) const {
+void Executable::make_outputs(Inputs inputs, const Frame& frame, const Nodes& nodes,
+                              Results& results) const {
   const Plan& plan = forward();
   size_t next = trace_.number_results.size();
   const auto reported = [&](size_t count) {
@@ -209,42 +211,40 @@ void Executable::hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes,
     while (values.size() < count) values.push_back(plan.report(frame, next++));
     return values;
   };
-  const auto behind = [&](const Handout& handout) {
-    const bool is_input = handout.kind == Kind::Input || handout.kind == Kind::AliasOfInput;
-    return is_input ? *inputs[handout.index] : plan.output(frame, handout.index);
+  const auto behind = [&](const OutputSpec& spec) {
+    const bool is_input = spec.kind == Kind::Input || spec.kind == Kind::AliasOfInput;
+    return is_input ? *inputs[spec.index] : plan.output(frame, spec.index);
   };
-  for (const Handout& handout : trace_.handouts) {
-    const Dims sizes = reported(handout.sizes.size());
-    const Dims strides = reported(handout.sizes.size());
+  for (const OutputSpec& spec : trace_.output_specs) {
+    const Dims sizes = reported(spec.sizes.size());
+    const Dims strides = reported(spec.sizes.size());
     const int64_t offset = plan.report(frame, next++);
     at::Tensor tensor;
-    if (handout.kind == Kind::View) {
-      const Handout& of = trace_.handouts[handout.index];
+    if (spec.kind == Kind::View) {
+      const OutputSpec& of = trace_.output_specs[spec.index];
       const at::Tensor& base =
-          of.kind == Kind::Input ? *inputs[of.index] : results.tensors[handout.index];
-      const at::AutoGradMode mode(handout.history.kind != Link::Kind::None ||
-                                  !base.requires_grad());
+          of.kind == Kind::Input ? *inputs[of.index] : results.tensors[spec.index];
+      const at::AutoGradMode mode(spec.history.kind != Link::Kind::None || !base.requires_grad());
       tensor = base.as_strided(sizes, strides, behind(of).storage_offset() + offset);
-      if (handout.creation != torch::autograd::CreationMeta::DEFAULT && tensor.is_view())
-        torch::autograd::impl::get_view_autograd_meta(tensor)->set_creation_meta(handout.creation);
-    } else if (handout.kind == Kind::Global) {
-      const Handout& of = trace_.handouts[handout.index];
-      tensor = handout.sharding->wrap(
-          of.kind == Kind::Input ? *inputs[of.index] : results.tensors[handout.index], sizes,
-          strides);
-    } else if (handout.kind != Kind::Input) {
-      tensor = behind(handout);
-      if (handout.kind != Kind::Output)
+      if (spec.creation != torch::autograd::CreationMeta::DEFAULT && tensor.is_view())
+        torch::autograd::impl::get_view_autograd_meta(tensor)->set_creation_meta(spec.creation);
+    } else if (spec.kind == Kind::Sharded) {
+      const OutputSpec& of = trace_.output_specs[spec.index];
+      tensor = spec.sharding->wrap(
+          of.kind == Kind::Input ? *inputs[of.index] : results.tensors[spec.index], sizes, strides);
+    } else if (spec.kind != Kind::Input) {
+      tensor = behind(spec);
+      if (spec.kind != Kind::Output)
         tensor = alias_of(tensor, sizes, strides, tensor.storage_offset() + offset);
-      if (handout.is_inference && !tensor.is_inference()) tensor = as_inference(tensor);
-      if (const auto first = handout.counts_with; first && !tensor.is_inference()) {
+      if (spec.is_inference && !tensor.is_inference()) tensor = as_inference(tensor);
+      if (const auto first = spec.counts_with; first && !tensor.is_inference()) {
         tensor.unsafeGetTensorImpl()->set_version_counter(
             *first < results.tensors.size()
                 ? results.tensors[*first].unsafeGetTensorImpl()->version_counter()
                 : c10::VariableVersion(0));
       }
     }
-    set_history(tensor, handout.history, nodes);
+    set_history(tensor, spec.history, nodes);
     results.tensors.push_back(std::move(tensor));
   }
 }

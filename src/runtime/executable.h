@@ -5,10 +5,11 @@
 namespace pliant::runtime {
 
 struct Results {
-  c10::SmallVector<at::Tensor, 4> tensors;  // one for each handout; undefined where it is an input
+  c10::SmallVector<at::Tensor, 4>
+      tensors;  // one for each output spec; undefined where it is an input
   Dims numbers;
-  std::vector<c10::intrusive_ptr<Callout>>
-      callouts;  // those that no result reaches are left out, or null
+  std::vector<c10::intrusive_ptr<UserBackward>>
+      user_backwards;  // those that no result reaches are left out, or null
 };
 
 /// A compiled trace. A run is a transaction, which a miss rolls back.
@@ -42,7 +43,7 @@ class Executable {
   [[nodiscard]] Nodes connect(Inputs inputs, const Frame& frame, Results& results) const;
   void bump_versions(Inputs inputs) const;
   void store(Inputs inputs, const Frame& frame, const Nodes& nodes) const;
-  void hand_out(Inputs inputs, const Frame& frame, const Nodes& nodes, Results& results) const;
+  void make_outputs(Inputs inputs, const Frame& frame, const Nodes& nodes, Results& results) const;
 
   Trace trace_;
   std::vector<size_t> written_;  // the inputs of its stores

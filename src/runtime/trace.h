@@ -8,14 +8,14 @@
 namespace pliant::runtime {
 
 /// How to make a tensor that the caller gets to see.
-struct Handout {
+struct OutputSpec {
   enum class Kind : uint8_t {
     Input,         // the caller's own tensor
     Output,        // an output of the plan
     AliasOfInput,  // these two share memory with it, and are strangers to it in autograd
     AliasOfOutput,
-    View,    // an autograd view of an earlier handout
-    Global,  // a wrapper of an earlier handout
+    View,     // an autograd view of an earlier output spec
+    Sharded,  // a wrapper of an earlier output spec
   };
   Kind kind;
   size_t index;
@@ -25,7 +25,8 @@ struct Handout {
   Link history;
   bool is_inference = false;
   torch::autograd::CreationMeta creation = torch::autograd::CreationMeta::DEFAULT;  // of a view
-  /// If it has a version counter of its own, as `.data` has: the first handout with that counter.
+  /// If it has a version counter of its own, as `.data` has: the first output spec with that
+  /// counter.
   std::optional<size_t> counts_with;
   ShardingPtr sharding;
 };
@@ -39,12 +40,12 @@ struct InputKind {
 struct Trace {
   passes::JointGraph joint;
   std::string canonical_text;  // of the forward
-  std::string global_text;     // the same before its global tensors are cut up, if it has any
+  std::string sharded_text;    // the same before its sharded tensors are cut up, if it has any
   std::vector<InputKind> inputs;
   std::vector<ir::Expr> number_inputs;
   bool omits_branches = false;  // of entry conditions: some calls that meet them take another path
 
-  std::vector<Handout> handouts;
+  std::vector<OutputSpec> output_specs;
   std::vector<ir::Expr> number_results;
   struct Store {
     size_t input, output;
@@ -53,7 +54,7 @@ struct Trace {
   };
   std::vector<Store> stores;  // new contents for inputs
 
-  std::vector<Stage> stages;
+  std::vector<BackwardStage> stages;
   Tape tape;
 };
 

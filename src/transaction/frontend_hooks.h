@@ -5,15 +5,15 @@
 
 namespace pliant::runtime {
 
-struct HostHooks {
+struct FrontendHooks {
   /// Called now and then between the steps of a long plan. It throws to end the call.
   void (*check_interrupt)() = nullptr;
-  /// Throws an exception that may have been thrown to the host before.
+  /// Throws an exception that may have been thrown to the front end before.
   void (*rethrow)(const std::exception_ptr&) = [](const std::exception_ptr& error) {
     std::rethrow_exception(error);
   };
 };
 
-inline constinit HostHooks host;
+inline constinit FrontendHooks frontend;
 
 }  // namespace pliant::runtime

@@ -86,7 +86,7 @@ void repeat_effects(const OperatorRun& outcome, const Tensors& operands) {
 }
 
 Stack results_of(const OperatorRun& outcome, const Tensors& operands, bool copies) {
-  if (outcome.error) host.rethrow(outcome.error);
+  if (outcome.error) frontend.rethrow(outcome.error);
   std::vector<std::pair<at::Tensor, at::Tensor>> copied;  // results may share a storage
   const auto hand_out = [&](const at::Tensor& result) {
     const auto on = [&](const at::Tensor& memory, int64_t shift) {

@@ -7,7 +7,7 @@
 
 #include <thread>
 
-#include "../cpp/guarded.h"
+#include "../support/guarded.h"
 #include "fixtures.h"
 
 namespace pliant {

@@ -14,27 +14,27 @@ namespace {
 
 using ir::DType;
 using ir::PointOp;
-using kernel::Step;
+using kernel::Stride;
 using Opcode = kernel::Instruction::Code;
 
 // Every run generates its kernels, and leaves the user's cache alone.
 // NOLINTNEXTLINE(concurrency-mt-unsafe)
 [[maybe_unused]] const int kCacheIsOff = setenv("PLIANT_CACHE_DIR", "", 1);
 
-/// Runs a body with one float stream in and one out.
+/// Runs a body with one float cursor in and one out.
 void run(const kernel::Body& body, float* in, int64_t in_step, float* out, int64_t out_step,
          int64_t columns) {
   const auto kind = [](int64_t step) {
-    return step == 1 ? Step::Unit : (step == 0 ? Step::Still : Step::Strided);
+    return step == 1 ? Stride::Unit : (step == 0 ? Stride::Still : Stride::Strided);
   };
   kernel::Variant variant;
   variant.set(0, kind(in_step));
   variant.set(1, kind(out_step));
   static std::vector<std::shared_ptr<const Code>> kept;
-  const std::array streams = {reinterpret_cast<char*>(in), reinterpret_cast<char*>(out)};
+  const std::array cursors = {reinterpret_cast<char*>(in), reinterpret_cast<char*>(out)};
   const std::array<int64_t, 2> steps = {in_step * 4, out_step * 4};
   kept.emplace_back(compile(body, variant))
-      ->function(streams.data(), steps.data(), steps.data(), nullptr, 1, columns);
+      ->function(cursors.data(), steps.data(), steps.data(), nullptr, 1, columns);
 }
 
 kernel::Body unary(PointOp op) {
@@ -85,8 +85,8 @@ TEST(Jit, StaysBetweenGuardPagesForEveryTypeStepAndTailLength) {
                                {Opcode::Store, dtype, PointOp::Copy, 1, {0}}};
     for (const int64_t step : {1, 3}) {
       kernel::Variant variant;
-      for (const size_t stream : {0, 1})
-        variant.set(stream, step == 1 ? Step::Unit : Step::Strided);
+      for (const size_t cursor : {0, 1})
+        variant.set(cursor, step == 1 ? Stride::Unit : Stride::Strided);
       const auto code = compile(body, variant);
       const std::array<int64_t, 2> steps = {step * bytes(dtype), step * bytes(dtype)};
       for (int64_t i = 2; i < 140; ++i) {
@@ -108,7 +108,7 @@ TEST(Jit, ARemainderHasTheBitsOfTheCLibrarys) {
                              {Opcode::Apply, DType::F32, PointOp::Rem, -1, {0, 1}},
                              {Opcode::Store, DType::F32, PointOp::Copy, 2, {2}}};
   kernel::Variant variant;
-  for (const size_t stream : {0, 2}) variant.set(stream, Step::Unit);
+  for (const size_t cursor : {0, 2}) variant.set(cursor, Stride::Unit);
   const auto code = compile(body, variant);
   std::vector<float> in;
   for (uint64_t bits = 0; bits < uint64_t{1} << 32; bits += 1 << 17) {
@@ -117,11 +117,11 @@ TEST(Jit, ARemainderHasTheBitsOfTheCLibrarys) {
   }
   std::vector<float> out(in.size());
   for (float divisor : {1.0F, -0.3F, 3e-41F, 7e30F, 0.0F, INFINITY}) {
-    const std::array streams = {reinterpret_cast<char*>(in.data()),
+    const std::array cursors = {reinterpret_cast<char*>(in.data()),
                                 reinterpret_cast<char*>(&divisor),
                                 reinterpret_cast<char*>(out.data())};
     const std::array<int64_t, 3> steps = {4, 0, 4};
-    code->function(streams.data(), steps.data(), steps.data(), nullptr, 1, std::ssize(in));
+    code->function(cursors.data(), steps.data(), steps.data(), nullptr, 1, std::ssize(in));
     for (size_t i = 0; i < in.size(); ++i) {
       const float wanted = std::fmod(in[i], divisor);
       ASSERT_TRUE(std::isnan(wanted)

@@ -14,16 +14,16 @@ using ir::PointOp;
 std::vector<float> apply_to(PointOp op, std::vector<float> in) {
   using Opcode = kernel::Instruction::Code;
   kernel::Variant variant;
-  for (const size_t stream : {0, 1}) variant.set(stream, kernel::Step::Unit);
+  for (const size_t cursor : {0, 1}) variant.set(cursor, kernel::Stride::Unit);
   const kernel::Body body = {
       {.code = Opcode::Load, .dtype = DType::F32, .slot = 0},
       {.code = Opcode::Apply, .dtype = DType::F32, .op = op, .operands = {0}},
       {.code = Opcode::Store, .dtype = DType::F32, .slot = 1, .operands = {1}}};
   char* const data = reinterpret_cast<char*>(in.data());
-  const std::array streams = {data, data};
+  const std::array cursors = {data, data};
   const std::array<int64_t, 2> steps = {sizeof(float), sizeof(float)};
   compile(body, variant)
-      ->function(streams.data(), steps.data(), steps.data(), nullptr, 1, std::ssize(in));
+      ->function(cursors.data(), steps.data(), steps.data(), nullptr, 1, std::ssize(in));
   return in;
 }
 

@@ -68,7 +68,7 @@ TEST_F(Passes, ARowReductionAndItsReaderShareAKernelAndKeepTheRestInScratch) {
   ASSERT_EQ(steps.size(), 1);
   const auto& kernel = std::get<Kernel>(steps[0]);
   EXPECT_EQ(kernel.shared, 1);
-  EXPECT_EQ(kernel.stages.size(), 2);
+  EXPECT_EQ(kernel.nests.size(), 2);
   EXPECT_EQ(kernel.scratch.size(), 2);
   EXPECT_EQ(kernel.results.size(), 1);
 }
@@ -111,15 +111,15 @@ class Partitioning : public Passes {
  protected:
   /// Ends the forward, and gives the backward this many tangents.
   std::vector<ValueId> begin_backward(int count) {
-    joint = {.forward_nodes = graph.nodes.size(), .forward_symbols = 2, .segments = {{}}};
+    joint = {.forward_nodes = graph.nodes.size(), .forward_symbols = 2, .subgraphs = {{}}};
     for (int i = 0; i < count; ++i)
-      joint.segments[0].tangents.push_back(graph.add(Input{i}, {}, DType::F32, {rows, width}));
-    return joint.segments[0].tangents;
+      joint.subgraphs[0].tangents.push_back(graph.add(Input{i}, {}, DType::F32, {rows, width}));
+    return joint.subgraphs[0].tangents;
   }
 
   Partition split(ValueId gradient) {
-    joint.segments[0].nodes = {joint.forward_nodes, graph.nodes.size()};
-    joint.segments[0].gradients = {gradient};
+    joint.subgraphs[0].nodes = {joint.forward_nodes, graph.nodes.size()};
+    joint.subgraphs[0].gradients = {gradient};
     joint.graph = graph;
     return partition(joint);
   }
@@ -136,10 +136,10 @@ TEST_F(Partitioning, WhatAnAbsentTangentFeedsIsSkipped) {
   EXPECT_THAT(parts.forward.saved, ElementsAre());  // the caller has it already
 
   std::vector<bool> wanted = {true};
-  const Graph backward = specialize_backward(parts.segments[0], {true, false}, wanted);
+  const Graph backward = specialize_backward(parts.subgraphs[0], {true, false}, wanted);
   verify(backward);
   EXPECT_THAT(to_string(backward), Not(HasSubstr("div")));
-  std::ignore = specialize_backward(parts.segments[0], {false, false}, wanted);
+  std::ignore = specialize_backward(parts.subgraphs[0], {false, false}, wanted);
   EXPECT_FALSE(wanted[0]);
 }
 
@@ -151,7 +151,7 @@ TEST_F(Partitioning, OneValueIsSavedInPlaceOfThoseThatFollowFromIt) {
   const ValueId tangent = begin_backward(1)[0];
   const Partition parts = split(map(PointOp::Mul, {map(PointOp::Mul, {tangent, b}), a}));
   EXPECT_THAT(parts.forward.saved, ElementsAre(product));
-  EXPECT_THAT(to_string(parts.segments[0].graph), HasSubstr("cos"));
+  EXPECT_THAT(to_string(parts.subgraphs[0].graph), HasSubstr("cos"));
 }
 
 TEST_F(Partitioning, AnInputThatEagerDoesNotSaveIsNotReadAgain) {

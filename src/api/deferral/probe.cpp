@@ -14,8 +14,8 @@ bool chooses_rank(const c10::OperatorHandle& op) {
 /// Leaves the op's results on the stack, and no other effect. Returns whether it drew random
 /// numbers.
 bool run_and_undo(const c10::OperatorHandle& op, Stack& stack) {
-  const Host host;
-  capture::Recorder recorder(host, {.exact_aliasing = true});
+  const Frontend frontend;
+  capture::Recorder recorder(frontend, {.reshapes_copy = false});
   std::unordered_map<const c10::TensorImpl*, at::Tensor> inputs;
   const auto trace = [&](const c10::IValue& value) -> c10::IValue {
     if (!value.isTensor() || !value.toTensor().defined()) return value;

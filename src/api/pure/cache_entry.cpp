@@ -7,9 +7,10 @@ namespace pliant::api {
 using capture::Refusal;
 using Verdict = Trace::Outcome::Verdict;
 
-class Trace::Attempt final : public Host {
+class Trace::Attempt final : public Frontend {
  public:
-  Attempt(Trace& trace, capture::Caution caution) : trace_(trace), recorder_(*this, caution) {
+  Attempt(Trace& trace, capture::Assumptions assumptions)
+      : trace_(trace), recorder_(*this, assumptions) {
     trace.repeats_.clear();
     trace.arguments_.clear();
     trace.outside_.clear();
@@ -50,7 +51,7 @@ class Trace::Attempt final : public Host {
       const auto is_same = [&](const at::Tensor& other) { return other.is_same(real); };
       const size_t first =
           std::ranges::find_if(arguments.tensors, is_same) - arguments.tensors.begin();
-      if (first < i && recorder_.caution().tie_inputs) {
+      if (first < i && !recorder_.assumptions().distinct_inputs) {
         trace_.repeats_.emplace_back(i, first);
         given.tensors.push_back(given.tensors[first]);
         continue;
@@ -76,9 +77,9 @@ class Trace::Attempt final : public Host {
     trace_.result_numbers_ = results.numbers;
     runtime::Trace recorded = recorder_.finish(results.tensors, {}, trace_.results_);
     for (const size_t position : trace_.results_) {
-      const runtime::Handout& handout = recorded.handouts[position];
+      const runtime::OutputSpec& spec = recorded.output_specs[position];
       trace_.inputs_behind_.push_back(
-          handout.kind == runtime::Handout::Kind::Input ? static_cast<int>(handout.index) : -1);
+          spec.kind == runtime::OutputSpec::Kind::Input ? static_cast<int>(spec.index) : -1);
     }
     return recorded;
   }
@@ -94,12 +95,12 @@ Trace::Trace(const PureFunction& function, const Flat& arguments) : numbers_(arg
     return;
   }
   std::optional<runtime::Trace> recorded;
-  for (capture::Caution caution; !recorded;) {
+  for (capture::Assumptions assumptions; !recorded;) {
     ++attempts;
     try {
-      recorded = Attempt(*this, caution).run(function, arguments);
+      recorded = Attempt(*this, assumptions).run(function, arguments);
     } catch (const capture::Retry& retry) {
-      if (!std::exchange(caution.*retry.needed, true)) continue;
+      if (std::exchange(assumptions.*retry.refuted, false)) continue;
       refusal = "its aliasing cannot be followed";
       is_lasting = false;
       return;

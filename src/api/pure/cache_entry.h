@@ -51,7 +51,7 @@ struct Trace {
   std::vector<size_t> arguments_;
   std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> outside_;
   std::optional<runtime::Executable> executable_;
-  std::vector<size_t> results_;     // positions among the handouts
+  std::vector<size_t> results_;     // positions among the output specs
   std::vector<int> inputs_behind_;  // by result, or -1
   std::vector<int64_t> result_numbers_;
 };

@@ -5,7 +5,7 @@
 namespace pliant::api {
 
 /// C++ has no lines to name, and passes symbolic numbers as they are.
-class Host : public capture::Host {
+class Frontend : public capture::Frontend {
  public:
   [[nodiscard]] std::string where() const override { return "C++"; }
   [[nodiscard]] c10::SymNode unwrap(const c10::SymNode& /*node*/) const override { return {}; }

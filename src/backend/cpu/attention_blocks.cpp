@@ -57,28 +57,28 @@ struct Schedule {
 template <class T>
 class Softmax {
  public:
-  struct Stream {
+  struct Cursor {
     void* start;
     int64_t row_step;
     int64_t column_step;
   };
-  static Stream per_score(Matrix<T> tile) { return {tile.data, tile.row_stride * kSize, kSize}; }
-  static Stream per_row(auto* values) { return {values, sizeof(*values), 0}; }
+  static Cursor per_score(Matrix<T> tile) { return {tile.data, tile.row_stride * kSize, kSize}; }
+  static Cursor per_row(auto* values) { return {values, sizeof(*values), 0}; }
 
   static const Softmax& instance() {
     static const auto* const softmax = new Softmax;  // never destroyed: threads may outlive exit
     return *softmax;
   }
 
-  void run(const StageCode& code, std::span<const Stream> streams, int64_t rows,
+  void run(const BodyCode& code, std::span<const Cursor> cursors, int64_t rows,
            int64_t columns) const {
     Pointers starts;
     Steps row_steps;
     Steps column_steps;
-    for (size_t i = 0; i < streams.size(); ++i) {
-      starts[i] = static_cast<char*>(streams[i].start);
-      row_steps[i] = streams[i].row_step;
-      column_steps[i] = streams[i].column_step;
+    for (size_t i = 0; i < cursors.size(); ++i) {
+      starts[i] = static_cast<char*>(cursors[i].start);
+      row_steps[i] = cursors[i].row_step;
+      column_steps[i] = cursors[i].column_step;
     }
     // Rows are padded to whole vectors, because a masked store is slow.
     code.select(column_steps.data())(starts.data(), row_steps.data(), column_steps.data(), nullptr,
@@ -88,16 +88,16 @@ class Softmax {
  private:
   static constexpr int64_t kSize = sizeof(T);
   static constexpr ir::DType kDType = kDTypeOf<T>;
-  static StageCode code(kernel::Body body) {
+  static BodyCode code(kernel::Body body) {
     return {std::move(body), std::make_shared<jit::Costs>()};
   }
 
   int64_t lanes_ = kernel::Tiling(jit::registers(), kDType).lanes;
 
  public:
-  StageCode peaks = code(kernel::softmax_peaks(kDType));
-  StageCode weights = code(kernel::softmax_weights(kDType));
-  StageCode gradients = code(kernel::softmax_gradients(kDType));
+  BodyCode peaks = code(kernel::softmax_peaks(kDType));
+  BodyCode weights = code(kernel::softmax_weights(kDType));
+  BodyCode gradients = code(kernel::softmax_gradients(kDType));
 };
 
 /// Whether all elements are so far from overflow that dot products of such rows are finite.
@@ -138,8 +138,8 @@ class Worker {
           const Matrix<T> scores = score(first, keys);
           std::array<T, kMostQueries> before;
           if (again) before = peaks;
-          const std::array streams = {Code::per_score(scores), Code::per_row(peaks.data())};
-          code_.run(code_.peaks, streams, rows_, keys);
+          const std::array cursors = {Code::per_score(scores), Code::per_row(peaks.data())};
+          code_.run(code_.peaks, cursors, rows_, keys);
           for (int64_t i = 0; again && i < rows_; ++i) {
             if (peaks[i] == before[i]) continue;
             const T factor = std::exp(before[i] - peaks[i]);
@@ -147,7 +147,7 @@ class Worker {
             rescale(out.row(i), factor);
           }
           code_.run(code_.weights,
-                    std::array{streams[0], streams[1], Code::per_row(totals.data()), streams[0]},
+                    std::array{cursors[0], cursors[1], Code::per_row(totals.data()), cursors[0]},
                     rows_, keys);
           drop(scores, first, keys);
           multiply<T>({rows_, a_.value_width, keys, scores, v_.from(first), out, 1, again});

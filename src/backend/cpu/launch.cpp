@@ -8,24 +8,24 @@
 namespace pliant::runtime {
 namespace {
 
-// A block of rows has about this many elements in its widest stage, so that it stays in L1.
+// A block of rows has about this many elements in its widest loop nest, so that it stays in L1.
 constexpr int64_t kBlockElements = 2048;
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kBoundless = int64_t{1} << 56;  // elements
 
 /// The steps along the innermost loop in the call that was captured, or what they are likely to be
 /// if that loop was too short to tell.
-Steps expected_steps(const passes::Stage& stage, const StageCode& code) {
+Steps expected_steps(const passes::LoopNest& nest, const BodyCode& code) {
   Steps steps{};
-  for (size_t s = 0; s < stage.streams.size(); ++s) {
+  for (size_t s = 0; s < nest.cursors.size(); ++s) {
     int64_t stride = 1;
-    if (!stage.extents.empty()) {
-      const ir::Expr e = stage.streams[s].address.strides.back();
-      stride = stage.extents.back().hint() > 1
+    if (!nest.extents.empty()) {
+      const ir::Expr e = nest.cursors[s].address.strides.back();
+      stride = nest.extents.back().hint() > 1
                    ? e.hint()
                    : static_cast<int64_t>(std::min(ir::magnitude(e), 2.0));
     }
-    steps[s] = stride * code.streams()[s].unit;
+    steps[s] = stride * code.cursors()[s].unit;
   }
   return steps;
 }
@@ -36,25 +36,25 @@ Launch::Launch(const passes::Kernel& kernel, const ir::Graph& graph, shape::Prog
                const std::function<int(ir::ValueId)>& slot_of, const CompileClock& clock)
     : shared_(kernel.shared), in_place_(kernel.in_place.has_value()) {
   std::unordered_map<ir::ValueId, std::optional<ir::PointOp>> accumulates;
-  for (const passes::Stage& from : kernel.stages) {
-    Stage& stage = stages_.emplace_back(Stage{std::make_unique<StageCode>(from.body, clock),
-                                              program.add(from.extents),
-                                              program.add(product(from.extents)),
-                                              {},
-                                              program.add(from.scalars)});
-    for (const auto& [buffer, address] : from.streams) {
-      if (const auto op = stage.code->streams()[stage.streams.size()].accumulates)
+  for (const passes::LoopNest& from : kernel.nests) {
+    LoopNest& nest = nests_.emplace_back(LoopNest{std::make_unique<BodyCode>(from.body, clock),
+                                                  program.add(from.extents),
+                                                  program.add(product(from.extents)),
+                                                  {},
+                                                  program.add(from.scalars)});
+    for (const auto& [buffer, address] : from.cursors) {
+      if (const auto op = nest.code->cursors()[nest.cursors.size()].accumulates)
         accumulates[buffer] = op;
-      Stream& stream = stage.streams.emplace_back(
-          Stream{.offset = program.add(address.offset), .strides = program.add(address.strides)});
+      Cursor& cursor = nest.cursors.emplace_back(
+          Cursor{.offset = program.add(address.offset), .strides = program.add(address.strides)});
       if (const auto it = std::ranges::find(kernel.scratch, buffer, &passes::Scratch::value);
           it != kernel.scratch.end()) {
-        stream.scratch = static_cast<int>(it - kernel.scratch.begin());
+        cursor.scratch = static_cast<int>(it - kernel.scratch.begin());
       } else if (buffer != ir::kNoValue) {
-        stream.slot = slot_of(buffer);
+        cursor.slot = slot_of(buffer);
       }
     }
-    std::ignore = stage.code->select(expected_steps(from, *stage.code).data());
+    std::ignore = nest.code->select(expected_steps(from, *nest.code).data());
   }
   for (const auto& [id, dead] : kernel.results) {
     results_.push_back({{graph[id].dtype, accumulates[id]},
@@ -82,37 +82,38 @@ void Launch::allocate_results(Frame& frame) const {
   }
 }
 
-void Launch::locate(const Stage& stage, const Frame& frame, Pointers& streams) {
-  for (size_t s = 0; s < stage.streams.size(); ++s) {
-    const Stream& stream = stage.streams[s];
+void Launch::locate(const LoopNest& nest, const Frame& frame, Pointers& cursors) {
+  for (size_t s = 0; s < nest.cursors.size(); ++s) {
+    const Cursor& cursor = nest.cursors[s];
     const auto base =
-        reinterpret_cast<intptr_t>(stream.slot >= 0 ? frame.slots[stream.slot].data : nullptr);
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): an index stream is a number in a pointer's place
-    streams[s] = reinterpret_cast<char*>(base + frame.registers[stream.offset] *
-                                                    stage.code->streams()[s].unit);
+        reinterpret_cast<intptr_t>(cursor.slot >= 0 ? frame.slots[cursor.slot].data : nullptr);
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): an index cursor is a number in a pointer's place
+    cursors[s] = reinterpret_cast<char*>(base + frame.registers[cursor.offset] *
+                                                    nest.code->cursors()[s].unit);
   }
 }
 
-void Launch::fill_steps(const Stage& stage, size_t loop, const int64_t* r, Steps& steps) {
-  for (size_t s = 0; s < stage.streams.size(); ++s)
-    steps[s] = r[stage.streams[s].strides[loop]] * stage.code->streams()[s].unit;
+void Launch::fill_steps(const LoopNest& nest, size_t loop, const int64_t* r, Steps& steps) {
+  for (size_t s = 0; s < nest.cursors.size(); ++s)
+    steps[s] = r[nest.cursors[s].strides[loop]] * nest.code->cursors()[s].unit;
 }
 
-void Launch::push_loops(const Stage& stage, size_t outermost, const int64_t* r, Nest& nest) {
-  for (size_t loop = stage.extents.size(); loop-- > outermost;) {
-    fill_steps(stage, loop, r, nest.next_steps());
-    nest.push(r[stage.extents[loop]]);
+void Launch::push_loops(const LoopNest& nest, size_t outermost, const int64_t* r, Loops& loops) {
+  for (size_t loop = nest.extents.size(); loop-- > outermost;) {
+    fill_steps(nest, loop, r, loops.next_steps());
+    loops.push(r[nest.extents[loop]]);
   }
 }
 
-/// One run of a kernel with several stages. The inner shared loops merge into rows, as far as the
-/// streams allow; an item of work is a block of those rows at one index of the outer shared loops.
+/// One run of a kernel with several loop nests. The inner shared loops merge into rows, as far as
+/// the cursors allow; an item of work is a block of those rows at one index of the outer shared
+/// loops.
 class Launch::Blocks {
  public:
   Blocks(const Launch& launch, const Frame& frame, int threads)
       : launch_(launch),
         r_(frame.registers.data()),
-        extents_(values_of(launch.stages_[0].extents, r_)),
+        extents_(values_of(launch.nests_[0].extents, r_)),
         outer_(launch.shared_ - 1),
         row_loop_(outer_),
         rows_(extents_[outer_]) {
@@ -121,18 +122,18 @@ class Launch::Blocks {
     if (all_rows_ == 0) return;
     merge_rows();
     int64_t widest = 1;
-    for (const Stage& stage : launch.stages_)
-      widest = std::max(widest, r_[stage.elements] / all_rows_);
+    for (const LoopNest& nest : launch.nests_)
+      widest = std::max(widest, r_[nest.elements] / all_rows_);
     block_ = std::clamp<int64_t>(kBlockElements / widest, 1, rows_);
-    // With too few rows to share out, the threads share each stage of each row.
-    threads_in_stage_ = all_rows_ < 4L * threads ? threads : 1;
-    threads_ = threads / threads_in_stage_;
+    // With too few rows to share out, the threads share each loop nest of each row.
+    threads_in_nest_ = all_rows_ < 4L * threads ? threads : 1;
+    threads_ = threads / threads_in_nest_;
     for (const Scratch& scratch : launch.scratch_) {
       const int64_t size = block_ * r_[scratch.row_elements] * bytes(scratch.dtype);
       scratch_at_.push_back(scratch_at_.back() + (size + kCacheLine - 1) / kCacheLine * kCacheLine);
     }
-    for (const Stage& stage : launch.stages_) {
-      if (r_[stage.elements] > 0) prepare(stages_.emplace_back(stage, r_), frame);
+    for (const LoopNest& nest : launch.nests_) {
+      if (r_[nest.elements] > 0) prepare(nests_.emplace_back(nest, r_), frame);
     }
   }
 
@@ -152,46 +153,46 @@ class Launch::Blocks {
 
  private:
   struct Prepared {
-    Prepared(const Stage& stage, const int64_t* r)
-        : stage(stage),
-          scalars(values_of(stage.scalars, r)),
-          nest(*stage.code, scalars.data(), r[stage.elements]) {}
-    const Stage& stage;
+    Prepared(const LoopNest& nest, const int64_t* r)
+        : nest(nest),
+          scalars(values_of(nest.scalars, r)),
+          loops(*nest.code, scalars.data(), r[nest.elements]) {}
+    const LoopNest& nest;
     Dims scalars;
-    Nest nest;
+    Loops loops;
     Pointers start;
     Steps row_steps;
   };
 
   void merge_rows() {
-    const auto runs_on = [&](const Stage& stage) {
-      return std::ranges::all_of(stage.streams, [&](const Stream& stream) {
-        return stream.scratch >= 0 ||
-               r_[stream.strides[outer_ - 1]] == r_[stream.strides[row_loop_]] * rows_;
+    const auto runs_on = [&](const LoopNest& nest) {
+      return std::ranges::all_of(nest.cursors, [&](const Cursor& cursor) {
+        return cursor.scratch >= 0 ||
+               r_[cursor.strides[outer_ - 1]] == r_[cursor.strides[row_loop_]] * rows_;
       });
     };
     for (; outer_ > 0; rows_ *= extents_[--outer_]) {
       if (rows_ == 1) {
         row_loop_ = outer_ - 1;
-      } else if (extents_[outer_ - 1] != 1 && !std::ranges::all_of(launch_.stages_, runs_on)) {
+      } else if (extents_[outer_ - 1] != 1 && !std::ranges::all_of(launch_.nests_, runs_on)) {
         return;
       }
     }
   }
 
   void prepare(Prepared& prepared, const Frame& frame) const {
-    const Stage& stage = prepared.stage;
-    locate(stage, frame, prepared.start);
-    for (size_t s = 0; s < stage.streams.size(); ++s) {
-      const Stream& stream = stage.streams[s];
+    const LoopNest& nest = prepared.nest;
+    locate(nest, frame, prepared.start);
+    for (size_t s = 0; s < nest.cursors.size(); ++s) {
+      const Cursor& cursor = nest.cursors[s];
       prepared.row_steps[s] =
-          r_[stream.strides[stream.scratch >= 0 ? launch_.shared_ - 1 : row_loop_]] *
-          stage.code->streams()[s].unit;
+          r_[cursor.strides[cursor.scratch >= 0 ? launch_.shared_ - 1 : row_loop_]] *
+          nest.code->cursors()[s].unit;
     }
-    push_loops(stage, launch_.shared_, r_, prepared.nest);
-    prepared.nest.next_steps() = prepared.row_steps;
-    prepared.nest.push(block_);
-    prepared.nest.seal();
+    push_loops(nest, launch_.shared_, r_, prepared.loops);
+    prepared.loops.next_steps() = prepared.row_steps;
+    prepared.loops.push(block_);
+    prepared.loops.seal();
   }
 
   void run_block(int64_t outer, int64_t first_row, char* scratch) const {
@@ -205,25 +206,25 @@ class Launch::Blocks {
         kernel::reset(*buffer.accumulates, buffer.dtype, scratch + scratch_at_[k],
                       rows * r_[buffer.row_elements]);
     }
-    for (const Prepared& prepared : stages_) {
-      const Stage& stage = prepared.stage;
+    for (const Prepared& prepared : nests_) {
+      const LoopNest& nest = prepared.nest;
       Pointers at;
-      for (size_t s = 0; s < stage.streams.size(); ++s) {
-        const Stream& stream = stage.streams[s];
-        if (stream.scratch >= 0) {
+      for (size_t s = 0; s < nest.cursors.size(); ++s) {
+        const Cursor& cursor = nest.cursors[s];
+        if (cursor.scratch >= 0) {
           at[s] =
-              scratch + scratch_at_[stream.scratch] + reinterpret_cast<intptr_t>(prepared.start[s]);
+              scratch + scratch_at_[cursor.scratch] + reinterpret_cast<intptr_t>(prepared.start[s]);
           continue;
         }
         at[s] = prepared.start[s] + first_row * prepared.row_steps[s];
         for (size_t loop = 0; loop < outer_; ++loop)
-          at[s] += index[loop] * r_[stream.strides[loop]] * stage.code->streams()[s].unit;
+          at[s] += index[loop] * r_[cursor.strides[loop]] * nest.code->cursors()[s].unit;
       }
-      if (threads_in_stage_ > 1 && rows == block_ &&
-          r_[stage.elements] / all_rows_ * stage.code->cost() >= kWorkForThreads) {
-        prepared.nest.run_on_threads(at, threads_in_stage_);
+      if (threads_in_nest_ > 1 && rows == block_ &&
+          r_[nest.elements] / all_rows_ * nest.code->cost() >= kWorkForThreads) {
+        prepared.loops.run_on_threads(at, threads_in_nest_);
       } else {
-        prepared.nest.run(at, rows, block_);
+        prepared.loops.run(at, rows, block_);
       }
     }
   }
@@ -237,9 +238,9 @@ class Launch::Blocks {
   int64_t all_rows_ = 0;
   int64_t block_ = 1;
   int threads_ = 1;
-  int threads_in_stage_ = 1;
+  int threads_in_nest_ = 1;
   Dims scratch_at_ = {0};
-  std::deque<Prepared> stages_;
+  std::deque<Prepared> nests_;
 };
 
 void Launch::run(Frame& frame) const {
@@ -250,27 +251,27 @@ void Launch::run(Frame& frame) const {
 void Launch::run_after(Frame& frame, const std::function<bool(const Finish&)>& produce) const {
   allocate_results(frame);
   const int64_t* r = frame.registers.data();
-  const Stage& stage = stages_[0];
-  const size_t width = stage.streams.size();
+  const LoopNest& nest = nests_[0];
+  const size_t width = nest.cursors.size();
   Steps row_steps{};
   Steps column_steps;
-  fill_steps(stage, stage.extents.size() - 1, r, column_steps);
-  bool rows_merge = r[stage.elements] > 0;
+  fill_steps(nest, nest.extents.size() - 1, r, column_steps);
+  bool rows_merge = r[nest.elements] > 0;
   int64_t rows = 1;
-  for (size_t loop = stage.extents.size() - 1; loop-- > 0; rows *= r[stage.extents[loop]]) {
-    if (r[stage.extents[loop]] == 1) continue;
+  for (size_t loop = nest.extents.size() - 1; loop-- > 0; rows *= r[nest.extents[loop]]) {
+    if (r[nest.extents[loop]] == 1) continue;
     Steps steps;
-    fill_steps(stage, loop, r, steps);
+    fill_steps(nest, loop, r, steps);
     if (rows == 1) std::copy_n(steps.begin(), width, row_steps.begin());
     for (size_t s = 0; s < width; ++s) rows_merge &= steps[s] == row_steps[s] * rows;
   }
 
   Finish finish;
   Pointers start;
-  const Dims scalars = values_of(stage.scalars, r);
+  const Dims scalars = values_of(nest.scalars, r);
   if (rows_merge) {
-    locate(stage, frame, start);
-    finish = [&, function = stage.code->select(column_steps.data())](const Patch& patch) {
+    locate(nest, frame, start);
+    finish = [&, function = nest.code->select(column_steps.data())](const Patch& patch) {
       Pointers at;
       for (size_t s = 0; s < width; ++s)
         at[s] = start[s] + patch.row * row_steps[s] + patch.column * column_steps[s];
@@ -284,8 +285,8 @@ void Launch::run_after(Frame& frame, const std::function<bool(const Finish&)>& p
 void Launch::compute(Frame& frame) const {
   const int64_t* r = frame.registers.data();
   double work = 0;
-  for (const Stage& stage : stages_)
-    work += static_cast<double>(r[stage.elements]) * stage.code->cost();
+  for (const LoopNest& nest : nests_)
+    work += static_cast<double>(r[nest.elements]) * nest.code->cost();
   int threads = 1;
   if (work >= kWorkForThreads) {
     frame.starting_long_work();
@@ -296,19 +297,19 @@ void Launch::compute(Frame& frame) const {
     Blocks(*this, frame, threads).run();
     return;
   }
-  const Stage& stage = stages_[0];
-  const Dims scalars = values_of(stage.scalars, r);
-  Nest nest(*stage.code, scalars.data(), r[stage.elements]);
-  push_loops(stage, 0, r, nest);
-  nest.seal();
-  Pointers streams;
-  locate(stage, frame, streams);
-  if (threads == 1) return nest.run(streams);
+  const LoopNest& nest = nests_[0];
+  const Dims scalars = values_of(nest.scalars, r);
+  Loops loops(*nest.code, scalars.data(), r[nest.elements]);
+  push_loops(nest, 0, r, loops);
+  loops.seal();
+  Pointers cursors;
+  locate(nest, frame, cursors);
+  if (threads == 1) return loops.run(cursors);
   // Threads that each scatter into a target of their own add up all of it in the end, which would
   // touch more of an input than the program does.
-  const Stream& written = stage.streams.back();
-  nest.run_on_threads(
-      streams, threads,
+  const Cursor& written = nest.cursors.back();
+  loops.run_on_threads(
+      cursors, threads,
       in_place_ ? kBoundless : frame.slots[written.slot].tensor().numel() - r[written.offset]);
 }
 

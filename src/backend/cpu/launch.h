@@ -11,7 +11,8 @@ namespace pliant::runtime {
 /// A fused kernel, ready to run at any size.
 class Launch {
  public:
-  /// Compiles each stage for the layout that it was captured with. `slot_of` numbers the buffers.
+  /// Compiles each loop nest for the layout that it was captured with. `slot_of` numbers the
+  /// buffers.
   Launch(const passes::Kernel& kernel, const ir::Graph& graph, shape::Program& program,
          const std::function<int(ir::ValueId)>& slot_of, const CompileClock& clock);
 
@@ -25,17 +26,17 @@ class Launch {
   using Register = shape::Register;
   using Registers = std::vector<Register>;
 
-  struct Stream {
+  struct Cursor {
     int slot = -1;
     int scratch = -1;
     Register offset = -1;
     Registers strides;
   };
-  struct Stage {
-    std::unique_ptr<StageCode> code;
+  struct LoopNest {
+    std::unique_ptr<BodyCode> code;
     Registers extents;
     Register elements;
-    std::vector<Stream> streams;
+    std::vector<Cursor> cursors;
     Registers scalars;
   };
   struct Buffer {
@@ -55,13 +56,13 @@ class Launch {
 
   void allocate_results(Frame& frame) const;
   void compute(Frame& frame) const;
-  static void locate(const Stage& stage, const Frame& frame, Pointers& streams);
-  static void fill_steps(const Stage& stage, size_t loop, const int64_t* r, Steps& steps);
-  static void push_loops(const Stage& stage, size_t outermost, const int64_t* r, Nest& nest);
+  static void locate(const LoopNest& nest, const Frame& frame, Pointers& cursors);
+  static void fill_steps(const LoopNest& nest, size_t loop, const int64_t* r, Steps& steps);
+  static void push_loops(const LoopNest& nest, size_t outermost, const int64_t* r, Loops& loops);
 
   size_t shared_;
   bool in_place_;
-  std::vector<Stage> stages_;
+  std::vector<LoopNest> nests_;
   std::vector<Result> results_;
   std::vector<Scratch> scratch_;
 };

@@ -5,13 +5,13 @@
 namespace pliant::runtime {
 namespace {
 
-using kernel::Step;
+using kernel::Stride;
 using Code = kernel::Instruction::Code;
 
 // Past this many, one variant that takes any steps serves the rest.
 constexpr ptrdiff_t kMaxVariants = 8;
 // A smaller nest keeps an innermost loop of one element, rather than compile for another loop.
-constexpr int64_t kLargeNest = 4096;
+constexpr int64_t kManyElements = 4096;
 // Rows this short, such as points or boxes, would leave most lanes of a vector idle. A reduction
 // pays more for each row: to add up its lanes, or to wait for the store of the row before.
 constexpr int64_t kNarrowRow = 3;
@@ -23,27 +23,28 @@ constexpr int64_t kTurnedRows = 512;
 
 }  // namespace
 
-StageCode::StageCode(kernel::Body body, CompileClock clock)
+BodyCode::BodyCode(kernel::Body body, CompileClock clock)
     : body_(std::move(body)), cost_(kernel::cost(body_)), clock_(std::move(clock)) {
   for (const kernel::Instruction& step : body_) {
-    if (!step.has_stream()) continue;
-    streams_.push_back({step.dtype, step.code == Code::Index ? 1 : bytes(step.dtype),
+    if (!step.has_cursor()) continue;
+    cursors_.push_back({step.dtype, step.code == Code::Index ? 1 : bytes(step.dtype),
                         step.code == Code::Accumulate ? std::optional(step.op) : std::nullopt,
                         step.writes() && step.index() >= 0});
   }
 }
 
-kernel::Function StageCode::select(const int64_t* steps) const {
+kernel::Function BodyCode::select(const int64_t* steps) const {
   kernel::Variant variant;
-  for (size_t s = 0; s < streams_.size(); ++s) {
-    variant.set(s, steps[s] == streams_[s].unit ? Step::Unit
-                                                : (steps[s] == 0 ? Step::Still : Step::Strided));
+  for (size_t s = 0; s < cursors_.size(); ++s) {
+    variant.set(s, steps[s] == cursors_[s].unit
+                       ? Stride::Unit
+                       : (steps[s] == 0 ? Stride::Still : Stride::Strided));
   }
   const kernel::Function function = find(variant);
   return function != nullptr ? function : compile(variant);
 }
 
-kernel::Function StageCode::find(kernel::Variant variant) const {
+kernel::Function BodyCode::find(kernel::Variant variant) const {
   for (const Entry* entry = newest_.load(std::memory_order_acquire); entry != nullptr;
        entry = entry->older) {
     if (entry->variant == variant) return entry->code->function;
@@ -51,11 +52,11 @@ kernel::Function StageCode::find(kernel::Variant variant) const {
   return nullptr;
 }
 
-kernel::Function StageCode::compile(kernel::Variant variant) const {
+kernel::Function BodyCode::compile(kernel::Variant variant) const {
   const std::lock_guard lock(mutex_);
   if (std::ranges::distance(entries_) >= kMaxVariants) {
-    for (size_t s = 0; s < streams_.size(); ++s) {
-      if (!streams_[s].accumulates || variant[s] != Step::Still) variant.set(s, Step::Strided);
+    for (size_t s = 0; s < cursors_.size(); ++s) {
+      if (!cursors_[s].accumulates || variant[s] != Stride::Still) variant.set(s, Stride::Strided);
     }
   }
   if (const kernel::Function function = find(variant)) return function;
@@ -77,13 +78,13 @@ void parallel_for(int64_t count, const std::function<void(int64_t)>& task) {
 }
 
 // The arrays are large, so they are left as they are until they are used.
-Nest::Nest(const StageCode& code, const int64_t* scalars, int64_t elements)
+Loops::Loops(const BodyCode& code, const int64_t* scalars, int64_t elements)
     : code_(&code),
       scalars_(scalars),
-      width_(code.streams().size()),
-      large_(elements >= kLargeNest) {}
+      width_(code.cursors().size()),
+      large_(elements >= kManyElements) {}
 
-void Nest::push(int64_t extent) {
+void Loops::push(int64_t extent) {
   if (extent == 1 && (rank_ > 0 || large_)) return;
   bool merges = rank_ > 0 && extents_[rank_ - 1] > 1;
   for (size_t s = 0; merges && s < width_; ++s)
@@ -96,30 +97,30 @@ void Nest::push(int64_t extent) {
   outermost_ = rank_ - 1;
 }
 
-void Nest::seal() {
+void Loops::seal() {
   for (; rank_ < 2; ++rank_) {
     extents_[rank_] = 1;
     std::fill_n(steps_[rank_].begin(), width_, 0);
   }
   // A scatter keeps its order, by which the last write wins.
-  turned_ = large_ && extents_[1] >= kFewestTurnedRows && !code_->streams().back().scatters &&
+  turned_ = large_ && extents_[1] >= kFewestTurnedRows && !code_->cursors().back().scatters &&
             extents_[0] <= (reduces(1) ? kNarrowReducedColumns
                                        : (reduces(0) ? kNarrowReducedRow : kNarrowRow));
   const size_t along = turned_ ? 1 : 0;
   function_ = extents_[along] == 1 ? code_->any() : code_->select(steps_[along].data());
 }
 
-void Nest::run(const Pointers& streams, int64_t rows, int64_t of) const {
+void Loops::run(const Pointers& cursors, int64_t rows, int64_t of) const {
   if (rows == of) {
-    run(streams, extents_);
+    run(cursors, extents_);
     return;
   }
   Extents extents = extents_;
   extents[outermost_] = extents[outermost_] / of * rows;
-  run(streams, extents);
+  run(cursors, extents);
 }
 
-void Nest::run(const Pointers& streams, const Extents& extents) const {
+void Loops::run(const Pointers& cursors, const Extents& extents) const {
   const auto tile = [&](const Pointers& at) {
     if (!turned_)
       return function_(at.data(), steps_[1].data(), steps_[0].data(), scalars_, extents[1],
@@ -131,9 +132,9 @@ void Nest::run(const Pointers& streams, const Extents& extents) const {
                 std::min(kTurnedRows, extents[1] - row));
     }
   };
-  tile(streams);
+  tile(cursors);
   if (rank_ == 2) return;
-  Pointers at = streams;
+  Pointers at = cursors;
   Extents index{};
   for (size_t loop = 2; loop < rank_;) {
     const bool wraps = ++index[loop] == extents[loop];
@@ -147,33 +148,33 @@ void Nest::run(const Pointers& streams, const Extents& extents) const {
   }
 }
 
-bool Nest::reduces(size_t loop) const {
+bool Loops::reduces(size_t loop) const {
   for (size_t s = 0; s < width_; ++s) {
-    if (code_->streams()[s].accumulates && steps_[loop][s] == 0) return true;
+    if (code_->cursors()[s].accumulates && steps_[loop][s] == 0) return true;
   }
   return false;
 }
 
-bool Nest::can_split(size_t loop, int64_t reach) const {
-  const StageCode::Stream& written = code_->streams().back();
+bool Loops::can_split(size_t loop, int64_t reach) const {
+  const BodyCode::Cursor& written = code_->cursors().back();
   if (!written.scatters || steps_[loop][width_ - 1] != 0) return true;
   // Each thread gets a target of its own, if that is small beside the work.
   return written.accumulates && is_accumulator(written.dtype) &&
          4 * reach <= c10::multiply_integers(extents_.begin(), extents_.begin() + rank_);
 }
 
-int64_t Nest::span(size_t stream) const {
+int64_t Loops::span(size_t cursor) const {
   int64_t last = 0;
-  for (size_t loop = 0; loop < rank_; ++loop) last += (extents_[loop] - 1) * steps_[loop][stream];
-  return last / code_->streams()[stream].unit + 1;
+  for (size_t loop = 0; loop < rank_; ++loop) last += (extents_[loop] - 1) * steps_[loop][cursor];
+  return last / code_->cursors()[cursor].unit + 1;
 }
 
-void Nest::run_on_threads(const Pointers& streams, int threads, int64_t reach) const {
+void Loops::run_on_threads(const Pointers& cursors, int threads, int64_t reach) const {
   // Split the loop that divides most evenly, and the outermost of those. Splitting a reduced loop
   // costs each thread accumulators of its own, and splitting columns shortens the vector loop.
-  const bool scatters = code_->streams().back().scatters;
+  const bool scatters = code_->cursors().back().scatters;
   const int64_t columns_per_piece = scatters ? 32 : 64;
-  const auto span = [&](size_t stream) { return scatters ? reach : this->span(stream); };
+  const auto span = [&](size_t cursor) { return scatters ? reach : this->span(cursor); };
   const auto pieces = [&](size_t loop) -> int64_t {
     if (!can_split(loop, reach)) return 1;
     return loop == 0 ? extents_[0] / columns_per_piece : extents_[loop];
@@ -190,15 +191,15 @@ void Nest::run_on_threads(const Pointers& streams, int threads, int64_t reach) c
 
   struct Partial {
     int64_t task;
-    size_t stream;
+    size_t cursor;
     c10::DataPtr memory;
   };
   std::vector<Partial> partials;
   for (size_t s = 0; s < width_; ++s) {
-    const StageCode::Stream& stream = code_->streams()[s];
-    for (int64_t task = 1; task < count && stream.accumulates && steps_[split][s] == 0; ++task) {
-      partials.push_back({task, s, pool().allocate(span(s) * stream.unit)});
-      kernel::reset(*stream.accumulates, stream.dtype, partials.back().memory.get(), span(s));
+    const BodyCode::Cursor& cursor = code_->cursors()[s];
+    for (int64_t task = 1; task < count && cursor.accumulates && steps_[split][s] == 0; ++task) {
+      partials.push_back({task, s, pool().allocate(span(s) * cursor.unit)});
+      kernel::reset(*cursor.accumulates, cursor.dtype, partials.back().memory.get(), span(s));
     }
   }
   parallel_for(count, [&](int64_t task) {
@@ -207,18 +208,18 @@ void Nest::run_on_threads(const Pointers& streams, int threads, int64_t reach) c
     };
     Extents extents = extents_;
     extents[split] = start(task + 1) - start(task);
-    Pointers at = streams;
+    Pointers at = cursors;
     for (size_t s = 0; s < width_; ++s) at[s] += steps_[split][s] * start(task);
     for (const Partial& partial : partials) {
-      if (partial.task == task) at[partial.stream] = static_cast<char*>(partial.memory.get());
+      if (partial.task == task) at[partial.cursor] = static_cast<char*>(partial.memory.get());
     }
     run(at, extents);
   });
   for (const Partial& partial : partials) {
-    const StageCode::Stream& stream = code_->streams()[partial.stream];
-    if (stream.accumulates) {
-      kernel::combine(*stream.accumulates, stream.dtype, streams[partial.stream],
-                      partial.memory.get(), span(partial.stream));
+    const BodyCode::Cursor& cursor = code_->cursors()[partial.cursor];
+    if (cursor.accumulates) {
+      kernel::combine(*cursor.accumulates, cursor.dtype, cursors[partial.cursor],
+                      partial.memory.get(), span(partial.cursor));
     }
   }
 }

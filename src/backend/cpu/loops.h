@@ -1,4 +1,4 @@
-// One stage of a kernel, with its sizes and addresses known: the loops around the machine code.
+// One loop nest of a kernel, with its sizes and addresses known: the loops around the machine code.
 #pragma once
 
 #include <array>
@@ -15,18 +15,18 @@ namespace pliant::runtime {
 using CompileClock = std::shared_ptr<jit::Costs>;
 
 /// A body and the machine code made for it so far.
-class StageCode {
+class BodyCode {
  public:
-  struct Stream {
+  struct Cursor {
     ir::DType dtype;
     int64_t unit;  // the step between neighbouring elements: their size, or 1 for an index
     std::optional<ir::PointOp> accumulates;
     bool scatters;
   };
 
-  StageCode(kernel::Body body, CompileClock clock);
+  BodyCode(kernel::Body body, CompileClock clock);
 
-  [[nodiscard]] const std::vector<Stream>& streams() const { return streams_; }
+  [[nodiscard]] const std::vector<Cursor>& cursors() const { return cursors_; }
   [[nodiscard]] int cost() const { return cost_; }
 
   /// The code for these steps along the innermost loop, compiled now if it is new.
@@ -47,7 +47,7 @@ class StageCode {
   [[nodiscard]] kernel::Function compile(kernel::Variant variant) const;
 
   kernel::Body body_;
-  std::vector<Stream> streams_;
+  std::vector<Cursor> cursors_;
   int cost_;
   CompileClock clock_;
   mutable std::mutex mutex_;  // held to add an entry; finding one needs no lock
@@ -55,8 +55,8 @@ class StageCode {
   mutable std::atomic<const Entry*> newest_ = nullptr;
 };
 
-using Pointers = std::array<char*, kernel::kMaxStreams>;
-using Steps = std::array<int64_t, kernel::kMaxStreams>;
+using Pointers = std::array<char*, kernel::kMaxCursors>;
+using Steps = std::array<int64_t, kernel::kMaxCursors>;
 
 /// Work, in elements times cost, below which other threads cost more to wake than they save.
 constexpr int64_t kWorkForThreads = 1 << 17;
@@ -64,35 +64,35 @@ constexpr int64_t kWorkForThreads = 1 << 17;
 /// Runs `task(0)` to `task(count - 1)` on torch's threads.
 void parallel_for(int64_t count, const std::function<void(int64_t)>& task);
 
-class Nest {
+class Loops {
  public:
   /// `elements` is how many the whole launch covers.
-  Nest(const StageCode& code, const int64_t* scalars, int64_t elements);
+  Loops(const BodyCode& code, const int64_t* scalars, int64_t elements);
 
   /// Where the caller writes the steps of the next loop outwards, before `push`.
   Steps& next_steps() { return steps_[rank_]; }
-  /// Adds that loop, merging it with the last one if every stream runs straight on.
+  /// Adds that loop, merging it with the last one if every cursor runs straight on.
   void push(int64_t extent);
   /// Ends the nest, and picks its machine code.
   void seal();
 
   /// Runs with the last loop that was pushed cut from `of` to `rows`.
-  void run(const Pointers& streams, int64_t rows = 1, int64_t of = 1) const;
+  void run(const Pointers& cursors, int64_t rows = 1, int64_t of = 1) const;
   /// `reach` is how many elements a scatter may write to.
-  void run_on_threads(const Pointers& streams, int threads, int64_t reach = 0) const;
+  void run_on_threads(const Pointers& cursors, int threads, int64_t reach = 0) const;
 
  private:
   using Extents = std::array<int64_t, ir::kMaxRank + 2>;
 
-  void run(const Pointers& streams, const Extents& extents) const;
+  void run(const Pointers& cursors, const Extents& extents) const;
   [[nodiscard]] bool reduces(size_t loop) const;
   /// Whether threads may share a loop. Where a scatter's index varies, they could collide.
   [[nodiscard]] bool can_split(size_t loop, int64_t reach) const;
-  [[nodiscard]] int64_t span(size_t stream) const;
+  [[nodiscard]] int64_t span(size_t cursor) const;
 
-  const StageCode* code_;
+  const BodyCode* code_;
   const int64_t* scalars_;
-  size_t width_;  // the number of streams
+  size_t width_;  // the number of cursors
   bool large_;
   bool turned_ = false;  // whether vectors run along the second loop, as the first is too short
   kernel::Function function_ = nullptr;

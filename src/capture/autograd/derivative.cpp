@@ -60,7 +60,7 @@ void differentiate_as(Recorder& recorder, const char* name, Stack arguments,
     runtime::for_each_tensor(argument, [&](const at::Tensor& x) { inputs.push_back(x); });
   if (std::ranges::none_of(inputs, needs_gradient)) return;
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-  recorder.taping().record(Call(recorder, op, std::move(arguments)), [&] {
+  recorder.taping().record(OpCall(recorder, op, std::move(arguments)), [&] {
     attach(torch::autograd::collect_next_edges(inputs), {output}, saved, std::move(formula));
     return Stack{output};
   });
@@ -109,7 +109,7 @@ void guard_empty_operands(Facts& facts, std::span<const Sizes> operands, const S
 /// The derivative of a library call, as one more library call.
 class RerunFormula {
  public:
-  RerunFormula(const Call& call, const Stack& results, const Tensors& outputs)
+  RerunFormula(const OpCall& call, const Stack& results, const Tensors& outputs)
       : recorder_(call.recorder) {
     const LibraryArguments split(call, false);
     Differentiated op{
@@ -293,7 +293,7 @@ at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Size
   return result;
 }
 
-void differentiate_by_rerun(const Call& call, const Tensors& outputs) {
+void differentiate_by_rerun(const OpCall& call, const Tensors& outputs) {
   if (has_custom_derivative(call.op)) return;
   const auto give_history = [call, outputs](const Stack& results) {
     RerunFormula formula(call, results, outputs);

@@ -21,6 +21,6 @@ at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Size
 
 /// Differentiates a library call by calling it again, under autograd, inside the backward. Its
 /// kernel does not run again, unless torch takes it apart. A custom operator keeps its own node.
-void differentiate_by_rerun(const Call& call, const Tensors& outputs);
+void differentiate_by_rerun(const OpCall& call, const Tensors& outputs);
 
 }  // namespace pliant::capture

@@ -15,7 +15,7 @@ class InnerBackward {
   /// The inputs that the outputs lead to. It goes no further, though eager's might.
   [[nodiscard]] const Tensors& inputs() const { return inputs_; }
 
-  /// The gradient of each target, or an undefined tensor. The host must not hold its own lock.
+  /// The gradient of each target, or an undefined tensor. The front end must not hold its own lock.
   Tensors run(const Tensors& tangents, bool retains_graph, bool creates_graph);
 
  private:

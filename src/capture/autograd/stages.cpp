@@ -6,19 +6,19 @@
 
 namespace pliant::capture {
 
+using runtime::BackwardStage;
 using runtime::Link;
-using runtime::Stage;
 using torch::autograd::Node;
 using torch::autograd::impl::gradient_edge;
 
 namespace {
 
-Stage::Entrance entrance_of(Recorder& recorder, const Edge& edge) {
+BackwardStage::GradInput grad_input_of(Recorder& recorder, const Edge& edge) {
   const torch::autograd::InputMetadata& takes = edge.function->input_metadata(edge.input_nr);
-  Stage::Entrance entrance{runtime::from_torch(takes.dtype().toScalarType()).value()};
+  BackwardStage::GradInput grad_input{runtime::from_torch(takes.dtype().toScalarType()).value()};
   for (const c10::SymInt& size : takes.shape_as_dim_vector())
-    entrance.sizes.push_back(recorder.expr_of(size));
-  return entrance;
+    grad_input.sizes.push_back(recorder.expr_of(size));
+  return grad_input;
 }
 
 /// The node inside the backward of a write to a view, which has the same edges but for the first.
@@ -83,8 +83,8 @@ class Stages::Cutter {
  public:
   Cutter(const Stages& stages, runtime::Trace& trace)
       : stages_(stages), recorder_(stages.recorder_), trace_(trace) {
-    for (size_t i = 0; i < stages.callouts_.size(); ++i)
-      callout_of_[stages.callouts_[i].node.get()] = i;
+    for (size_t i = 0; i < stages.user_backwards_.size(); ++i)
+      user_backward_of_[stages.user_backwards_[i].node.get()] = i;
   }
 
   std::vector<Link> run(const Tensors& roots) {
@@ -105,33 +105,33 @@ class Stages::Cutter {
     }
     trace_.tape.stages.resize(parts_.size());
     for (size_t s = parts_.size(); s-- > 0;)
-      trace_.stages[s].is_callout ? link_callout(s) : trace_segment(s);
+      trace_.stages[s].is_user_backward ? link_user_backward(s) : trace_subgraph(s);
     return links;
   }
 
  private:
   struct Vertex {
     runtime::NodePtr node;
-    bool is_callout, is_custom;
+    bool is_user_backward, is_custom;
     std::vector<size_t> next;
     int unvisited = 0;  // of the edges that lead here
     Sets::Name reach = Sets::kEmpty;
     size_t stage = 0;
 
-    [[nodiscard]] bool is_users() const { return is_callout || is_custom; }
+    [[nodiscard]] bool is_users() const { return is_user_backward || is_custom; }
   };
   struct Piece {
     std::vector<Node*> nodes;
-    std::vector<Edge> entrances;
+    std::vector<Edge> grad_inputs;
   };
 
   [[nodiscard]] Edge through_hook(const Edge& edge) const {
     const auto it = stages_.hooks_.find(edge);
-    return it == stages_.hooks_.end() ? edge : Edge(stages_.callouts_[it->second].node, 0);
+    return it == stages_.hooks_.end() ? edge : Edge(stages_.user_backwards_[it->second].node, 0);
   }
 
   [[nodiscard]] Edge behind_hook(const Edge& edge) const {
-    const bool is_hook = callout_of_.contains(edge.function.get()) &&
+    const bool is_hook = user_backward_of_.contains(edge.function.get()) &&
                          edge.function->num_outputs() == 1 &&
                          through_hook(edge.function->next_edge(0)) == edge;
     return is_hook ? edge.function->next_edge(0) : edge;
@@ -139,14 +139,14 @@ class Stages::Cutter {
 
   size_t discover(const runtime::NodePtr& node) {
     if (const auto it = vertex_of_.find(node.get()); it != vertex_of_.end()) return it->second;
-    const bool is_callout = callout_of_.contains(node.get());
-    const bool is_custom = !is_callout && recorder_.taping().is_custom(*node);
+    const bool is_user_backward = user_backward_of_.contains(node.get());
+    const bool is_custom = !is_user_backward && recorder_.taping().is_custom(*node);
     const Node* inner = wrapped_by(*node);
-    if (!is_callout && !is_custom &&
+    if (!is_user_backward && !is_custom &&
         (inner != nullptr ? inner : node.get())->pyobj_slot()->load_pyobj() != nullptr)
       throw Refusal("the backward " + node->name() +
                     " is written in Python, and cannot be followed");
-    vertices_.push_back({node, is_callout, is_custom});
+    vertices_.push_back({node, is_user_backward, is_custom});
     return vertex_of_[node.get()] = vertices_.size() - 1;
   }
 
@@ -210,7 +210,8 @@ class Stages::Cutter {
       vertex.stage = found.try_emplace(key, parts_.size()).first->second;
       if (vertex.stage == parts_.size()) {
         parts_.emplace_back();
-        trace_.stages.push_back({.is_callout = vertex.is_callout, .is_custom = vertex.is_custom});
+        trace_.stages.push_back(
+            {.is_user_backward = vertex.is_user_backward, .is_custom = vertex.is_custom});
       }
       parts_[vertex.stage].nodes.push_back(vertex.node.get());
     }
@@ -226,40 +227,41 @@ class Stages::Cutter {
     if (const auto it = stages_.inputs_.find(edge); it != stages_.inputs_.end())
       return {Link::Kind::Input, it->second};
     const size_t stage = vertices_[vertex_of_.at(edge.function.get())].stage;
-    if (trace_.stages[stage].is_callout) return {Link::Kind::Stage, stage, edge.input_nr};
-    std::vector<Edge>& entrances = parts_[stage].entrances;
-    const auto [position, is_new] = positions_.try_emplace(edge, entrances.size());
-    if (is_new) entrances.push_back(edge);
+    if (trace_.stages[stage].is_user_backward) return {Link::Kind::Stage, stage, edge.input_nr};
+    std::vector<Edge>& grad_inputs = parts_[stage].grad_inputs;
+    const auto [position, is_new] = positions_.try_emplace(edge, grad_inputs.size());
+    if (is_new) grad_inputs.push_back(edge);
     return {Link::Kind::Stage, stage, position->second};
   }
 
-  void link_callout(size_t s) {
+  void link_user_backward(size_t s) {
     const Node& node = *parts_[s].nodes[0];
-    Stage& stage = trace_.stages[s];
-    stage.index = callout_of_.at(&node);
-    stage.entrances = stages_.callouts_[stage.index].entrances;
-    const Edge own(stages_.callouts_[stage.index].node, 0);
+    BackwardStage& stage = trace_.stages[s];
+    stage.index = user_backward_of_.at(&node);
+    stage.grad_inputs = stages_.user_backwards_[stage.index].grad_inputs;
+    const Edge own(stages_.user_backwards_[stage.index].node, 0);
     stage.is_hook = behind_hook(own) != own;
     stage.is_spent = stages_.is_spent(own.function);
     for (const Edge& edge : node.next_edges()) stage.exits.push_back(link_to(edge));
   }
 
-  at::Tensor placeholder(const Stage::Entrance& entrance, const ir::Order& order,
+  at::Tensor placeholder(const BackwardStage::GradInput& grad_input, const ir::Order& order,
                          std::vector<ir::ValueId>& tangents) {
-    if (const auto sharding = std::static_pointer_cast<const Sharding>(entrance.sharding)) {
+    if (const auto sharding = std::static_pointer_cast<const Sharding>(grad_input.sharding)) {
       const at::Tensor local =
-          placeholder({entrance.dtype, sharding->local_sizes(entrance.sizes)}, order, tangents);
-      return make_global(recorder_, {local, sharding}, entrance.sizes,
-                         ir::layout_of({order}, entrance.sizes).strides);
+          placeholder({grad_input.dtype, sharding->local_sizes(grad_input.sizes)}, order, tangents);
+      return make_sharded(recorder_, {local, sharding}, grad_input.sizes,
+                          ir::layout_of({order}, grad_input.sizes).strides);
     }
-    const ir::Value value{entrance.dtype, entrance.sizes, {order}, entrance.sizes};
+    const ir::Value value{grad_input.dtype, grad_input.sizes, {order}, grad_input.sizes};
     const Val tangent = recorder_.builder().add_external(
         ir::Input{static_cast<int>(tangents.size())}, {}, {value})[0];
     tangents.push_back(tangent.id);
     at::Tensor ones;
     run_for_real(recorder_, [&] {
-      ones = runtime::allocate(hints_of(entrance.sizes), order, runtime::to_torch(entrance.dtype))
-                 .fill_(1);
+      ones =
+          runtime::allocate(hints_of(grad_input.sizes), order, runtime::to_torch(grad_input.dtype))
+              .fill_(1);
     });
     return recorder_.make_tensor(recorder_.window_on(tangent), ones);
   }
@@ -291,13 +293,13 @@ class Stages::Cutter {
     return {exits, ends};
   }
 
-  void trace_segment(size_t s) {
+  void trace_subgraph(size_t s) {
     const ir::Graph& graph = recorder_.builder().graph();
     const Piece& part = parts_[s];
-    Stage& stage = trace_.stages[s];
-    stage.index = trace_.joint.segments.size();
-    for (const Edge& edge : part.entrances)
-      stage.entrances.emplace_back(entrance_of(recorder_, edge))->sharding =
+    BackwardStage& stage = trace_.stages[s];
+    stage.index = trace_.joint.subgraphs.size();
+    for (const Edge& edge : part.grad_inputs)
+      stage.grad_inputs.emplace_back(grad_input_of(recorder_, edge))->sharding =
           expected_sharding(edge);
     const auto [exits, ends] = cut_off(s);
     std::vector<Edge> histories;
@@ -305,53 +307,53 @@ class Stages::Cutter {
       stage.exits.push_back(link_to(exit));
       histories.push_back(behind_hook(exit));
     }
-    trace_.tape.stages[s] = recorder_.taping().tape_of(part.nodes, part.entrances, histories);
+    trace_.tape.stages[s] = recorder_.taping().tape_of(part.nodes, part.grad_inputs, histories);
 
-    passes::JointGraph::Segment segment{{graph.nodes.size()}, {graph.scope->symbols().size()}};
-    segment.keeps_saved = stage.is_custom;
-    if (!stage.is_custom) trace_gradients(s, exits, ends, segment);
-    segment.saved = stage.is_custom ? recorder_.taping().values_of(*part.nodes[0])
-                                    : recorder_.taping().take_saved(forward_values_);
-    segment.nodes.end = graph.nodes.size();
-    segment.symbols.end = graph.scope->symbols().size();
-    trace_.joint.segments.push_back(std::move(segment));
+    passes::JointGraph::Subgraph subgraph{{graph.nodes.size()}, {graph.scope->symbols().size()}};
+    subgraph.keeps_saved = stage.is_custom;
+    if (!stage.is_custom) trace_gradients(s, exits, ends, subgraph);
+    subgraph.saved = stage.is_custom ? recorder_.taping().values_of(*part.nodes[0])
+                                     : recorder_.taping().take_saved(forward_values_);
+    subgraph.nodes.end = graph.nodes.size();
+    subgraph.symbols.end = graph.scope->symbols().size();
+    trace_.joint.subgraphs.push_back(std::move(subgraph));
   }
 
   void trace_gradients(size_t s, const std::vector<Edge>& exits, const std::vector<Edge>& ends,
-                       passes::JointGraph::Segment& segment) {
-    Stage& stage = trace_.stages[s];
+                       passes::JointGraph::Subgraph& subgraph) {
+    BackwardStage& stage = trace_.stages[s];
     Tensors tangents;
-    for (const Edge& edge : parts_[s].entrances) {
-      const Stage::Entrance& entrance = *stage.entrances[tangents.size()];
+    for (const Edge& edge : parts_[s].grad_inputs) {
+      const BackwardStage::GradInput& grad_input = *stage.grad_inputs[tangents.size()];
       const ir::Order order =
-          orders_.try_emplace(edge, ir::contiguous_order(entrance.sizes.size())).first->second;
-      tangents.push_back(placeholder(entrance, order, segment.tangents));
+          orders_.try_emplace(edge, ir::contiguous_order(grad_input.sizes.size())).first->second;
+      tangents.push_back(placeholder(grad_input, order, subgraph.tangents));
     }
-    const Tensors gradients = runtime::run_between(parts_[s].entrances, tangents, ends, false);
+    const Tensors gradients = runtime::run_between(parts_[s].grad_inputs, tangents, ends, false);
     for (size_t i = 0; i < exits.size(); ++i) {
-      segment.gradients.push_back(ir::kNoValue);
+      subgraph.gradients.push_back(ir::kNoValue);
       if (!gradients[i].defined()) continue;
       Traced& gradient = *Traced::of(gradients[i]);
       const Val local =
-          (gradient.is_global() ? *Traced::of(gradient.part().local) : gradient).read();
-      segment.gradients.back() = local.id;
+          (gradient.is_sharded() ? *Traced::of(gradient.shard().local) : gradient).read();
+      subgraph.gradients.back() = local.id;
       Link& exit = stage.exits[i];
       exit.order = recorder_.builder().order(local);
-      exit.sharding = gradient.part().sharding;
+      exit.sharding = gradient.shard().sharding;
       orders_.emplace(exits[i], exit.order);
-      shardings_.emplace(exits[i], gradient.part().sharding);
+      shardings_.emplace(exits[i], gradient.shard().sharding);
     }
   }
 
   const Stages& stages_;
   Recorder& recorder_;
   runtime::Trace& trace_;
-  std::unordered_map<const Node*, size_t> callout_of_;
+  std::unordered_map<const Node*, size_t> user_backward_of_;
   size_t forward_values_ = recorder_.builder().graph().values.size();
   Sets sets_;
   std::vector<Vertex> vertices_;
   std::unordered_map<const Node*, size_t> vertex_of_;
-  std::unordered_map<Edge, size_t> positions_;  // of each entrance, in its stage
+  std::unordered_map<Edge, size_t> positions_;  // of each gradient input, in its stage
   std::vector<Piece> parts_;                    // by stage
   std::unordered_map<Edge, ir::Order> orders_;  // that the gradient on an edge is likely to have
   std::unordered_map<Edge, std::shared_ptr<const Sharding>> shardings_;  // likewise
@@ -375,13 +377,14 @@ void Stages::spend(const std::vector<runtime::NodePtr>& nodes, std::vector<Edge>
   for (const runtime::NodePtr& node : nodes) spent_.emplace(node, shared);
 }
 
-/// The first spent node on each path becomes a callout that nothing binds, and so raises as eager's
-/// would. It leads straight to the inputs, so that a backward which asks for one comes to it.
+/// The first spent node on each path becomes a user backward that nothing binds, and so raises as
+/// eager's would. It leads straight to the inputs, so that a backward which asks for one comes to
+/// it.
 void Stages::cut_at_spent_nodes(const Tensors& roots) {
   std::vector<runtime::NodePtr> pending;
   for (const at::Tensor& root : roots) pending.push_back(gradient_edge(root).function);
   std::unordered_set<runtime::NodePtr> known;
-  for (const Callout& callout : callouts_) known.insert(callout.node);
+  for (const UserBackward& user_backward : user_backwards_) known.insert(user_backward.node);
   for (std::unordered_set<const Node*> seen; !pending.empty();) {
     const runtime::NodePtr node = std::move(pending.back());
     pending.pop_back();
@@ -392,24 +395,25 @@ void Stages::cut_at_spent_nodes(const Tensors& roots) {
     }
     node->next_edges() = *spent_.at(node);
     if (known.contains(node)) continue;
-    Entrances entrances(node->num_inputs());
-    for (uint32_t i = 0; i < entrances.size(); ++i) {
+    GradInputs grad_inputs(node->num_inputs());
+    for (uint32_t i = 0; i < grad_inputs.size(); ++i) {
       if (!node->input_metadata(i).was_default_constructed())
-        entrances[i] = entrance_of(recorder_, {node, i});
+        grad_inputs[i] = grad_input_of(recorder_, {node, i});
     }
-    add_callout(node, std::move(entrances));
+    add_user_backward(node, std::move(grad_inputs));
   }
 }
 
-size_t Stages::add_callout(runtime::NodePtr node, Entrances entrances) {
-  callouts_.push_back({std::move(node), std::move(entrances)});
-  return callouts_.size() - 1;
+size_t Stages::add_user_backward(runtime::NodePtr node, GradInputs grad_inputs) {
+  user_backwards_.push_back({std::move(node), std::move(grad_inputs)});
+  return user_backwards_.size() - 1;
 }
 
 size_t Stages::add_hook(const at::Tensor& traced) {
   const Edge edge = gradient_edge(traced);
-  const auto [it, is_new] = hooks_.try_emplace(edge, callouts_.size());
-  if (is_new) add_callout(runtime::passage(edge, edge).function, {entrance_of(recorder_, edge)});
+  const auto [it, is_new] = hooks_.try_emplace(edge, user_backwards_.size());
+  if (is_new)
+    add_user_backward(runtime::passage(edge, edge).function, {grad_input_of(recorder_, edge)});
   return it->second;
 }
 

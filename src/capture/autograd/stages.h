@@ -21,21 +21,22 @@ class Stages {
   void spend(const std::vector<runtime::NodePtr>& nodes, std::vector<Edge> inputs);
   [[nodiscard]] bool is_spent(const runtime::NodePtr& node) const { return spent_.contains(node); }
 
-  using Entrances = std::vector<std::optional<runtime::Stage::Entrance>>;
-  /// A node that is not to be traced, since the host will run it. Returns the callout's index.
-  size_t add_callout(runtime::NodePtr node, Entrances entrances);
+  using GradInputs = std::vector<std::optional<runtime::BackwardStage::GradInput>>;
+  /// A node that is not to be traced, since the front end will run it. Returns the user backward's
+  /// index.
+  size_t add_user_backward(runtime::NodePtr node, GradInputs grad_inputs);
   /// Likewise for a node that is put in the way of this tensor's gradient. There is one for each
   /// edge.
   size_t add_hook(const at::Tensor& traced);
 
-  /// Fills in the stages, the segments and the tape. Returns the history of each root.
+  /// Fills in the stages, the subgraphs and the tape. Returns the history of each root.
   std::vector<runtime::Link> trace(const Tensors& roots, runtime::Trace& trace);
 
  private:
   class Cutter;
-  struct Callout {
+  struct UserBackward {
     runtime::NodePtr node;
-    Entrances entrances;
+    GradInputs grad_inputs;
   };
 
   void cut_at_spent_nodes(const Tensors& roots);
@@ -43,7 +44,7 @@ class Stages {
   Recorder& recorder_;
   std::unordered_map<runtime::NodePtr, std::shared_ptr<const std::vector<Edge>>> spent_;
   std::unordered_map<Edge, size_t> inputs_;
-  std::vector<Callout> callouts_;
+  std::vector<UserBackward> user_backwards_;
   std::unordered_map<Edge, size_t> hooks_;
 };
 

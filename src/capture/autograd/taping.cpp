@@ -23,7 +23,7 @@ Tensors tensors_in(const Stack& values) {
 
 at::Tensor local_of(const at::Tensor& traced) {
   const Traced& impl = *Traced::of(traced);
-  return impl.is_global() ? impl.part().local : traced;
+  return impl.is_sharded() ? impl.shard().local : traced;
 }
 
 ir::ValueId value_of(const at::Tensor& traced) {
@@ -187,9 +187,9 @@ class Taping::Draft {
          .dtype = tensor.scalar_type(),
          .memory = add(first.sizes(), first.builder->layout(first)),
          .own = add(window),
-         .is_input = !traced.is_global() && traced.recorder()->is_input(tensor),
-         .sharding = traced.part().sharding,
-         .global = traced.is_global() ? add(traced.window()) : TapedOp::Geometry()});
+         .is_input = !traced.is_sharded() && traced.recorder()->is_input(tensor),
+         .sharding = traced.shard().sharding,
+         .global = traced.is_sharded() ? add(traced.window()) : TapedOp::Geometry()});
     return op.tensors.size() - 1;
   }
 
@@ -215,8 +215,8 @@ int Taping::history_of(const at::Tensor& traced) {
   const Edge edge = torch::autograd::impl::gradient_edge(traced);
   if (!edge.is_valid()) return TapedOp::kNoHistory;  // a view that was made under no_grad
   const int history = number_of(edge);
-  if (const Traced& impl = *Traced::of(traced); impl.is_global())
-    shardings_.emplace(history, impl.part().sharding);
+  if (const Traced& impl = *Traced::of(traced); impl.is_sharded())
+    shardings_.emplace(history, impl.shard().sharding);
   return history;
 }
 
@@ -240,7 +240,7 @@ std::vector<ir::ValueId> Taping::take_saved(size_t count) {
   return {all.begin(), all.lower_bound(static_cast<ir::ValueId>(count))};
 }
 
-Stack Taping::record(const Call& call, const std::function<Stack()>& run) {
+Stack Taping::record(const OpCall& call, const std::function<Stack()>& run) {
   const bool is_programs = calls_.empty() && !call.facts.in_backward();
   const Tensors operands = tensors_in(call.arguments());
   if (call.facts.traces_backward()) {
@@ -336,15 +336,15 @@ std::vector<ir::ValueId> Taping::values_of(const Node& node) const {
 }
 
 std::shared_ptr<const runtime::StageTape> Taping::tape_of(std::span<Node* const> nodes,
-                                                          std::span<const Edge> entrances,
+                                                          std::span<const Edge> grad_inputs,
                                                           std::span<const Edge> exits) {
   runtime::StageTape tape;
-  for (const Edge& edge : entrances) tape.entrances.push_back(number_of(edge));
+  for (const Edge& edge : grad_inputs) tape.grad_inputs.push_back(number_of(edge));
   for (const Edge& edge : exits) tape.exits.push_back(number_of(edge));
 
   std::set<uint64_t> own;
   for (const Node* node : nodes) own.insert(node->sequence_nr());
-  std::vector<int> used = tape.entrances;
+  std::vector<int> used = tape.grad_inputs;
   std::unordered_set<int> made;
   std::unordered_set<const TapedOp*> seen;
   for (const uint64_t node : own) {

@@ -33,7 +33,7 @@ class Taping {
     transcript_.add_constant(traced, std::move(value));
   }
   /// Runs an op, and puts it on the tape if it makes a node itself.
-  Stack record(const Call& call, const std::function<Stack()>& run);
+  Stack record(const OpCall& call, const std::function<Stack()>& run);
   at::Tensor record(const at::Tensor& operand, runtime::Tape::Conversion step, bool in_backward,
                     const std::function<at::Tensor()>& run);
 
@@ -42,12 +42,12 @@ class Taping {
   void when_op_returns(std::function<void(const Stack&)> action);
 
   /// The program's ops and results, with the shardings that it was given or asked for, but none
-  /// that torch chose. Empty if it has no global tensor.
-  [[nodiscard]] std::string global_text(const Tensors& inputs, const Tensors& results) {
+  /// that torch chose. Empty if it has no sharded tensor.
+  [[nodiscard]] std::string sharded_text(const Tensors& inputs, const Tensors& results) {
     return transcript_.text(inputs, results);
   }
 
-  /// That of the global tensor whose history an edge is, or null.
+  /// That of the sharded tensor whose history an edge is, or null.
   [[nodiscard]] std::shared_ptr<const Sharding> sharding_at(const Edge& edge) const;
 
   /// Whether a node is a custom operator's. Refuses one that cannot be made again.
@@ -62,7 +62,7 @@ class Taping {
   [[nodiscard]] std::vector<ir::ValueId> take_saved(size_t count);
 
   [[nodiscard]] std::shared_ptr<const runtime::StageTape> tape_of(
-      std::span<torch::autograd::Node* const> nodes, std::span<const Edge> entrances,
+      std::span<torch::autograd::Node* const> nodes, std::span<const Edge> grad_inputs,
       std::span<const Edge> exits);
 
  private:

@@ -11,7 +11,7 @@ using runtime::Argument;
 using Kind = Argument::Kind;
 using Prediction = std::vector<std::optional<Sizes>>;  // for the first few results
 
-Argument split(const Call& call, const c10::IValue& value, bool is_written,
+Argument split(const OpCall& call, const c10::IValue& value, bool is_written,
                LibraryArguments& into) {
   const auto number = [&](Kind kind) {
     const Expr e = into.numbers.emplace_back(call.number_of(value));
@@ -43,7 +43,7 @@ Argument split(const Call& call, const c10::IValue& value, bool is_written,
 
 }  // namespace
 
-void refuse_hidden_effects(const Call& call) {
+void refuse_hidden_effects(const OpCall& call) {
   const c10::FunctionSchema& schema = call.op.schema();
   const std::string space = schema.name().substr(0, schema.name().find("::"));
   const bool is_check = space == "aten" && (call.name().starts_with("_assert") ||
@@ -70,7 +70,7 @@ bool returns_only_tensors(const c10::FunctionSchema& schema) {
   });
 }
 
-LibraryArguments::LibraryArguments(const Call& call, bool reads) {
+LibraryArguments::LibraryArguments(const OpCall& call, bool reads) {
   const std::vector<size_t> positions = call.written();
   for (size_t i = 0; i < call.arguments().size(); ++i) {
     arguments.push_back(
@@ -98,7 +98,7 @@ std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir:
   return recorder.builder().add_external(std::move(library), operands, std::move(values));
 }
 
-void record_library_call(Call& call, const char* why) {
+void record_library_call(OpCall& call, const char* why) {
   Recorder& recorder = call.recorder;
   // A view that no index map describes may show any of the storage, so that must be the real one.
   for (const at::Tensor& tensor :

@@ -8,7 +8,7 @@ namespace pliant::capture {
 /// A call's arguments, split into what the graph supplies and what is fixed.
 struct LibraryArguments {
   /// With `reads`, the tensors' present values are taken as operands.
-  explicit LibraryArguments(const Call& call, bool reads = true);
+  explicit LibraryArguments(const OpCall& call, bool reads = true);
 
   std::vector<runtime::Argument> arguments;
   Tensors tensors;
@@ -18,12 +18,12 @@ struct LibraryArguments {
 };
 
 /// Refuses an op that does more than compute tensors. To be called before its example runs.
-void refuse_hidden_effects(const Call& call);
+void refuse_hidden_effects(const OpCall& call);
 
 bool returns_only_tensors(const c10::FunctionSchema& schema);
 
 /// Records a call whose example has run. A size that no rule predicts is a new symbol.
-void record_library_call(Call& call, const char* why);
+void record_library_call(OpCall& call, const char* why);
 
 /// Records a routine whose results look like `examples`, with these sizes where they are given.
 std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir::Library library,

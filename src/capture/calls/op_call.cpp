@@ -55,7 +55,7 @@ SymbolicArgument::SymbolicArgument(std::string op, size_t position, Expr number)
 
 SymbolicArgument::~SymbolicArgument() { symbolic_argument = outer_; }
 
-Call::Call(Recorder& recorder, const c10::OperatorHandle& op, Stack arguments)
+OpCall::OpCall(Recorder& recorder, const c10::OperatorHandle& op, Stack arguments)
     : recorder(recorder),
       builder(recorder.builder()),
       facts(recorder.facts()),
@@ -72,25 +72,25 @@ Call::Call(Recorder& recorder, const c10::OperatorHandle& op, Stack arguments)
   argument = to_argument(recorder, argument.isInt() ? given->number_ : to_float(given->number_));
 }
 
-bool Call::has(size_t i) const {
+bool OpCall::has(size_t i) const {
   return i < arguments_.size() && !arguments_[i].isNone() &&
          (!arguments_[i].isTensor() || arguments_[i].toTensor().defined());
 }
 
-c10::IValue Call::named(std::string_view name) const {
+c10::IValue OpCall::named(std::string_view name) const {
   const auto index = op.schema().argumentIndexWithName(name);
   return index ? arguments_[*index] : c10::IValue();
 }
 
-Expr Call::number_of(const c10::IValue& value) const {
+Expr OpCall::number_of(const c10::IValue& value) const {
   if (!value.isTensor()) return recorder.expr_of(value.toScalar());
   const at::Tensor& wrapped = value.toTensor();
-  if (const c10::SymNode node = recorder.host().number_behind(wrapped))
+  if (const c10::SymNode node = recorder.frontend().number_behind(wrapped))
     return recorder.expr_of(node);
   return recorder.expr_of(at::native::_local_scalar_dense_cpu(wrapped));
 }
 
-Expr Call::fitting(size_t i, DType dtype) const {
+Expr OpCall::fitting(size_t i, DType dtype) const {
   const Expr e = number(i);
   if (e.is_constant() || dtype == DType::F64 || dtype == DType::Bool) return e;
   if (is_float(dtype)) {
@@ -109,33 +109,33 @@ Expr Call::fitting(size_t i, DType dtype) const {
   return e;
 }
 
-Sizes Call::numbers(size_t i) const {
+Sizes OpCall::numbers(size_t i) const {
   Sizes list;
   for (const c10::IValue& item : arguments_[i].toListRef()) list.push_back(number_of(item));
   return list;
 }
 
-Traced& Call::traced(size_t i) const {
+Traced& OpCall::traced(size_t i) const {
   if (is_number(i)) throw Decline();
   return *Traced::of(arguments_[i].toTensor());
 }
 
-const at::Tensor& Call::tensor(size_t i) const {
+const at::Tensor& OpCall::tensor(size_t i) const {
   std::ignore = traced(i);
   return arguments_[i].toTensor();
 }
 
-Val Call::value(size_t i) const {
+Val OpCall::value(size_t i) const {
   if (!is_number(i)) return traced(i).read();
   const Expr e = number(i);
   return builder.fill(e, e.type() == shape::Type::Float ? DType::F64 : DType::I64);
 }
 
-int Call::dim(size_t i, size_t rank) const {
+int OpCall::dim(size_t i, size_t rank) const {
   return static_cast<int>(c10::maybe_wrap_dim(arguments_[i].toInt(), static_cast<int64_t>(rank)));
 }
 
-std::vector<int> Call::dims(size_t i, size_t rank) const {
+std::vector<int> OpCall::dims(size_t i, size_t rank) const {
   if (rank == 0) return {};
   if (has(i) && arguments_[i].isInt()) return {dim(i, rank)};
   if (!has(i) || arguments_[i].toListRef().empty()) return ir::contiguous_order(rank);
@@ -146,7 +146,7 @@ std::vector<int> Call::dims(size_t i, size_t rank) const {
   return list;
 }
 
-ir::Order Call::format_order() const {
+ir::Order OpCall::format_order() const {
   const Window& window = traced(0).window();
   const c10::IValue format = named("memory_format");
   const auto order =
@@ -154,7 +154,7 @@ ir::Order Call::format_order() const {
   return order ? *order : ir::pointwise_order(window.sizes, {window.layout.strides});
 }
 
-bool Call::has_opaque_dtype() const {
+bool OpCall::has_opaque_dtype() const {
   bool found = false;
   const auto visit = [&](const at::Tensor& tensor) {
     found |= is_opaque(runtime::from_torch(tensor.scalar_type()).value_or(DType::F32));
@@ -164,7 +164,7 @@ bool Call::has_opaque_dtype() const {
   return found;
 }
 
-std::vector<size_t> Call::written() const {
+std::vector<size_t> OpCall::written() const {
   // These update their running statistics without saying so in their schemas.
   if (name_ == "native_batch_norm")
     return arguments_[5].toBool() ? std::vector<size_t>{3, 4} : std::vector<size_t>{};
@@ -176,7 +176,7 @@ std::vector<size_t> Call::written() const {
   return positions;
 }
 
-c10::IValue Call::example_of(const c10::IValue& value) const {
+c10::IValue OpCall::example_of(const c10::IValue& value) const {
   if (value.isList()) {
     const c10::impl::GenericList list = value.toList();
     c10::impl::GenericList examples(value.isSymIntList() ? c10::IntType::get()
@@ -197,7 +197,7 @@ c10::IValue Call::example_of(const c10::IValue& value) const {
   return value.isTensor() ? c10::IValue(runtime::wrap_number(hint)) : c10::IValue(hint);
 }
 
-void Call::run_example() {
+void OpCall::run_example() {
   example_results_.clear();
   for (const c10::IValue& argument : arguments_) example_results_.push_back(example_of(argument));
   const runtime::CallSite site;
@@ -212,7 +212,7 @@ void Call::run_example() {
   }
 }
 
-void Call::separate(const Traced& target, const Traced& source, bool may_coincide) const {
+void OpCall::separate(const Traced& target, const Traced& source, bool may_coincide) const {
   const Window& a = target.window();
   const Window& b = source.window();
   if (may_coincide && a.sizes == b.sizes && a.layout == b.layout) return;
@@ -229,7 +229,7 @@ void Call::separate(const Traced& target, const Traced& source, bool may_coincid
 }
 
 // An op on lists is one op for each position, and each of those sees the writes of the ones before.
-void Call::separate_writes_from_reads() const {
+void OpCall::separate_writes_from_reads() const {
   using Item = std::pair<size_t, const Traced*>;
   std::unordered_multimap<const Memory*, Item> sources;
   const auto for_each_item = [](const c10::IValue& argument, const auto& visit) {
@@ -256,7 +256,7 @@ void Call::separate_writes_from_reads() const {
   }
 }
 
-void Call::yield(Val value, ir::Order order) {
+void OpCall::yield(Val value, ir::Order order) {
   const at::Tensor& wanted = example(results_.size());
   if (in_place_) {
     facts.require_broadcasts_to(value.sizes(), traced(0).window().sizes);
@@ -276,7 +276,7 @@ void Call::yield(Val value, ir::Order order) {
       recorder.window_on(is_ready ? value : builder.copy(value, dtype_of(wanted), order)), wanted));
 }
 
-void Call::yield(Window window) {
+void OpCall::yield(Window window) {
   const at::Tensor& wanted = example(results_.size());
   if (!same_sizes(window.sizes, wanted) || !same_strides(window.layout, wanted)) {
     throw Refusal("the layout that " + name_ + " gives is not known");
@@ -289,12 +289,12 @@ void Call::yield(Window window) {
   yield(in_place_ ? arguments_[0].toTensor() : recorder.make_tensor(std::move(window), wanted));
 }
 
-void Call::yield(at::Tensor traced) {
+void OpCall::yield(at::Tensor traced) {
   if (!in_place_) derive_strides(*Traced::of(traced));
   results_.push_back(std::move(traced));
 }
 
-void Call::derive_strides(Traced& result) {
+void OpCall::derive_strides(Traced& result) {
   const c10::IValue format = named("memory_format");
   if (!format.isNone() && format.toMemoryFormat() != at::MemoryFormat::Preserve) {
     result.derive_strides(
@@ -320,7 +320,7 @@ void Call::derive_strides(Traced& result) {
       {.is_row_major = history[operand_strides_].is_row_major, .sources = {operand_strides_}});
 }
 
-Stack Call::results() const {
+Stack OpCall::results() const {
   size_t next = 0;
   const auto replace = [&](const c10::IValue& example) {
     return example.isTensor() && example.toTensor().defined() ? c10::IValue(results_.at(next++))

@@ -9,9 +9,9 @@ namespace pliant::capture {
 using runtime::Tensors;
 using torch::jit::Stack;
 
-class Call {
+class OpCall {
  public:
-  Call(Recorder& recorder, const c10::OperatorHandle& op, Stack arguments);
+  OpCall(Recorder& recorder, const c10::OperatorHandle& op, Stack arguments);
 
   Recorder& recorder;
   Builder& builder;
@@ -91,8 +91,9 @@ class Call {
   int operand_strides_ = -1;  // the step in UnitStrides that joins the operands'
 };
 
-/// A host's parser fixes a symbolic number where an op's schema says `int` or `float`. So the host
-/// passes the number's value instead, and this puts the number back into the next call of that op.
+/// A front end's parser fixes a symbolic number where an op's schema says `int` or `float`. So the
+/// front end passes the number's value instead, and this puts the number back into the next call of
+/// that op.
 class SymbolicArgument {
  public:
   SymbolicArgument(std::string op, size_t position, Expr number);
@@ -100,11 +101,11 @@ class SymbolicArgument {
   SymbolicArgument& operator=(const SymbolicArgument&) = delete;
   ~SymbolicArgument();
 
-  /// If not, then the host must fix the number after all.
+  /// If not, then the front end must fix the number after all.
   [[nodiscard]] bool was_taken() const { return was_taken_; }
 
  private:
-  friend class Call;
+  friend class OpCall;
   std::string op_;
   size_t position_;
   Expr number_;
@@ -122,7 +123,7 @@ inline void require_usual_order(Val x) {
 }
 
 /// A rule yields the op's results, or throws Decline.
-using Rule = std::function<void(Call&)>;
+using Rule = std::function<void(OpCall&)>;
 /// By name and overload (`max.dim`), or by name alone for every overload that has no `out`.
 using Rules = std::unordered_map<std::string, Rule>;
 
@@ -137,7 +138,7 @@ void add_segment_rules(Rules& rules);
 
 /// The entry for an op in such a table, or null.
 template <class Table>
-const typename Table::mapped_type* find_entry(const Table& table, const Call& call) {
+const typename Table::mapped_type* find_entry(const Table& table, const OpCall& call) {
   const c10::FunctionSchema& schema = call.op.schema();
   if (!schema.name().starts_with("aten::") ||
       std::ranges::any_of(schema.arguments(), &c10::Argument::is_out))
@@ -152,10 +153,10 @@ bool is_view_op(const c10::OperatorHandle& op);
 /// Whether torch defines the op only in terms of other ops.
 bool decomposes(const c10::OperatorHandle& op);
 
-const Rule* find_rule(const Call& call);
+const Rule* find_rule(const OpCall& call);
 
 /// Records the call below autograd, by its rule or as a library call.
-Stack record(Call& call);
+Stack record(OpCall& call);
 
 /// A real tensor as a constant of the graph, which each call gets a fresh copy of.
 at::Tensor record_constant(Recorder& recorder, const at::Tensor& real);

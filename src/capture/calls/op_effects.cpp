@@ -11,32 +11,32 @@ Tensors tensors_in(c10::ArrayRef<c10::IValue> values) {
   Tensors tensors;
   for (const c10::IValue& value : values) {
     runtime::for_each_tensor(value, [&](const at::Tensor& x) {
-      if (Traced::of(x) != nullptr && !Traced::of(x)->is_global()) tensors.push_back(x);
+      if (Traced::of(x) != nullptr && !Traced::of(x)->is_sharded()) tensors.push_back(x);
     });
   }
   return tensors;
 }
 
-Tensors targets_of(const Call& call) {
+Tensors targets_of(const OpCall& call) {
   Stack written;
   for (const size_t i : call.written()) written.push_back(call[i]);
   return tensors_in(written);
 }
 
 /// Whether the values of an op's examples go anywhere but into other examples.
-bool shows_values(const Call& call) {
+bool shows_values(const OpCall& call) {
   return runtime::is_custom(call.op) || call.op.hasTag(at::Tag::data_dependent_output) ||
          (call.op.hasTag(at::Tag::dynamic_output_shape) && call.name() != "index");
 }
 
 /// It runs for real, and may reach any input by a route of its own. So it must find the inputs as
 /// eager would leave them, both now and in a plan.
-void prepare_custom_operator(const Call& call, const Tensors& targets) {
+void prepare_custom_operator(const OpCall& call, const Tensors& targets) {
   Recorder& recorder = call.recorder;
   if (!runtime::journal_runs_of(call.op))
     throw Refusal(call.op.schema().name() + " is a custom operator that takes no tensor");
   if (!call.facts.traces_backward()) {
-    if (recorder.examples().has_copies()) throw Retry(&Caution::writes_inputs);
+    if (recorder.examples().has_copies()) throw Retry(&Assumptions::private_writes);
     call.builder.test_failures();  // eager would not have come this far
     recorder.write_back_inputs();
   }
@@ -51,7 +51,7 @@ void prepare_custom_operator(const Call& call, const Tensors& targets) {
   }
 }
 
-void prepare_input(const Call& call, const at::Tensor& target) {
+void prepare_input(const OpCall& call, const at::Tensor& target) {
   Recorder& recorder = call.recorder;
   Stack arguments;
   for (const c10::IValue& argument : call.arguments()) {
@@ -61,20 +61,20 @@ void prepare_input(const Call& call, const at::Tensor& target) {
   }
   const Recorder::Pause pause;
   runtime::Region region = runtime::region_written(call.op, arguments, example_of(target));
-  if (recorder.caution().writes_inputs || !recorder.examples().copy_for_write(region))
+  if (!recorder.assumptions().private_writes || !recorder.examples().copy_for_write(region))
     recorder.transaction().save(std::move(region));
 }
 
 }  // namespace
 
-Stack run_on_examples(const Call& call, const std::function<Stack()>& run) {
+Stack run_on_examples(const OpCall& call, const std::function<Stack()>& run) {
   Examples& examples = call.recorder.examples();
   const Tensors operands = tensors_in(call.arguments());
   for (const at::Tensor& operand : operands) examples.move_to_copy(example_of(operand));
   const bool is_made_up = std::ranges::any_of(
       operands, [&](const at::Tensor& x) { return examples.is_made_up(example_of(x)); });
   if (is_made_up && shows_values(call) && !call.facts.traces_backward())
-    throw Retry(&Caution::keeps_examples);
+    throw Retry(&Assumptions::unread_checkpoints);
 
   Stack results;
   try {
@@ -82,7 +82,7 @@ Stack run_on_examples(const Call& call, const std::function<Stack()>& run) {
   } catch (const c10::Error&) {
     if (!is_made_up) throw;
     call.recorder.failure = nullptr;  // the zeros may be its only cause
-    throw Retry(&Caution::keeps_examples);
+    throw Retry(&Assumptions::unread_checkpoints);
   }
   if (is_view_op(call.op)) return results;
   if (is_made_up) {
@@ -95,7 +95,7 @@ Stack run_on_examples(const Call& call, const std::function<Stack()>& run) {
   return results;
 }
 
-void prepare_effects(const Call& call) {
+void prepare_effects(const OpCall& call) {
   const Tensors targets = targets_of(call);
   for (const at::Tensor& target : targets) call.recorder.prepare_write(*Traced::of(target));
   if (runtime::is_custom(call.op)) return prepare_custom_operator(call, targets);
@@ -106,7 +106,7 @@ void prepare_effects(const Call& call) {
     call.recorder.examples().move_to_copy(example_of(operand));
 }
 
-bool spares_elements_of_input(const Call& call) {
+bool spares_elements_of_input(const OpCall& call) {
   return call.is_in_place() && call.name() == "masked_fill" &&
          memory_of(call[0].toTensor()).input >= 0;
 }

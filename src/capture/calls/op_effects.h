@@ -6,12 +6,12 @@
 namespace pliant::capture {
 
 /// Runs any op, above autograd.
-Stack run_on_examples(const Call& call, const std::function<Stack()>& run);
+Stack run_on_examples(const OpCall& call, const std::function<Stack()>& run);
 
 /// To be called below autograd, before the example runs.
-void prepare_effects(const Call& call);
+void prepare_effects(const OpCall& call);
 
 /// Whether an op writes only some elements of an input, though its rule would write them all.
-bool spares_elements_of_input(const Call& call);
+bool spares_elements_of_input(const OpCall& call);
 
 }  // namespace pliant::capture

@@ -4,14 +4,14 @@ namespace pliant::capture {
 namespace {
 
 using Prediction = std::vector<std::optional<Sizes>>;
-using Predict = std::function<Prediction(const Call&)>;
+using Predict = std::function<Prediction(const OpCall&)>;
 
-Sizes like(const Call& call, size_t i) {
+Sizes like(const OpCall& call, size_t i) {
   return call.facts.simplify(call.traced(i).window().sizes);
 }
 
 /// An argument with a number for each of `count` dimensions, of which one may stand for all.
-Sizes for_each_dim(const Call& call, std::string_view name, size_t count, Sizes otherwise = {}) {
+Sizes for_each_dim(const OpCall& call, std::string_view name, size_t count, Sizes otherwise = {}) {
   const auto position = call.op.schema().argumentIndexWithName(name);
   Sizes numbers = position ? call.numbers(*position) : Sizes();
   if (numbers.empty()) numbers = std::move(otherwise);
@@ -20,7 +20,7 @@ Sizes for_each_dim(const Call& call, std::string_view name, size_t count, Sizes 
 }
 
 /// The first operand's sizes, with these in place of the last few.
-Sizes ending_in(const Call& call, const Sizes& last) {
+Sizes ending_in(const OpCall& call, const Sizes& last) {
   Sizes sizes = like(call, 0);
   std::ranges::copy(last, sizes.end() - std::ssize(last));
   return sizes;
@@ -28,7 +28,7 @@ Sizes ending_in(const Call& call, const Sizes& last) {
 
 /// A kernel that slides over the last dimensions of the first operand.
 struct Sliding {
-  Sliding(const Call& call, const Sizes& kernel)
+  Sliding(const OpCall& call, const Sizes& kernel)
       : sizes(like(call, 0)),
         stride(for_each_dim(call, "stride", kernel.size(), kernel)),
         padding(for_each_dim(call, "padding", kernel.size())),
@@ -60,7 +60,7 @@ struct Sliding {
   Sizes sizes, stride, padding, span;
 };
 
-Prediction convolution(const Call& call) {
+Prediction convolution(const OpCall& call) {
   const Sizes weight = like(call, 1);
   const Sliding sliding(call, {weight.begin() + 2, weight.end()});
   const bool transposed = call.named("transposed").toBool();
@@ -74,14 +74,14 @@ Prediction convolution(const Call& call) {
 }
 
 Predict pooling(size_t dims) {
-  return [dims](const Call& call) {
+  return [dims](const OpCall& call) {
     const Sliding sliding(call, for_each_dim(call, "kernel_size", dims));
     return Prediction(2, ending_in(call, sliding.positions(call.named("ceil_mode").toBool())));
   };
 }
 
 Predict resized(size_t dims) {
-  return [dims](const Call& call) -> Prediction {
+  return [dims](const OpCall& call) -> Prediction {
     if (call.has(1)) return Prediction(2, ending_in(call, for_each_dim(call, "output_size", dims)));
     Sizes sizes = like(call, 0);
     const std::vector<double> factors = call.named("scale_factors").toDoubleVector();
@@ -95,7 +95,7 @@ Predict resized(size_t dims) {
   };
 }
 
-Prediction padded(const Call& call) {
+Prediction padded(const OpCall& call) {
   Sizes sizes = like(call, 0);
   const Sizes amounts = call.numbers(1);
   for (size_t i = 0; i < amounts.size(); ++i) {
@@ -105,13 +105,13 @@ Prediction padded(const Call& call) {
   return {sizes};
 }
 
-Prediction top_k(const Call& call) {
+Prediction top_k(const OpCall& call) {
   Sizes sizes = like(call, 0);
   if (!sizes.empty()) sizes[call.dim(2, sizes.size())] = call.number(1);
   return Prediction(2, sizes);
 }
 
-Prediction pointwise(const Call& call) {
+Prediction pointwise(const OpCall& call) {
   Sizes sizes;
   for (const c10::IValue& argument : call.arguments()) {
     runtime::for_each_tensor(argument, [&](const at::Tensor& operand) {
@@ -127,7 +127,7 @@ std::unordered_map<std::string, Predict> predictions() {
   const auto add = [&](std::initializer_list<std::string> names, const Predict& predict) {
     for (const std::string& name : names) table[name] = predict;
   };
-  using C = const Call&;
+  using C = const OpCall&;
   add({"cumsum",
        "cumprod",
        "logcumsumexp",
@@ -177,7 +177,7 @@ std::unordered_map<std::string, Predict> predictions() {
 
 }  // namespace
 
-std::vector<std::optional<Sizes>> predict_sizes(const Call& call) {
+std::vector<std::optional<Sizes>> predict_sizes(const OpCall& call) {
   static const auto table = predictions();
   const Predict* predict = find_entry(table, call);
   if (predict == nullptr)

@@ -7,6 +7,6 @@ namespace pliant::capture {
 
 /// For the first few results of a call whose example has run. A size that is known lets later ops
 /// fuse, and lets a plan test a condition on it before the call. The plan still verifies it.
-std::vector<std::optional<Sizes>> predict_sizes(const Call& call);
+std::vector<std::optional<Sizes>> predict_sizes(const OpCall& call);
 
 }  // namespace pliant::capture

@@ -10,7 +10,7 @@ namespace {
 enum Argument : uint8_t { kQuery, kKey, kValue, kMask, kDropout, kCausal, kScale, kGrouped };
 
 /// Whether eager would use its fused kernel at every size, as ours can.
-bool suits_fused_kernel(Call& call) {
+bool suits_fused_kernel(OpCall& call) {
   for (const size_t i : {kQuery, kKey, kValue}) {
     const Val x = call.value(i);
     if (x.dtype() != DType::F32 || x.rank() != 4 || call.builder.layout(x).strides.back() != 1)
@@ -35,7 +35,7 @@ bool suits_fused_kernel(Call& call) {
   return call.facts.guard(fits);
 }
 
-at::Tensor fused(Call& call) {
+at::Tensor fused(OpCall& call) {
   Stack stack = {call[kQuery], call[kKey], call[kValue], call[kMask], call[kScale], call[kCausal]};
   if (call.is_symbolic(kScale)) {
     stack[0] = call.tensor(kQuery).mul(call[kScale].toScalar());
@@ -50,7 +50,7 @@ at::Tensor fused(Call& call) {
   return stack[0].toTensor();
 }
 
-Stack attention(Call& call) {
+Stack attention(OpCall& call) {
   // Kept whole, the op would pick its back end when a plan runs it. By then the operands need no
   // gradients, and a `sdpa_kernel` inside the program has ended. It would also draw another mask
   // when it is run again for its derivative.
@@ -69,7 +69,7 @@ Stack attention(Call& call) {
 
 /// Eager adds the mask to the scores in place, so it may not broadcast them. For a tensor subclass,
 /// torch adds it out of place.
-Stack math_attention(Call& call) {
+Stack math_attention(OpCall& call) {
   if (!call.has(kMask) || call.tensor(kQuery).dim() < 2 || call.tensor(kKey).dim() < 2)
     throw Decline();
   const Sizes query = call.value(kQuery).sizes();

@@ -6,7 +6,7 @@ namespace pliant::capture {
 namespace {
 
 /// Torch's own passes over an empty tensor. The mask goes through bool, to be saved as that.
-Stack dropout(Call& call) {
+Stack dropout(OpCall& call) {
   const Expr rate = call.number(1);
   const at::Tensor& x = call.tensor(0);
   call.facts.require(ge(rate, 0) && le(rate, 1));
@@ -22,13 +22,13 @@ Stack dropout(Call& call) {
 }
 
 /// Autograd's kernel would fix the probability.
-Stack bernoulli(Call& call) {
+Stack bernoulli(OpCall& call) {
   if (!call.is_symbolic(1) || needs_gradient(call.tensor(0))) throw Decline();
   return record(call);
 }
 
 /// Torch's own would fix the value.
-Stack pad(Call& call) {
+Stack pad(OpCall& call) {
   if (!call.is_symbolic(3) || call[2].toStringView() != "constant") throw Decline();
   return {at::constant_pad_nd_symint(call.tensor(0), call.recorder.sym_ints(call.numbers(1)),
                                      call[3].toScalar())};
@@ -36,7 +36,7 @@ Stack pad(Call& call) {
 
 /// Eager takes a negative index, but raises for it when it differentiates by the value. A backward
 /// checks no index, so such a call is left to eager.
-Stack index_fill(Call& call) {
+Stack index_fill(OpCall& call) {
   if (needs_gradient(call.tensor(3))) call.builder.fail_if_any(call.value(2) < 0);
   throw Decline();
 }
@@ -48,7 +48,7 @@ bool is_mask(const std::optional<at::Tensor>& index) {
 }
 
 /// A mask does not broadcast: it has the sizes of the dimensions that it indexes.
-void require_fits(Call& call, const at::Tensor& mask, size_t first) {
+void require_fits(OpCall& call, const at::Tensor& mask, size_t first) {
   const Sizes sizes = call.value(0).sizes();
   const Sizes own = call.recorder.sizes_of(mask);
   if (first + own.size() > sizes.size()) throw Decline();
@@ -57,7 +57,7 @@ void require_fits(Call& call, const at::Tensor& mask, size_t first) {
 
 /// Replaces each mask by the positions of its true elements. Those are found once for each mask, so
 /// that all that it selects has one size.
-IndexList without_masks(Call& call) {
+IndexList without_masks(OpCall& call) {
   const std::vector<std::optional<at::Tensor>> indices = call[1].toOptionalTensorVector();
   if (std::ranges::none_of(indices, is_mask)) throw Decline();
   IndexList list;
@@ -74,7 +74,7 @@ IndexList without_masks(Call& call) {
   return list;
 }
 
-Stack index_put(Call& call) {
+Stack index_put(OpCall& call) {
   const at::Tensor& x = call.tensor(0);
   const at::Tensor& value = call.tensor(2);
   const std::vector<std::optional<at::Tensor>> indices = call[1].toOptionalTensorVector();
@@ -93,7 +93,7 @@ Stack index_put(Call& call) {
 }
 
 /// Torch's own asks whether there is one count for all.
-Stack repeat_interleave(Call& call) {
+Stack repeat_interleave(OpCall& call) {
   const at::Tensor x = call.has(2) ? call.tensor(0) : call.tensor(0).flatten();
   if (x.dim() == 0 || call.tensor(1).dim() > 1) throw Decline();
   const int64_t dim = call.has(2) ? call.dim(2, x.dim()) : 0;
@@ -103,12 +103,12 @@ Stack repeat_interleave(Call& call) {
 }
 
 /// A gradient that torch knows to be zero is a tensor of a special kind, with no memory.
-Stack zero_tensor(Call& call) {
+Stack zero_tensor(OpCall& call) {
   return {at::zeros_symint(call.recorder.sym_ints(call.numbers(0)),
                            at::TensorOptions().dtype(call[1].toOptional<at::ScalarType>()))};
 }
 
-Stack product_with_bias(Call& call, const at::Tensor& a, const at::Tensor& b, size_t bias) {
+Stack product_with_bias(OpCall& call, const at::Tensor& a, const at::Tensor& b, size_t bias) {
   // In half precision the bias must be added before the product is rounded.
   if (is_half(call.value(bias).dtype()) ||
       call.value(bias).dtype() != dtype_of(Traced::of(a)->example()))
@@ -116,7 +116,7 @@ Stack product_with_bias(Call& call, const at::Tensor& a, const at::Tensor& b, si
   return {matmul_add(call.recorder, a, b, call.tensor(bias))};
 }
 
-Stack linear(Call& call) {
+Stack linear(OpCall& call) {
   if (call.tensor(0).dim() == 0) throw Decline();
   // Eager may add the bias in place, which torch does not do for a tensor subclass.
   if (call.has(2) && (call.tensor(1).dim() != 2 || call.tensor(2).dim() > 1))
@@ -126,7 +126,7 @@ Stack linear(Call& call) {
   return product_with_bias(call, call.tensor(0), call.tensor(1).t(), 2);
 }
 
-Stack addmm(Call& call) {
+Stack addmm(OpCall& call) {
   if (to_float(call.number(3)) != Expr::real(1) || to_float(call.number(4)) != Expr::real(1))
     return library_call(call);
   if (call.tensor(1).dim() != 2 || call.tensor(2).dim() != 2) throw Decline();
@@ -135,7 +135,7 @@ Stack addmm(Call& call) {
 
 /// A product whose operands must have these ranks, or any rank but 0 for -1.
 Handler product_of(int64_t left, int64_t right) {
-  return [=](Call& call) -> Stack {
+  return [=](OpCall& call) -> Stack {
     const at::Tensor& a = call.tensor(0);
     const at::Tensor& b = call.tensor(1);
     if (left < 0 ? a.dim() == 0 || b.dim() == 0 : a.dim() != left || b.dim() != right)
@@ -145,23 +145,23 @@ Handler product_of(int64_t left, int64_t right) {
   };
 }
 
-Stack recurrent(Call& call) {
+Stack recurrent(OpCall& call) {
   if (call.named("dropout").toDouble() > 0 && call.named("train").toBool()) throw Decline();
   return library_call(call);
 }
 
-Stack einsum(Call& call) {
+Stack einsum(OpCall& call) {
   if (call[1].toListRef().size() < 2) throw Decline();  // it may be a view
   return library_call(call);
 }
 
-Stack is_nonzero(Call& call) {
+Stack is_nonzero(OpCall& call) {
   call.facts.require(eq(product(call.value(0).sizes()), 1));
   return {
       (call.tensor(0).scalar_type() == at::kBool ? call.tensor(0) : call.tensor(0).ne(0)).item()};
 }
 
-Stack equal(Call& call) {
+Stack equal(OpCall& call) {
   const Sizes a = call.value(0).sizes();
   const Sizes b = call.value(1).sizes();
   const bool same_sizes =
@@ -169,7 +169,7 @@ Stack equal(Call& call) {
   return {same_sizes && call.tensor(0).eq(call.tensor(1)).all().item<bool>()};
 }
 
-Stack allclose(Call& call) {
+Stack allclose(OpCall& call) {
   return {at::isclose(call.tensor(0), call.tensor(1), call[2].toDouble(), call[3].toDouble(),
                       call[4].toBool())
               .all()
@@ -184,7 +184,7 @@ void add_composite_handlers(Handlers& handlers) {
   handlers.in_place["bernoulli.float"] = bernoulli;
   table["pad"] = pad;
   table["index_fill.int_Tensor"] = handlers.in_place["index_fill.int_Tensor"] = index_fill;
-  table["index.Tensor"] = [](Call& call) -> Stack {
+  table["index.Tensor"] = [](OpCall& call) -> Stack {
     return {call.tensor(0).index(without_masks(call))};
   };
   table["index_put"] = handlers.in_place["index_put"] = index_put;

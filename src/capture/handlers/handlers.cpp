@@ -17,13 +17,13 @@ const Handlers& handlers() {
   return table;
 }
 
-const Handler* find_handler(const Call& call) {
+const Handler* find_handler(const OpCall& call) {
   return find_entry(call.is_in_place() ? handlers().in_place : handlers().pure, call);
 }
 
 /// Broadcasts the operands that need gradients. Autograd would sum each gradient to its operand's
 /// sizes itself, but would have to know which sizes are 1.
-void broadcast_for_autograd(const Call& call, Stack& arguments) {
+void broadcast_for_autograd(const OpCall& call, Stack& arguments) {
   const auto is_operand = [&](size_t i) {
     return call.has(i) && !call.is_number(i) && call[i].toTensor().dim() > 0;
   };
@@ -50,7 +50,7 @@ void broadcast_for_autograd(const Call& call, Stack& arguments) {
 
 /// Whether to trace torch's derivative. The others are library calls in any case, and their
 /// formulas often fix sizes, so they are differentiated by running them again.
-bool traces_derivative(const Call& call) {
+bool traces_derivative(const OpCall& call) {
   static const std::unordered_set<std::string> costly_to_rerun = {
       "convolution", "native_batch_norm", "native_group_norm", "max_pool2d_with_indices",
       "avg_pool2d",  "nll_loss2d_forward"};
@@ -67,7 +67,7 @@ bool traces_derivative(const Call& call) {
 
 /// Whether a library call would do all that taking the op apart does. Running it again for its
 /// derivative must give the same, and some norms write their statistics without saying so.
-bool can_keep_whole(const Call& call) {
+bool can_keep_whole(const OpCall& call) {
   const c10::FunctionSchema& schema = call.op.schema();
   const auto is_named = [&](const char* part) {
     return call.name().find(part) != std::string::npos;
@@ -79,7 +79,7 @@ bool can_keep_whole(const Call& call) {
 }
 
 /// Leaves the op to torch, unless that would fix a size or cannot be captured.
-Stack pass_on(Call& call, c10::DispatchKeySet keys, bool& is_whole) {
+Stack pass_on(OpCall& call, c10::DispatchKeySet keys, bool& is_whole) {
   Stack stack = call.arguments();
   if (call.recorder.failure || !can_keep_whole(call)) {
     call.op.redispatchBoxed(keys, &stack);
@@ -113,12 +113,12 @@ Tensors outputs_where(const Stack& results, bool (*is_differentiable)(const at::
 
 }  // namespace
 
-Stack library_call(Call& call) {
+Stack library_call(OpCall& call) {
   if (decomposes(call.op) && at::autocast::is_autocast_enabled(at::kCPU)) throw Decline();
   return uncast_library_call(call);
 }
 
-Stack uncast_library_call(Call& call) {
+Stack uncast_library_call(OpCall& call) {
   refuse_hidden_effects(call);
   call.run_example();
   record_library_call(call, "its parts would fix a size, or be slower than torch's kernel");
@@ -135,7 +135,7 @@ at::Tensor saved_copy(const at::Tensor& tensor) {
   return Traced::of(tensor)->window().memory->input >= 0 ? tensor.clone() : tensor;
 }
 
-Stack call_whole(Call& call, c10::DispatchKeySet keys) {
+Stack call_whole(OpCall& call, c10::DispatchKeySet keys) {
   const c10::OperatorHandle& op = call.op;
   // Autocast goes first, and calls the op again with its operands cast.
   const bool casts = keys.has(c10::DispatchKey::AutocastCPU) &&
@@ -152,7 +152,7 @@ Stack call_whole(Call& call, c10::DispatchKeySet keys) {
   } catch (const Decline&) {
     arguments = call.arguments();
   }
-  Call passed(call.recorder, op, std::move(arguments));
+  OpCall passed(call.recorder, op, std::move(arguments));
   bool is_whole = false;
   Stack results = pass_on(passed, keys, is_whole);
   if (casts || is_whole) return results;

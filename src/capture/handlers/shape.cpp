@@ -10,7 +10,7 @@ namespace {
 
 /// Notes the guess behind a copy of the first argument, made where eager may return an alias.
 /// `alias` makes that from the example.
-at::Tensor note_copy(Call& call, at::Tensor copy, PendingCopy guess,
+at::Tensor note_copy(OpCall& call, at::Tensor copy, PendingCopy guess,
                      const std::function<at::Tensor(const at::Tensor&)>& alias) {
   if (call.facts.in_backward() || std::ranges::all_of(guess.reasons, &Expr::is_constant))
     return copy;
@@ -46,7 +46,7 @@ Expr gives_contiguous(Facts& facts, const Window& window, const Sizes& sizes) {
          is_packed(window.layout, window.sizes, ir::contiguous_order(window.sizes.size()));
 }
 
-Stack reshape_to(Call& call, const Sizes& wanted) {
+Stack reshape_to(OpCall& call, const Sizes& wanted) {
   const at::Tensor& x = call.tensor(0);
   const Window& window = call.traced(0).window();
   const Sizes sizes = call.facts.infer_sizes(wanted, product(window.sizes));
@@ -58,7 +58,7 @@ Stack reshape_to(Call& call, const Sizes& wanted) {
                         }).has_value();
   if (!call.facts.in_backward()) {
     const bool looks_alike = call.facts.guard(gives_contiguous(call.facts, window, sizes));
-    if (guess.eager_aliases && (!looks_alike || call.recorder.caution().exact_aliasing))
+    if (guess.eager_aliases && (!looks_alike || !call.recorder.assumptions().reshapes_copy))
       return {x.view_symint(shape)};
     for (const Expr reason : looks_alike ? Sizes() : guess.reasons) call.facts.guard(reason);
   }
@@ -67,7 +67,7 @@ Stack reshape_to(Call& call, const Sizes& wanted) {
                     [&](const at::Tensor& example) { return example.view(hints_of(sizes)); })};
 }
 
-Stack flatten(Call& call) {
+Stack flatten(OpCall& call) {
   Sizes sizes = call.value(0).sizes();
   const int first = call.dim(1, sizes.size());
   const int last = call.dim(2, sizes.size());
@@ -79,7 +79,7 @@ Stack flatten(Call& call) {
 
 /// Torch's derivative needs to know which dimensions repeat. Ours does not, but autograd could not
 /// make it anew after a write, so the memory may not be written.
-Stack expand(Call& call) {
+Stack expand(OpCall& call) {
   const at::Tensor& x = call.tensor(0);
   if (!needs_gradient(x)) throw Decline();
   const Sizes from = call.value(0).sizes();
@@ -98,7 +98,7 @@ Stack expand(Call& call) {
 }
 
 /// Eager returns a tensor that has the sizes already as it is, and a view of any other.
-Stack broadcast_tensors(Call& call) {
+Stack broadcast_tensors(OpCall& call) {
   Tensors tensors = call[0].toTensorVector();
   Sizes sizes;
   for (const at::Tensor& x : tensors)
@@ -113,19 +113,19 @@ Stack broadcast_tensors(Call& call) {
   return {tensors};
 }
 
-Stack contiguous(Call& call) {
+Stack contiguous(OpCall& call) {
   const Window& window = call.traced(0).window();
   const at::MemoryFormat format = call[1].toMemoryFormat();
   const auto order = order_of(format, window.sizes.size());
   if (!order) throw Decline();
   const Expr packed = call.facts.simplify(is_packed(window.layout, window.sizes, *order));
-  const bool exact = call.recorder.caution().exact_aliasing && !call.facts.in_backward();
+  const bool exact = !call.recorder.assumptions().reshapes_copy && !call.facts.in_backward();
   if (packed.is_true() || (exact && call.facts.guard(packed))) return {call[0]};
   return {note_copy(call, call.tensor(0).clone(format), {{packed}, packed.hint() != 0},
                     std::identity())};
 }
 
-Stack chunk(Call& call) {
+Stack chunk(OpCall& call) {
   const Sizes sizes = call.value(0).sizes();
   const int64_t most = call[1].toInt();
   if (sizes.empty() || most <= 0) throw Decline();
@@ -139,7 +139,7 @@ Stack chunk(Call& call) {
 }
 
 /// Torch reads the positions from the tensor's memory.
-Stack tensor_split(Call& call) {
+Stack tensor_split(OpCall& call) {
   const at::Tensor& positions = call.tensor(1);
   if (positions.scalar_type() != at::kLong || positions.dim() > 1) throw Decline();
   if (positions.dim() == 0)
@@ -150,7 +150,7 @@ Stack tensor_split(Call& call) {
 }
 
 /// `permute_copy` and its like: the view, and then a contiguous copy of it.
-Stack copy_of_view(Call& call) {
+Stack copy_of_view(OpCall& call) {
   const c10::FunctionSchema& schema = call.op.schema();
   const std::string view = schema.name().substr(0, schema.name().rfind("_copy"));
   Stack stack = call.arguments();
@@ -164,8 +164,8 @@ Stack copy_of_view(Call& call) {
 
 void add_shape_handlers(Handlers& handlers) {
   auto& table = handlers.pure;
-  table["reshape"] = [](Call& call) { return reshape_to(call, call.numbers(1)); };
-  table["reshape_as"] = [](Call& call) { return reshape_to(call, call.value(1).sizes()); };
+  table["reshape"] = [](OpCall& call) { return reshape_to(call, call.numbers(1)); };
+  table["reshape_as"] = [](OpCall& call) { return reshape_to(call, call.value(1).sizes()); };
   table["flatten.using_ints"] = flatten;
   table["expand"] = expand;
   table["broadcast_tensors"] = broadcast_tensors;

@@ -8,7 +8,7 @@ namespace pliant::capture {
 namespace {
 
 /// The other path checks no label, and takes the labels' order of dimensions.
-Stack one_hot(Call& call) {
+Stack one_hot(OpCall& call) {
   call.run_example();
   Builder& builder = call.builder;
   const Val labels = call.value(0);
@@ -29,14 +29,14 @@ Stack one_hot(Call& call) {
 }
 
 /// The other path is eager's only if there is a gradient. It checks less, and may be channels-last.
-Stack max_pool1d(Call& call) {
+Stack max_pool1d(OpCall& call) {
   if (needs_gradient(call.tensor(0))) throw Decline();
   return uncast_library_call(call);
 }
 
 /// The gradient of `max()` and `min()`, shared among the ties. The other path multiplies by a mask,
 /// which turns an infinite gradient into NaN for all the other elements.
-void share_among_extremes(Call& call, const at::Tensor& result) {
+void share_among_extremes(OpCall& call, const at::Tensor& result) {
   differentiate({call.tensor(0)}, {result}, {call.tensor(0), result},
                 [](const Tensors& gradients, const Tensors& saved, auto&&) {
                   const at::Tensor ties = saved[0].eq(saved[1]).logical_or(saved[0].isnan());

@@ -65,7 +65,7 @@ class Facts {
     return !forward_symbols_ || std::cmp_less(condition.term()->newest_symbol, *forward_symbols_);
   }
 
-  /// Whether the program communicates, or has global tensors. Its backward must then take eager's
+  /// Whether the program communicates, or has sharded tensors. Its backward must then take eager's
   /// steps in eager's order, since they decide what is sent.
   bool is_distributed = false;
 

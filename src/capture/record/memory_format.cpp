@@ -24,7 +24,7 @@ Expr is_ambiguous(const Window& window) {
 }
 
 /// Any of torch's kernels may ask for a format, but for those that are known not to.
-bool may_pick_format(const Call& call) {
+bool may_pick_format(const OpCall& call) {
   return call.op.schema().name().starts_with("aten::") && !call.op.hasTag(at::Tag::pointwise) &&
          !call.is_in_place() && !is_view_op(call.op) && call.name() != "einsum" &&
          call.name() != "linear" && call.name().find("attention") == std::string::npos;
@@ -48,7 +48,7 @@ bool guard_memory_format(const Traced& tensor) {
   return true;
 }
 
-std::vector<ir::Order> operand_orders(const Call& call, const Tensors& operands) {
+std::vector<ir::Order> operand_orders(const OpCall& call, const Tensors& operands) {
   if (!may_pick_format(call)) return {};
   const int64_t least_rank = call.name().starts_with("conv") ? 3 : 4;
   std::vector<ir::Order> orders(operands.size());

@@ -11,6 +11,6 @@ bool guard_memory_format(const Traced& tensor);
 
 /// For each operand of a library call, the order that its size-1 dimensions must be given before
 /// the call (`runtime::order_unit_strides`), or an empty one where that does not matter.
-std::vector<ir::Order> operand_orders(const Call& call, const Tensors& operands);
+std::vector<ir::Order> operand_orders(const OpCall& call, const Tensors& operands);
 
 }  // namespace pliant::capture

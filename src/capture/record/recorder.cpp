@@ -11,7 +11,7 @@ using c10::DispatchKey;
 
 thread_local Recorder* current_recorder = nullptr;
 
-constexpr c10::DispatchKeySet kEntrances({kAboveAutograd, kBelowAutograd});
+constexpr c10::DispatchKeySet kHookedKeys({kAboveAutograd, kBelowAutograd});
 constexpr c10::DispatchKeySet kPython(DispatchKey::Python);
 
 c10::impl::LocalDispatchKeySet local_keys() { return c10::impl::tls_local_dispatch_key_set(); }
@@ -46,18 +46,18 @@ Recorder* Recorder::current() { return current_recorder; }
 
 Recorder::Pause::Pause()
     : paused_(std::exchange(current_recorder, nullptr)),
-      keys_(local_keys().included_ - kEntrances, local_keys().excluded_ - kPython) {}
+      keys_(local_keys().included_ - kHookedKeys, local_keys().excluded_ - kPython) {}
 
 Recorder::Pause::~Pause() { current_recorder = paused_; }
 
-Recorder::Recorder(const Host& host, Caution caution)
-    : host_(host),
-      caution_(caution),
-      builder_([&host] { return host.where(); }),
+Recorder::Recorder(const Frontend& frontend, Assumptions assumptions)
+    : frontend_(frontend),
+      assumptions_(assumptions),
+      builder_([&frontend] { return frontend.where(); }),
       owner_(std::make_shared<Owner>(Owner{builder_.graph().scope})),
       taping_(std::make_unique<Taping>()),
       stages_(std::make_unique<Stages>(*this)),
-      keys_(local_keys().included_ | kEntrances, local_keys().excluded_ | kPython),
+      keys_(local_keys().included_ | kHookedKeys, local_keys().excluded_ | kPython),
       autograd_(c10::AutogradState::get_tls_state()),
       autocast_dtype_(at::autocast::get_autocast_dtype(at::kCPU)),
       autocast_caches_(at::autocast::is_autocast_cache_enabled()),
@@ -89,7 +89,7 @@ Recorder::~Recorder() {
 Expr Recorder::expr_of(const c10::SymNode& node) {
   if (const auto constant = node->constant_int()) return *constant;
   const c10::SymNode ours =
-      dynamic_cast<SizeNode*>(node.get()) != nullptr ? node : host_.unwrap(node);
+      dynamic_cast<SizeNode*>(node.get()) != nullptr ? node : frontend_.unwrap(node);
   if (!ours) throw Refusal("it uses a symbolic number from another tracer");
   return static_cast<SizeNode&>(*ours).expr();
 }
@@ -245,7 +245,7 @@ void Recorder::end_checkpoint(bool repeats_draws) {
 }
 
 void Recorder::release_examples(const runtime::Tensors& results) {
-  if (in_checkpoint() || caution_.keeps_examples || facts().is_distributed) return;
+  if (in_checkpoint() || !assumptions_.unread_checkpoints || facts().is_distributed) return;
   runtime::Tensors kept;
   for (const at::Tensor& result : results) {
     if (const Traced* traced = Traced::of(result)) kept.push_back(traced->example());
@@ -266,7 +266,7 @@ void Recorder::leave_inference_mode() {
 
 void Recorder::settle(const Memory& memory) {
   for (const PendingCopy& copy : std::exchange(*memory.pending, {})) {
-    if (copy.eager_aliases) throw Retry(&Caution::exact_aliasing);
+    if (copy.eager_aliases) throw Retry(&Assumptions::reshapes_copy);
     for (const Expr reason : copy.reasons) facts().guard(reason);
   }
 }

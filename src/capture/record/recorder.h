@@ -13,33 +13,36 @@ class Stages;
 class Taping;
 
 /// What the language that runs the program must supply.
-class Host {
+class Frontend {
  public:
-  virtual ~Host() = default;
+  virtual ~Frontend() = default;
   /// The user's file and line.
   [[nodiscard]] virtual std::string where() const = 0;
-  /// A host may pass a symbolic number in a wrapper of its own, or as a tensor that only labels it.
+  /// A front end may pass a symbolic number in a wrapper of its own, or as a tensor that only
+  /// labels it.
   [[nodiscard]] virtual c10::SymNode unwrap(const c10::SymNode& node) const = 0;
   [[nodiscard]] virtual c10::SymNode number_behind(const at::Tensor& wrapped) const = 0;
   [[nodiscard]] virtual c10::SymNode wrap_float(const c10::SymNode& node) const = 0;
 
-  /// A host that cannot see the program come by a tensor makes it an input when an op meets it.
+  /// A front end that cannot see the program come by a tensor makes it an input when an op meets
+  /// it.
   [[nodiscard]] virtual at::Tensor stand_in_for(const at::Tensor& /*real*/) const { return {}; }
 };
 
-/// A capture first makes the guesses that cost no guard. If one shows, it is tried again without.
-struct Caution {
-  bool exact_aliasing = false;  // `reshape` and `contiguous` alias whenever eager's do
-  bool tie_inputs = false;      // a tensor that arrives twice is one input
-  bool plain_numbers = false;   // the host's numbers are constants, since some op needs that
-  bool writes_inputs = false;   // and not copies of them, since a custom operator may look
-  bool keeps_examples = false;  // of a checkpoint, since something depends on their values
+/// What a capture assumes at first, since it costs no guard. If the program could observe that one
+/// is false, `Retry` starts the capture again without it.
+struct Assumptions {
+  bool reshapes_copy = true;       // `reshape` and `contiguous` copy, also where eager's alias
+  bool distinct_inputs = true;     // a tensor that arrives twice is two inputs
+  bool symbolic_numbers = true;    // every op accepts the front end's numbers as symbols
+  bool private_writes = true;      // no custom operator looks at an input that has been written
+  bool unread_checkpoints = true;  // nothing depends on the values inside a finished checkpoint
 };
 
 struct Retry : std::runtime_error {
-  explicit Retry(bool Caution::* needed)
-      : runtime_error("the capture must start again"), needed(needed) {}
-  bool Caution::* needed;
+  explicit Retry(bool Assumptions::* refuted)
+      : runtime_error("the capture must start again"), refuted(refuted) {}
+  bool Assumptions::* refuted;
 };
 
 struct DimensionSpec {
@@ -51,7 +54,7 @@ struct DimensionSpec {
 /// and restores torch's thread-local state.
 class Recorder {
  public:
-  Recorder(const Host& host, Caution caution);
+  Recorder(const Frontend& frontend, Assumptions assumptions);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder();
@@ -74,7 +77,7 @@ class Recorder {
 
   at::Tensor add_input(const at::Tensor& real, const std::string& name,
                        std::span<const DimensionSpec> dims);
-  /// The wrapper of a global tensor, which is an input for its sizes and its history. It is to be
+  /// The wrapper of a sharded tensor, which is an input for its sizes and its history. It is to be
   /// spread once `local` is an input too.
   at::Tensor add_wrapper(const at::Tensor& real, const at::Tensor& local, const std::string& name,
                          std::span<const DimensionSpec> dims);
@@ -82,7 +85,7 @@ class Recorder {
   [[nodiscard]] const at::Tensor& input(size_t index) const { return inputs_[index].traced; }
   c10::SymNode add_number(Expr value, const std::string& name);
 
-  /// Ends the capture, and traces the backward. `positions` gets the handout of each tensor.
+  /// Ends the capture, and traces the backward. `positions` gets the output spec of each tensor.
   runtime::Trace finish(const runtime::Tensors& escaping, std::vector<Expr> numbers,
                         std::vector<size_t>& positions);
   /// A trace with no results that holds only what is checked on entry so far.
@@ -114,8 +117,8 @@ class Recorder {
   Taping& taping() { return *taping_; }
   Builder& builder() { return builder_; }
   Facts& facts() { return builder_.facts(); }
-  [[nodiscard]] const Host& host() const { return host_; }
-  [[nodiscard]] const Caution& caution() const { return caution_; }
+  [[nodiscard]] const Frontend& frontend() const { return frontend_; }
+  [[nodiscard]] const Assumptions& assumptions() const { return assumptions_; }
   [[nodiscard]] const std::shared_ptr<const Owner>& owner() const { return owner_; }
 
   Expr expr_of(const c10::SymNode& node);
@@ -172,8 +175,8 @@ class Recorder {
                        std::span<const DimensionSpec> dims);
   runtime::Trace start_trace();
 
-  const Host& host_;
-  Caution caution_;
+  const Frontend& frontend_;
+  Assumptions assumptions_;
   Builder builder_;
   std::shared_ptr<const Owner> owner_;
   std::vector<Input> inputs_;

@@ -1,6 +1,6 @@
 // Global tensors, such as DTensors. Autograd sees them as eager's does, so gradients are spread as
-// in eager. Below autograd the host turns each op on them into ops on their local parts, which are
-// all that the graph holds.
+// in eager. Below autograd the front end turns each op on them into ops on their local shards,
+// which are all that the graph holds.
 #pragma once
 
 #include "capture/autograd/derivative.h"
@@ -13,7 +13,7 @@ class Sharding : public runtime::Sharding {
   /// Runs an op that has an operand with this sharding.
   [[nodiscard]] virtual Stack dispatch(const c10::OperatorHandle& op, Stack arguments) const = 0;
 
-  /// Makes a new traced tensor look to the program like one of the host's global tensors.
+  /// Makes a new traced tensor look to the program like one of the front end's sharded tensors.
   virtual void dress(const at::Tensor& global) const = 0;
 
   [[nodiscard]] virtual std::string to_string() const = 0;
@@ -25,12 +25,12 @@ class Sharding : public runtime::Sharding {
   [[nodiscard]] virtual std::shared_ptr<const Sharding> expect_gradient(bool is_gradient) const = 0;
 };
 
-/// The first global tensor among an op's arguments, or null.
-const Traced* find_global(at::ArrayRef<c10::IValue> arguments);
+/// The first sharded tensor among an op's arguments, or null.
+const Traced* find_sharded(at::ArrayRef<c10::IValue> arguments);
 
-at::Tensor make_global(Recorder& recorder, Part part, Sizes sizes, Sizes strides);
+at::Tensor make_sharded(Recorder& recorder, Shard shard, Sizes sizes, Sizes strides);
 
-/// A step between plain and global tensors, or from one sharding to another.
+/// A step between plain and sharded tensors, or from one sharding to another.
 struct Conversion {
   using Function = std::function<at::Tensor(const at::Tensor&)>;
   Function forward, backward;  // on traced tensors, below autograd

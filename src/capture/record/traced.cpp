@@ -83,16 +83,16 @@ void Traced::set_example_strides(at::IntArrayRef strides) {
   example_ = runtime::alias_of(example_, example_.sizes(), strides, example_.storage_offset());
 }
 
-void Traced::spread(const at::Tensor& traced, Part part) {
+void Traced::make_sharded(const at::Tensor& traced, Shard shard) {
   Traced& self = *of(traced);
-  if (!self.is_inference() && !part.local.is_inference())
-    self.set_version_counter(of(part.local)->version_counter());
-  self.part_ = std::move(part);
-  self.part_.sharding->dress(traced);
+  if (!self.is_inference() && !shard.local.is_inference())
+    self.set_version_counter(of(shard.local)->version_counter());
+  self.shard_ = std::move(shard);
+  self.shard_.sharding->dress(traced);
 }
 
 void Traced::require_local() const {
-  if (is_global()) throw Refusal("it uses a DTensor where only a plain tensor can be followed");
+  if (is_sharded()) throw Refusal("it uses a DTensor where only a plain tensor can be followed");
 }
 
 Val Traced::read() {
@@ -140,7 +140,7 @@ int64_t Traced::storage_offset_custom() const {
 c10::SymBool Traced::is_packed_in(const ir::Order& order) const {
   const Expr packed = is_packed(window_.layout, window_.sizes, order);
   if (packed.is_constant()) return packed.is_true();
-  return c10::SymBool(c10::SymNode(c10::make_intrusive<SizeNode>(owner_, packed, !is_global())));
+  return c10::SymBool(c10::SymNode(c10::make_intrusive<SizeNode>(owner_, packed, !is_sharded())));
 }
 
 c10::SymBool Traced::sym_is_contiguous_custom(at::MemoryFormat format) const {
@@ -166,7 +166,7 @@ c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(
   if (recorder() == nullptr)
     return example().unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_change);
   auto copy = c10::make_intrusive<Traced>(owner_, window_, runtime::alias_of(example_));
-  if (is_global()) spread(at::Tensor(copy), part_);
+  if (is_sharded()) make_sharded(at::Tensor(copy), shard_);
   if (!copy->is_inference()) copy->set_version_counter(version);
   copy->copy_of = taped_as >= 0 ? taped_as : copy_of;
   copy->set_allow_tensor_metadata_change(allow_change);

@@ -52,8 +52,8 @@ struct Window {
 
 class Sharding;
 
-/// What this rank has of a global tensor.
-struct Part {
+/// What this rank has of a sharded tensor.
+struct Shard {
   at::Tensor local;
   std::shared_ptr<const Sharding> sharding;
 };
@@ -74,11 +74,11 @@ class Traced final : public c10::TensorImpl {
     return example_;
   }
 
-  /// A global tensor has sizes and a history, but no value and no example.
-  [[nodiscard]] bool is_global() const { return part_.local.defined(); }
-  [[nodiscard]] const Part& part() const { return part_; }
-  /// Makes a new tensor a global one. It shares the version counter of its local part.
-  static void spread(const at::Tensor& traced, Part part);
+  /// A sharded tensor has sizes and a history, but no value and no example.
+  [[nodiscard]] bool is_sharded() const { return shard_.local.defined(); }
+  [[nodiscard]] const Shard& shard() const { return shard_; }
+  /// Makes a new tensor a sharded one. It shares the version counter of its local shard.
+  static void make_sharded(const at::Tensor& traced, Shard shard);
 
   void set_window(Window window);
   /// Notes where its strides came from. The step need not say what the example shows.
@@ -126,7 +126,7 @@ class Traced final : public c10::TensorImpl {
   std::shared_ptr<const Owner> owner_;
   Window window_;
   at::Tensor example_;
-  Part part_;
+  Shard shard_;
   std::vector<c10::SymInt> sym_sizes_;
   std::vector<c10::SymInt> sym_strides_;
   Val value_;

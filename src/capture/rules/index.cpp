@@ -7,7 +7,7 @@ namespace {
 using ir::IndexMap;
 
 /// An index that is safe to use: one that is out of range is reported, and meanwhile clamped.
-Val checked_index(Call& call, Val index, Expr size, bool wraps) {
+Val checked_index(OpCall& call, Val index, Expr size, bool wraps) {
   if (index.dtype() != DType::I64 && index.dtype() != DType::I32) throw Decline();
   call.facts.require(gt(size, 0) || eq(product(index.sizes()), 0));
   index = index.to(DType::I64);
@@ -43,7 +43,7 @@ struct Places {
 };
 
 /// Replaces the indexed dimensions, in ascending order, by those of the indices, placed at `at`.
-Places block_places(Call& call, const Sizes& from, const std::vector<int>& dims,
+Places block_places(OpCall& call, const Sizes& from, const std::vector<int>& dims,
                     std::vector<Val> indices, int at, bool wraps) {
   Sizes block;
   for (size_t k = 0; k < dims.size(); ++k) {
@@ -68,7 +68,7 @@ Places block_places(Call& call, const Sizes& from, const std::vector<int>& dims,
 }
 
 /// From the arguments `self, indices`, as Python's indexing gives them.
-Places listed_places(Call& call) {
+Places listed_places(OpCall& call) {
   std::vector<int> dims;
   std::vector<Val> indices;
   const auto list = call[1].toListRef();
@@ -86,7 +86,7 @@ Places listed_places(Call& call) {
 }
 
 /// From `self, dim, index`, where the index names whole slices.
-Places slice_places(Call& call, bool wraps = false) {
+Places slice_places(OpCall& call, bool wraps = false) {
   const Sizes sizes = call.value(0).sizes();
   if (sizes.empty() || call.value(2).rank() > 1) throw Decline();
   const int dim = call.dim(1, sizes.size());
@@ -96,7 +96,7 @@ Places slice_places(Call& call, bool wraps = false) {
 }
 
 /// From `self, dim, index`, where the index names single elements.
-Places element_places(Call& call) {
+Places element_places(OpCall& call) {
   const Sizes from = call.value(0).sizes();
   const Sizes sizes = call.value(2).sizes();
   if (from.empty() || sizes.size() != from.size()) throw Decline();
@@ -113,19 +113,19 @@ Places element_places(Call& call) {
 }
 
 /// The tensor that a scatter starts from.
-Val base_of(Call& call) {
+Val base_of(OpCall& call) {
   if (!call.is_in_place()) require_usual_order(call.value(0));
   return call.value(0);
 }
 
-void index_put(Call& call) {
+void index_put(OpCall& call) {
   const Places places = listed_places(call);
   call.facts.require_broadcasts_to(call.value(2).sizes(), places.domain);
   call.yield(places.scatter(call[3].toBool() ? PointOp::Add : PointOp::Copy, base_of(call),
                             call.value(2)));
 }
 
-void scatter_slices(Call& call, PointOp op) {
+void scatter_slices(OpCall& call, PointOp op) {
   const Places places = slice_places(call);
   Val value = call.value(3);
   if (value.rank() != places.domain.size()) throw Decline();
@@ -138,7 +138,7 @@ void scatter_slices(Call& call, PointOp op) {
   call.yield(places.scatter(op, base_of(call), value));
 }
 
-void index_fill(Call& call) {
+void index_fill(OpCall& call) {
   if (!call.is_number(3) && call.value(3).dtype() != call.dtype())
     throw Decline();  // its value is checked
   const Val value = call.is_number(3)
@@ -148,7 +148,7 @@ void index_fill(Call& call) {
 }
 
 /// The source of `scatter`: a number, or the corner of a tensor that the index covers.
-Val scattered(Call& call, const Sizes& domain) {
+Val scattered(OpCall& call, const Sizes& domain) {
   if (call.is_number(3)) return call.builder.fill(call.fitting(3, call.dtype()), call.dtype());
   const Val source = call.value(3);
   if (source.rank() != domain.size()) throw Decline();
@@ -157,12 +157,12 @@ Val scattered(Call& call, const Sizes& domain) {
   return call.builder.view(source, IndexMap::identity(domain.size()), call.facts.simplify(domain));
 }
 
-void scatter_elements(Call& call, PointOp op) {
+void scatter_elements(OpCall& call, PointOp op) {
   const Places places = element_places(call);
   call.yield(places.scatter(op, base_of(call), scattered(call, places.domain)));
 }
 
-void scatter_reduce(Call& call) {
+void scatter_reduce(OpCall& call) {
   static const std::unordered_map<std::string_view, PointOp> ops = {{"sum", PointOp::Add},
                                                                     {"prod", PointOp::Mul},
                                                                     {"amin", PointOp::Min},
@@ -181,7 +181,7 @@ void scatter_reduce(Call& call) {
   call.yield(places.scatter(op->second, base, value));
 }
 
-void embedding_backward(Call& call) {
+void embedding_backward(OpCall& call) {
   const Val gradient = call.value(0);
   const Val ids = call.value(1).to(DType::I64);
   if (call[4].toBool() || gradient.rank() != ids.rank() + 1) throw Decline();
@@ -198,7 +198,7 @@ void embedding_backward(Call& call) {
 
 /// A library call, of which all but the count is known. Eager puts each coordinate in a row of its
 /// own.
-void nonzero(Call& call) {
+void nonzero(OpCall& call) {
   const LibraryArguments split(call);
   const int producer = call.builder.next_producer();
   const Expr count = call.builder.graph().scope->declare(
@@ -217,24 +217,26 @@ void nonzero(Call& call) {
 }  // namespace
 
 void add_index_rules(Rules& rules) {
-  rules["embedding"] = [](Call& call) {
+  rules["embedding"] = [](OpCall& call) {
     call.yield(block_places(call, call.value(0).sizes(), {0}, {call.value(1)}, 0, false)
                    .gather(call.value(0)));
   };
   rules["embedding_dense_backward"] = embedding_backward;
-  rules["index.Tensor"] = [](Call& call) {
+  rules["index.Tensor"] = [](OpCall& call) {
     require_usual_order(call.value(0));
     call.yield(listed_places(call).gather(call.value(0)));
   };
   rules["index_put"] = rules["_index_put_impl"] = index_put;
-  rules["index_select"] = [](Call& call) { call.yield(slice_places(call).gather(call.value(0))); };
-  rules["index_add"] = [](Call& call) { scatter_slices(call, PointOp::Add); };
-  rules["index_copy"] = [](Call& call) { scatter_slices(call, PointOp::Copy); };
+  rules["index_select"] = [](OpCall& call) {
+    call.yield(slice_places(call).gather(call.value(0)));
+  };
+  rules["index_add"] = [](OpCall& call) { scatter_slices(call, PointOp::Add); };
+  rules["index_copy"] = [](OpCall& call) { scatter_slices(call, PointOp::Copy); };
   rules["index_fill"] = index_fill;
-  rules["gather"] = [](Call& call) { call.yield(element_places(call).gather(call.value(0))); };
+  rules["gather"] = [](OpCall& call) { call.yield(element_places(call).gather(call.value(0))); };
   rules["scatter.src"] =
-      rules["scatter.value"] = [](Call& call) { scatter_elements(call, PointOp::Copy); };
-  rules["scatter_add"] = [](Call& call) { scatter_elements(call, PointOp::Add); };
+      rules["scatter.value"] = [](OpCall& call) { scatter_elements(call, PointOp::Copy); };
+  rules["scatter_add"] = [](OpCall& call) { scatter_elements(call, PointOp::Add); };
   rules["scatter_reduce"] = scatter_reduce;
   rules["nonzero"] = nonzero;
 }

@@ -10,13 +10,13 @@ using at::Reduction::None;
 /// Arguments of one dtype and size, in the type that eager computes in.
 class Pair {
  public:
-  Pair(Call& call, size_t first) : x(widened(call, first)), target(widened(call, first + 1)) {
+  Pair(OpCall& call, size_t first) : x(widened(call, first)), target(widened(call, first + 1)) {
     if (x.rank() != target.rank()) throw Decline();
     for (size_t d = 0; d < x.rank(); ++d)
       call.facts.require(eq(x.sizes()[d], target.sizes()[d]), ir::Check::Kind::Branch);
   }
 
-  static Val widened(Call& call, size_t i) {
+  static Val widened(OpCall& call, size_t i) {
     const Val value = call.value(i);
     require_usual_order(value);
     if (value.dtype() != call.dtype() || !is_float(value.dtype())) throw Decline();
@@ -30,7 +30,7 @@ Val total_of(Val x) {
   return x.builder->reshape(x.builder->reduce(PointOp::Add, x, ir::contiguous_order(x.rank())), {});
 }
 
-void yield_reduced(Call& call, Val losses) {
+void yield_reduced(OpCall& call, Val losses) {
   const int64_t reduction = call.named("reduction").toInt();
   if (reduction == None) {
     call.yield(losses);
@@ -46,14 +46,14 @@ using Elementwise = std::function<Val(Val difference, Val parameter)>;
 /// `reduction`.
 void add_distance(Rules& rules, const std::string& name, const Elementwise& loss,
                   const Elementwise& slope) {
-  const auto parameter = [](const Call& call, size_t i, Val like) {
+  const auto parameter = [](const OpCall& call, size_t i, Val like) {
     return like.like(call.has(i) ? call.number(i) : Expr(0));
   };
-  rules[name] = [=](Call& call) {
+  rules[name] = [=](OpCall& call) {
     const Pair in(call, 0);
     yield_reduced(call, loss(in.x - in.target, parameter(call, 3, in.x)));
   };
-  rules[name + "_backward"] = [=](Call& call) {
+  rules[name + "_backward"] = [=](OpCall& call) {
     const Pair in(call, 1);
     const Val gradient = slope(in.x - in.target, parameter(call, 4, in.x)) * Pair::widened(call, 0);
     call.yield(call[3].toInt() == Mean ? gradient / gradient.like(product(in.x.sizes()))
@@ -61,7 +61,7 @@ void add_distance(Rules& rules, const std::string& name, const Elementwise& loss
   };
 }
 
-void binary_cross_entropy_with_logits(Call& call) {
+void binary_cross_entropy_with_logits(OpCall& call) {
   // Eager rounds both terms before they cancel, which a more exact sum would not match.
   if (is_half(call.dtype())) throw Decline();
   const Pair in(call, 0);
@@ -77,7 +77,7 @@ void binary_cross_entropy_with_logits(Call& call) {
 
 /// The arguments of `nll_loss`, from `self` on.
 struct Classes {
-  Classes(Call& call, size_t first) : scores(call.value(first)), labels(call.value(first + 1)) {
+  Classes(OpCall& call, size_t first) : scores(call.value(first)), labels(call.value(first + 1)) {
     if (scores.rank() != 2 || labels.rank() != 1 || labels.dtype() != DType::I64 ||
         is_half(scores.dtype()))
       throw Decline();
@@ -101,7 +101,7 @@ struct Classes {
   Val weights;
 };
 
-void nll_loss(Call& call) {
+void nll_loss(OpCall& call) {
   const Classes in(call, 0);
   const Val zero = in.scores.like(0);
   const Val picked = call.builder.add(ir::Gather{ir::IndexMap::following(1, {0, -1}), {1}},
@@ -115,7 +115,7 @@ void nll_loss(Call& call) {
   call.yield(weight);
 }
 
-void nll_loss_backward(Call& call) {
+void nll_loss_backward(OpCall& call) {
   const Classes in(call, 1);
   const Sizes sizes = in.scores.sizes();
   const auto by_row = [&](Val x) {

@@ -7,10 +7,10 @@ namespace {
 
 using ir::IndexMap;
 
-void copy(Call& call) { call.yield(call.value(0), call.format_order()); }
+void copy(OpCall& call) { call.yield(call.value(0), call.format_order()); }
 
 /// The result is channels-last if all the pieces look so. The example then shows whether it is.
-void guard_format_of_pieces(const Call& call, const Sizes& result, bool stacks) {
+void guard_format_of_pieces(const OpCall& call, const Sizes& result, bool stacks) {
   const bool has_one_format = !stacks && result.size() > 2 &&
                               (result[1] == 1 || product(std::span(result).subspan(2)) == 1);
   if (has_one_format) return;
@@ -25,7 +25,7 @@ void guard_format_of_pieces(const Call& call, const Sizes& result, bool stacks) 
   for (const at::Tensor& piece : pieces) guard_memory_format(*Traced::of(piece));
 }
 
-void concat(Call& call, bool stacks) {
+void concat(OpCall& call, bool stacks) {
   std::vector<Val> pieces;
   for (const at::Tensor& tensor : call[0].toTensorVector())
     pieces.push_back(Traced::of(tensor)->read());
@@ -60,7 +60,7 @@ void concat(Call& call, bool stacks) {
   call.yield(call.builder.add(ir::Concat{dim}, pieces, call.dtype(), sizes));
 }
 
-void flip(Call& call) {
+void flip(OpCall& call) {
   const Val x = call.value(0);
   const Sizes sizes = x.sizes();
   IndexMap map = IndexMap::identity(sizes.size());
@@ -72,7 +72,7 @@ void flip(Call& call) {
   call.yield(call.builder.view(x, std::move(map), sizes), call.builder.order(x));
 }
 
-void repeat(Call& call) {
+void repeat(OpCall& call) {
   const Sizes counts = call.numbers(1);
   if (2 * counts.size() > ir::kMaxRank) throw Decline();
   Sizes sizes = call.value(0).sizes();
@@ -93,14 +93,14 @@ void repeat(Call& call) {
 }
 
 /// `value` in one part of a tensor that is filled with `rest`.
-void yield_embedded(Call& call, Val value, Expr rest, const Sizes& sizes, const Cut& part) {
+void yield_embedded(OpCall& call, Val value, Expr rest, const Sizes& sizes, const Cut& part) {
   const Val base = call.builder.fill(rest, value.dtype(), sizes);
   call.facts.require_broadcasts_to(value.sizes(), part.sizes);
   call.yield(call.builder.write(base, call.builder.view(base, part.map, part.sizes),
                                 call.builder.expand(value, part.sizes)));
 }
 
-void pad(Call& call) {
+void pad(OpCall& call) {
   const Val x = call.value(0);
   require_usual_order(x);
   if (channels_last_order(x.rank())) guard_memory_format(call.traced(0));
@@ -116,7 +116,7 @@ void pad(Call& call) {
   yield_embedded(call, x, call.fitting(2, x.dtype()), sizes, inside);
 }
 
-void triangle(Call& call, bool upper) {
+void triangle(OpCall& call, bool upper) {
   const Val x = call.value(0);
   require_usual_order(x);
   const Sizes sizes = x.sizes();
@@ -127,7 +127,7 @@ void triangle(Call& call, bool upper) {
 }
 
 /// `select_scatter` and its like: a copy of the first argument, with the second in one part.
-void yield_replaced(Call& call, const Cut& part) {
+void yield_replaced(OpCall& call, const Cut& part) {
   const Val base = call.value(0);
   const Val value = call.value(1);
   require_usual_order(base);
@@ -145,26 +145,26 @@ void yield_replaced(Call& call, const Cut& part) {
 
 void add_movement_rules(Rules& rules) {
   rules["clone"] = rules["_to_copy"] = copy;
-  rules["copy"] = [](Call& call) {
+  rules["copy"] = [](OpCall& call) {
     if (!call.is_in_place()) throw Decline();
     call.yield(call.value(1));
   };
-  rules["cat"] = [](Call& call) { concat(call, false); };
-  rules["stack"] = [](Call& call) { concat(call, true); };
+  rules["cat"] = [](OpCall& call) { concat(call, false); };
+  rules["stack"] = [](OpCall& call) { concat(call, true); };
   rules["flip"] = flip;
   rules["repeat"] = repeat;
   rules["constant_pad_nd"] = pad;
-  rules["triu"] = [](Call& call) { triangle(call, true); };
-  rules["tril"] = [](Call& call) { triangle(call, false); };
-  using MakeCut = Cut (*)(const Call&, const Sizes&, size_t);
+  rules["triu"] = [](OpCall& call) { triangle(call, true); };
+  rules["tril"] = [](OpCall& call) { triangle(call, false); };
+  using MakeCut = Cut (*)(const OpCall&, const Sizes&, size_t);
   for (const auto& [name, cut] : {std::pair<std::string, MakeCut>{"slice", slice},
                                   {"select", select},
                                   {"diagonal", diagonal}}) {
-    rules[name + "_backward"] = [cut = cut](Call& call) {
+    rules[name + "_backward"] = [cut = cut](OpCall& call) {
       const Sizes sizes = call.numbers(1);
       yield_embedded(call, call.value(0), 0, sizes, cut(call, sizes, 2));
     };
-    rules[name + "_scatter"] = [cut = cut](Call& call) {
+    rules[name + "_scatter"] = [cut = cut](OpCall& call) {
       yield_replaced(call, cut(call, call.value(0).sizes(), 2));
     };
   }

@@ -10,7 +10,7 @@ namespace {
 /// The operands of a pointwise call, broadcast and promoted.
 class Operands {
  public:
-  Operands(Call& call, DType common) : call(call), common_(common) {
+  Operands(OpCall& call, DType common) : call(call), common_(common) {
     if (call.is_in_place()) sizes_ = call.value(0).sizes();
     for (size_t i = 0; i < call.arguments().size(); ++i) {
       // Eager checks a parameter against the dtype, but wraps an operand in a tensor as it is.
@@ -27,7 +27,7 @@ class Operands {
     }
   }
 
-  Call& call;
+  OpCall& call;
 
   [[nodiscard]] DType dtype() const { return common_; }
   [[nodiscard]] bool is_real() const { return is_float(common_); }
@@ -93,7 +93,7 @@ using X = const Operands&;
 using Formula = std::function<Val(X)>;
 
 /// The dtype that the first two operands promote to.
-DType promoted(const Call& call) {
+DType promoted(const OpCall& call) {
   at::native::ResultTypeState state;
   for (size_t i = 0; i < 2 && i < call.arguments().size(); ++i) {
     if (!call.has(i)) continue;
@@ -110,7 +110,7 @@ DType promoted(const Call& call) {
 }
 
 /// The dtype of the arithmetic. That is the result's, unless the result is an operand too.
-DType arithmetic_type(const Call& call) {
+DType arithmetic_type(const OpCall& call) {
   DType dtype = call.dtype();
   if (!call.is_in_place()) return dtype;
   for (size_t i = 1; i < call.arguments().size(); ++i) {
@@ -363,7 +363,7 @@ std::unordered_map<std::string, Formula> predicates() {
   };
 }
 
-void masked_fill(Call& call) {
+void masked_fill(OpCall& call) {
   const Operands x(call, call.dtype());
   if (!call.is_number(2) && call.value(2).dtype() != call.dtype())
     throw Decline();  // its value is checked
@@ -376,13 +376,13 @@ void masked_fill(Call& call) {
 void add_pointwise_rules(Rules& rules) {
   for (auto& [name, formula] : arithmetic()) {
     rules[name] = [formula = formula,
-                   reversed = name == "rsub" || name == "threshold_backward"](Call& call) {
+                   reversed = name == "rsub" || name == "threshold_backward"](OpCall& call) {
       const Operands x(call, arithmetic_type(call));
       x.yield(formula(x), reversed);
     };
   }
   for (auto& [name, formula] : predicates()) {
-    rules[name] = [formula = formula](Call& call) {
+    rules[name] = [formula = formula](OpCall& call) {
       const Operands x(call, promoted(call));
       x.yield(formula(x));
     };

@@ -32,7 +32,7 @@ Sizes without(const Sizes& sizes, const Dims& dims) {
 
 /// A call that reduces its first argument over the dimensions named `dim`.
 struct Reduction {
-  explicit Reduction(Call& call) : call(call), x(call.value(0)) {
+  explicit Reduction(OpCall& call) : call(call), x(call.value(0)) {
     const auto position = call.op.schema().argumentIndexWithName("dim");
     dims = call.dims(position ? *position : call.arguments().size(), x.rank());
   }
@@ -47,7 +47,7 @@ struct Reduction {
                    : call.builder.reshape(kept, without(kept.sizes(), dims)));
   }
 
-  Call& call;
+  OpCall& call;
   Val x;
   Dims dims;
 };
@@ -74,15 +74,15 @@ Val position_of(R r, Val best) {
 }
 
 void add_extremes(Rules& rules, const std::string& name, PointOp op) {
-  rules["a" + name] = rules[name + "."] = [op](Call& call) {
+  rules["a" + name] = rules[name + "."] = [op](OpCall& call) {
     const Reduction r(call);
     r.yield(extreme(r, op));
   };
-  rules["arg" + name] = [op](Call& call) {
+  rules["arg" + name] = [op](OpCall& call) {
     const Reduction r(call);
     r.yield(position_of(r, extreme(r, op)));
   };
-  rules[name + ".dim"] = [op](Call& call) {
+  rules[name + ".dim"] = [op](OpCall& call) {
     const Reduction r(call);
     const Val best = extreme(r, op);
     r.yield(best);
@@ -151,7 +151,7 @@ void softmax_backward(R r, bool logarithm) {
 }
 
 /// The trailing dimensions that a layer norm works on, checked against argument `shape`.
-Dims normalized_dims(Call& call, Val x, size_t shape, std::initializer_list<size_t> parameters) {
+Dims normalized_dims(OpCall& call, Val x, size_t shape, std::initializer_list<size_t> parameters) {
   const Sizes wanted = call.numbers(shape);
   Dims dims = ir::contiguous_order(x.rank());
   dims.erase(dims.begin(), dims.end() - static_cast<ptrdiff_t>(wanted.size()));
@@ -165,7 +165,7 @@ Dims normalized_dims(Call& call, Val x, size_t shape, std::initializer_list<size
   return dims;
 }
 
-void layer_norm(Call& call) {
+void layer_norm(OpCall& call) {
   const Val x = widen(call.value(0));
   const Dims dims = normalized_dims(call, x, 1, {2, 3});
   const Val centre = mean(x, dims).to(x.dtype());
@@ -178,7 +178,7 @@ void layer_norm(Call& call) {
   for (const Val result : {y, centre, scale}) call.yield(result);
 }
 
-void layer_norm_backward(Call& call) {
+void layer_norm_backward(OpCall& call) {
   const Val x = widen(call.value(1));
   const auto operand = [&](size_t i) { return call.value(i).to(x.dtype()); };
   const Dims dims = normalized_dims(call, x, 2, {5, 6});
@@ -199,7 +199,7 @@ void layer_norm_backward(Call& call) {
 
 void add_reduction_rules(Rules& rules) {
   const auto add = [&](const char* name, const std::function<void(R)>& rule) {
-    rules[name] = [rule](Call& call) { rule(Reduction(call)); };
+    rules[name] = [rule](OpCall& call) { rule(Reduction(call)); };
   };
   add("sum", [](R r) { r.yield(sum(r.x.to(r.call.dtype()), r.dims)); });
   add("prod", [](R r) {

@@ -11,7 +11,7 @@ Val part(Val line, Expr start, Expr length) {
   return line.builder->view(line, cut.map, cut.sizes);
 }
 
-void check_rows(Call& call) {
+void check_rows(OpCall& call) {
   const Val offsets = call.value(2).to(DType::I64);
   const Expr rows = offsets.sizes()[0] - 1;
   call.facts.require(ge(rows, 0));
@@ -29,8 +29,8 @@ void check_rows(Call& call) {
 
 /// A library call whose results have these sizes. They are contiguous, except that dense attention
 /// puts the tokens outside the heads.
-Rule sized(const std::function<std::vector<Sizes>(const Call&)>& predict) {
-  return [predict](Call& call) {
+Rule sized(const std::function<std::vector<Sizes>(const OpCall&)>& predict) {
+  return [predict](OpCall& call) {
     const LibraryArguments split(call);
     std::vector<ir::Value> values;
     for (const Sizes& sizes : predict(call))
@@ -49,15 +49,15 @@ Rule sized(const std::function<std::vector<Sizes>(const Call&)>& predict) {
   };
 }
 
-Expr size(const Call& call, size_t i, size_t dim) { return call.value(i).sizes()[dim]; }
+Expr size(const OpCall& call, size_t i, size_t dim) { return call.value(i).sizes()[dim]; }
 
 }  // namespace
 
 void add_segment_rules(Rules& rules) {
   using Results = std::vector<Sizes>;
-  using C = const Call&;
+  using C = const OpCall&;
   rules["pliant::_check_rows"] = check_rows;
-  rules["pliant::_mute_holes"] = [](Call& call) {
+  rules["pliant::_mute_holes"] = [](OpCall& call) {
     call.yield(call.value(0), runtime::classify(call.example()).order);
   };
   rules["pliant::_token_rows"] = sized([](C c) { return Results{{c.number(1)}}; });
@@ -74,7 +74,7 @@ void add_segment_rules(Rules& rules) {
   });
   rules["pliant::_attention_backward"] = rules["pliant::_segment_attention_backward"] = sized(
       [](C c) { return Results{c.value(1).sizes(), c.value(2).sizes(), c.value(3).sizes()}; });
-  rules["_assert_async"] = [](Call& call) {
+  rules["_assert_async"] = [](OpCall& call) {
     call.facts.require(eq(product(call.value(0).sizes()), 1));
     call.builder.fail_if_any(~call.value(0).to(DType::Bool));
   };

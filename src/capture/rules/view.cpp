@@ -6,9 +6,9 @@ using ir::IndexMap;
 
 namespace {
 
-const Window& source(const Call& call) { return call.traced(0).window(); }
-Sizes source_sizes(const Call& call) { return call.facts.simplify(source(call).sizes); }
-void yield(Call& call, Cut cut) {
+const Window& source(const OpCall& call) { return call.traced(0).window(); }
+Sizes source_sizes(const OpCall& call) { return call.facts.simplify(source(call).sizes); }
+void yield(OpCall& call, Cut cut) {
   call.yield(source(call).through(std::move(cut.map), std::move(cut.sizes)));
 }
 
@@ -32,14 +32,14 @@ Cut drop(const Sizes& sizes, int dim, Expr index) {
   return cut;
 }
 
-void transpose(Call& call, int a, int b) {
+void transpose(OpCall& call, int a, int b) {
   const Sizes sizes = source_sizes(call);
   std::vector<int> picked = ir::contiguous_order(sizes.size());
   if (sizes.size() > 1) std::swap(picked[a], picked[b]);
   yield(call, pick(sizes, picked));
 }
 
-void permute(Call& call) {
+void permute(OpCall& call) {
   const Sizes sizes = source_sizes(call);
   std::vector<int> picked;
   for (const int64_t d : call[1].toIntVector())
@@ -47,14 +47,14 @@ void permute(Call& call) {
   yield(call, pick(sizes, picked));
 }
 
-void unsqueeze(Call& call) {
+void unsqueeze(OpCall& call) {
   const Sizes sizes = source_sizes(call);
   std::vector<int> picked = ir::contiguous_order(sizes.size());
   picked.insert(picked.begin() + call.dim(1, sizes.size() + 1), -1);
   yield(call, pick(sizes, picked));
 }
 
-void squeeze(Call& call) {
+void squeeze(OpCall& call) {
   const Sizes sizes = source_sizes(call);
   std::vector<int> picked = ir::contiguous_order(sizes.size());
   const bool none = call.has(1) && call[1].isList() && call[1].toListRef().empty();
@@ -66,13 +66,13 @@ void squeeze(Call& call) {
   yield(call, pick(sizes, picked));
 }
 
-void expand(Call& call) {
+void expand(OpCall& call) {
   const Sizes to = expanded_sizes(call, source_sizes(call));
   const Sizes from = source_sizes(call);
   call.yield(source(call).broadcast(from, to));
 }
 
-void view(Call& call) {
+void view(OpCall& call) {
   const Sizes sizes = call.facts.infer_sizes(call.numbers(1), product(source(call).sizes));
   auto window = reshape(call.facts, source(call), sizes, ir::provable);
   if (!window) {
@@ -86,7 +86,7 @@ void view(Call& call) {
   call.yield(std::move(*window));
 }
 
-void split(Call& call) {
+void split(OpCall& call) {
   const Sizes sizes = source_sizes(call);
   const int dim = call.dim(2, sizes.size());
   const Expr each = call.number(1);
@@ -98,7 +98,7 @@ void split(Call& call) {
     yield(call, narrow(sizes, dim, each * i, i + 1 < count ? each : sizes[dim] - each * i));
 }
 
-void split_with_sizes(Call& call) {
+void split_with_sizes(OpCall& call) {
   const Sizes sizes = source_sizes(call);
   const int dim = call.dim(2, sizes.size());
   Expr start = 0;
@@ -110,14 +110,14 @@ void split_with_sizes(Call& call) {
   call.facts.require(eq(start, sizes[dim]));
 }
 
-void unbind(Call& call) {
+void unbind(OpCall& call) {
   const Sizes sizes = source_sizes(call);
   const int dim = call.dim(1, sizes.size());
   for (int64_t i = 0, count = call.facts.specialize(sizes[dim]).hint(); i < count; ++i)
     yield(call, drop(sizes, dim, i));
 }
 
-void unfold(Call& call) {
+void unfold(OpCall& call) {
   Sizes sizes = source_sizes(call);
   if (sizes.empty()) throw Decline();
   const int dim = call.dim(1, sizes.size());
@@ -144,7 +144,7 @@ Cut narrow(const Sizes& sizes, int dim, Expr start, Expr length, Expr step) {
   return cut;
 }
 
-Cut slice(const Call& call, const Sizes& sizes, size_t first) {
+Cut slice(const OpCall& call, const Sizes& sizes, size_t first) {
   const int dim = call.dim(first, sizes.size());
   const Expr size = sizes[dim];
   const auto bound = [&](size_t i, Expr otherwise) {
@@ -166,14 +166,14 @@ Cut slice(const Call& call, const Sizes& sizes, size_t first) {
   return narrow(sizes, dim, start, ceildiv(span, step), step);
 }
 
-Cut select(const Call& call, const Sizes& sizes, size_t first) {
+Cut select(const OpCall& call, const Sizes& sizes, size_t first) {
   const int dim = call.dim(first, sizes.size());
   const Expr index = call.number(first + 1);
   call.facts.require(ge(index, -sizes[dim]) && lt(index, sizes[dim]));
   return drop(sizes, dim, select(lt(index, 0), index + sizes[dim], index));
 }
 
-Cut diagonal(const Call& call, const Sizes& sizes, size_t first) {
+Cut diagonal(const OpCall& call, const Sizes& sizes, size_t first) {
   const int64_t offset = call[first].toInt();
   const std::array dims = {call.dim(first + 1, sizes.size()), call.dim(first + 2, sizes.size())};
   const std::array starts = {std::max<int64_t>(-offset, 0), std::max<int64_t>(offset, 0)};
@@ -189,7 +189,7 @@ Cut diagonal(const Call& call, const Sizes& sizes, size_t first) {
   return cut;
 }
 
-Sizes expanded_sizes(const Call& call, const Sizes& sizes) {
+Sizes expanded_sizes(const OpCall& call, const Sizes& sizes) {
   Sizes to = call.numbers(1);
   for (size_t back = 1; back <= to.size(); ++back) {
     Expr& size = to[to.size() - back];
@@ -213,10 +213,10 @@ std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& s
 }
 
 void add_view_rules(Rules& rules) {
-  rules["alias"] = rules["detach"] = [](Call& call) { call.yield(source(call)); };
+  rules["alias"] = rules["detach"] = [](OpCall& call) { call.yield(source(call)); };
   rules["view."] = rules["_unsafe_view"] = rules["_reshape_alias"] = view;
-  rules["t"] = [](Call& call) { transpose(call, 0, 1); };
-  rules["transpose"] = [](Call& call) {
+  rules["t"] = [](OpCall& call) { transpose(call, 0, 1); };
+  rules["transpose"] = [](OpCall& call) {
     const size_t rank = source(call).sizes.size();
     transpose(call, call.dim(1, rank), call.dim(2, rank));
   };
@@ -224,9 +224,9 @@ void add_view_rules(Rules& rules) {
   rules["unsqueeze"] = unsqueeze;
   rules["squeeze"] = squeeze;
   rules["expand"] = expand;
-  rules["slice"] = [](Call& call) { yield(call, slice(call, source_sizes(call), 1)); };
-  rules["select"] = [](Call& call) { yield(call, select(call, source_sizes(call), 1)); };
-  rules["diagonal"] = [](Call& call) { yield(call, diagonal(call, source_sizes(call), 1)); };
+  rules["slice"] = [](OpCall& call) { yield(call, slice(call, source_sizes(call), 1)); };
+  rules["select"] = [](OpCall& call) { yield(call, select(call, source_sizes(call), 1)); };
+  rules["diagonal"] = [](OpCall& call) { yield(call, diagonal(call, source_sizes(call), 1)); };
   rules["split"] = rules["unsafe_split"] = split;
   rules["split_with_sizes"] = rules["unsafe_split_with_sizes"] = split_with_sizes;
   rules["unbind"] = unbind;

@@ -13,14 +13,14 @@ struct Cut {
 /// `length` elements from `start`, which the caller has checked.
 Cut narrow(const Sizes& sizes, int dim, Expr start, Expr length, Expr step = 1);
 /// From the call's arguments `dim, start, end, step`, which begin at `first`.
-Cut slice(const Call& call, const Sizes& sizes, size_t first);
+Cut slice(const OpCall& call, const Sizes& sizes, size_t first);
 /// From `dim, index`.
-Cut select(const Call& call, const Sizes& sizes, size_t first);
+Cut select(const OpCall& call, const Sizes& sizes, size_t first);
 /// From `offset, dim1, dim2`.
-Cut diagonal(const Call& call, const Sizes& sizes, size_t first);
+Cut diagonal(const OpCall& call, const Sizes& sizes, size_t first);
 
 /// What a call of `expand` asks for, with each -1 filled in.
-Sizes expanded_sizes(const Call& call, const Sizes& sizes);
+Sizes expanded_sizes(const OpCall& call, const Sizes& sizes);
 
 /// The window with other sizes, if it is a view by what the oracle says.
 std::optional<Window> reshape(Facts& facts, const Window& window, const Sizes& sizes,

@@ -31,11 +31,11 @@ void increment(handle target, Py_ssize_t offset, std::span<const object> operand
 
 }  // namespace
 
-class Recipe::Writer {
+class Effects::Writer {
  public:
   using Kind = Step::Kind;
 
-  Writer(Recipe& recipe, Outside& outside) : recipe_(recipe), outside_(outside) {}
+  Writer(Effects& effects, Outside& outside) : effects_(effects), outside_(outside) {}
 
   int write(handle value) {
     if (const auto it = written_.find(value.ptr()); it != written_.end()) return it->second.first;
@@ -50,7 +50,7 @@ class Recipe::Writer {
               object constant = {}) {
     std::vector<int> operands = write_all(contents);
     operands.insert(operands.begin(), target);
-    recipe_.steps_.push_back({kind, offset, std::move(constant), std::move(operands)});
+    effects_.steps_.push_back({kind, offset, std::move(constant), std::move(operands)});
   }
 
  private:
@@ -64,8 +64,8 @@ class Recipe::Writer {
   }
 
   int add(handle value, Step step) {
-    recipe_.steps_.push_back(std::move(step));
-    return written_.try_emplace(value.ptr(), recipe_.steps_.size() - 1, borrow(value))
+    effects_.steps_.push_back(std::move(step));
+    return written_.try_emplace(value.ptr(), effects_.steps_.size() - 1, borrow(value))
         .first->second.first;
   }
 
@@ -82,7 +82,7 @@ class Recipe::Writer {
     if (const int source =
             outside_.knows(value) ? outside_.source_of(value) : outside_.source_behind(value);
         source >= 0) {
-      return add(value, {Kind::Source, recipe_.sources_.emplace_back(source)});
+      return add(value, {Kind::Source, effects_.sources_.emplace_back(source)});
     }
     if (category == Category::Number && is_numpy_scalar(type_of(example_of(value)))) {
       const object numpy_type = borrow(as_object(type_of(example_of(value))));
@@ -90,9 +90,9 @@ class Recipe::Writer {
                  {Kind::Call, 0, {}, write_all({numpy_type, to_python(*expression_of(value))})});
     }
     if (category == Category::Number) {
-      recipe_.number_types_.push_back(
-          recipe_.numbers_.emplace_back(expression_of(value).value_or(0)).type());
-      return add(value, {Kind::Number, std::ssize(recipe_.numbers_) - 1});
+      effects_.number_types_.push_back(
+          effects_.numbers_.emplace_back(expression_of(value).value_or(0)).type());
+      return add(value, {Kind::Number, std::ssize(effects_.numbers_) - 1});
     }
     if (category == Category::Tuple)
       return with_state(value, add(value, {Kind::Tuple, 0, type, write_all(keys_of(value))}));
@@ -168,16 +168,16 @@ class Recipe::Writer {
     if (!outside_.real_tensor(value) && THPVariable_Unpack(value.ptr()).is_leaf() &&
         THPVariable_Unpack(value.ptr()).grad().defined())
       throw Refusal("it keeps a tensor that it made and gave a `.grad`");
-    recipe_.tensors_.push_back(THPVariable_Unpack(value.ptr()));
-    const int step = add(value, {Kind::Tensor, std::ssize(recipe_.tensors_) - 1});
+    effects_.tensors_.push_back(THPVariable_Unpack(value.ptr()));
+    const int step = add(value, {Kind::Tensor, std::ssize(effects_.tensors_) - 1});
     return outside_.real_tensor(value) ? step
                                        : with_attributes(value, step, existing_dict(value.ptr()));
   }
 
   int with_attributes(handle value, int step, handle dict) {
     if (!dict || (PyDict_GET_SIZE(dict.ptr()) == 0 && is_tensor(value))) return step;
-    recipe_.steps_.push_back({Kind::Attributes, 0, {}, {step}});
-    const int attributes = static_cast<int>(recipe_.steps_.size() - 1);
+    effects_.steps_.push_back({Kind::Attributes, 0, {}, {step}});
+    const int attributes = static_cast<int>(effects_.steps_.size() - 1);
     if (!written_.try_emplace(dict.ptr(), attributes, borrow(dict)).second)
       throw Refusal("it keeps the __dict__ of " + describe(value) + " apart from it");
     change(Kind::Extend, attributes, contents_of(dict));
@@ -189,19 +189,20 @@ class Recipe::Writer {
     return with_attributes(value, step, existing_dict(value.ptr()));
   }
 
-  Recipe& recipe_;
+  Effects& effects_;
   Outside& outside_;
   std::unordered_map<PyObject*, std::pair<int, object>> written_;
   int depth_ = 0;
 };
 
-Recipe::Recipe(Outside& outside, handle result, const std::vector<Callouts::State>& callouts) {
+Effects::Effects(Outside& outside, handle result,
+                 const std::vector<UserBackwards::State>& user_backwards) {
   using enum Step::Kind;
   static constexpr std::array kSteps = {Extend,    Remove,     Splice, SetField,
                                         Increment, SetContext, Call,   CallIf};
   Writer writer(*this, outside);
   result_ = writer.write(result);
-  for (const auto& [index, description] : callouts)
+  for (const auto& [index, description] : user_backwards)
     writer.change(Step::Kind::Bind, writer.write(description), {}, static_cast<Py_ssize_t>(index));
   for (const Outside::Effect& effect : outside.effects()) {
     writer.change(kSteps[static_cast<size_t>(effect.kind)], writer.write(effect.target),
@@ -209,19 +210,19 @@ Recipe::Recipe(Outside& outside, handle result, const std::vector<Callouts::Stat
   }
 }
 
-void Recipe::locate_tensors(const std::vector<size_t>& positions,
-                            const std::vector<runtime::Handout>& handouts,
-                            const std::vector<int>& tensor_sources) {
+void Effects::locate_tensors(const std::vector<size_t>& positions,
+                             const std::vector<runtime::OutputSpec>& output_specs,
+                             const std::vector<int>& tensor_sources) {
   for (Step& step : steps_) {
     if (step.kind != Step::Kind::Tensor) continue;
     step.index = static_cast<Py_ssize_t>(positions[step.index]);
-    const runtime::Handout& handout = handouts[step.index];
-    if (handout.kind == runtime::Handout::Kind::Input)
-      step = {Step::Kind::Source, tensor_sources[handout.index]};
+    const runtime::OutputSpec& spec = output_specs[step.index];
+    if (spec.kind == runtime::OutputSpec::Kind::Input)
+      step = {Step::Kind::Source, tensor_sources[spec.index]};
   }
 }
 
-bool Recipe::removes_items() const {
+bool Effects::removes_items() const {
   return std::ranges::any_of(steps_, [](const Step& step) {
     return step.kind == Step::Kind::Remove ||
            (step.kind == Step::Kind::Splice &&
@@ -229,7 +230,7 @@ bool Recipe::removes_items() const {
   });
 }
 
-object Recipe::cook(const Values& values, runtime::Results& results) const {
+object Effects::replay(const Values& values, runtime::Results& results) const {
   using Kind = Step::Kind;
   c10::SmallVector<object, 8> made;
   c10::SmallVector<object, 8> in;
@@ -266,8 +267,8 @@ object Recipe::cook(const Values& values, runtime::Results& results) const {
         if (PyLong_AsLong(in[1].ptr()) != 0) call(in[0], from(2));
         break;
       case Kind::Bind:
-        if (step.index < std::ssize(results.callouts) && results.callouts[step.index])
-          Callouts::bind(*results.callouts[step.index], in[0]);
+        if (step.index < std::ssize(results.user_backwards) && results.user_backwards[step.index])
+          UserBackwards::bind(*results.user_backwards[step.index], in[0]);
         break;
       case Kind::Attributes: out = steal(PyObject_GenericGetDict(in[0].ptr(), nullptr)); break;
       case Kind::Extend: extend(in[0], from(1)); break;

@@ -6,25 +6,25 @@
 
 namespace pliant::python {
 
-class Recipe {
+class Effects {
  public:
-  Recipe() = default;
+  Effects() = default;
   /// Reads the objects as they are now, so the capture must not have been rolled back yet.
-  Recipe(Outside& outside, handle result, const std::vector<Callouts::State>& callouts);
+  Effects(Outside& outside, handle result, const std::vector<UserBackwards::State>& user_backwards);
 
-  /// What the plan must produce. The recipe lets go of them.
+  /// What the plan must produce. It lets go of them.
   runtime::Tensors take_tensors() { return std::move(tensors_); }
   std::vector<capture::Expr> take_numbers() { return std::move(numbers_); }
   /// Says where each of those tensors will be: among the plan's results, or at a source.
   void locate_tensors(const std::vector<size_t>& positions,
-                      const std::vector<runtime::Handout>& handouts,
+                      const std::vector<runtime::OutputSpec>& output_specs,
                       const std::vector<int>& tensor_sources);
 
-  /// The sources that `cook` reads, which the caller must keep alive while the plan runs.
+  /// The sources that `replay` reads, which the caller must keep alive while the plan runs.
   [[nodiscard]] const std::vector<int>& sources() const { return sources_; }
   /// Whether it takes anything out of a container from outside.
   [[nodiscard]] bool removes_items() const;
-  [[nodiscard]] object cook(const Values& values, runtime::Results& results) const;
+  [[nodiscard]] object replay(const Values& values, runtime::Results& results) const;
 
  private:
   struct Step {
@@ -51,7 +51,7 @@ class Recipe {
       SetContext,
       Call,
       CallIf,
-      Bind,  // to callout `index`
+      Bind,  // to user backward `index`
     };
     Kind kind;
     Py_ssize_t index = 0;

@@ -43,45 +43,45 @@ at::Tensor unwrap(handle value) {
 
 }  // namespace
 
-void Callouts::add_function(handle result) {
+void UserBackwards::add_function(handle result) {
   for (const object& output :
        PyTuple_Check(result.ptr()) ? keys_of(result) : std::vector{borrow(result)}) {
     THPFunction* context = is_tensor(output) ? context_of(unwrap(output).grad_fn()) : nullptr;
     const handle owner = reinterpret_cast<PyObject*>(context);
     if (!owner || std::ranges::any_of(
-                      entries_, [&](const auto& entry) { return entry.second.context.is(owner); }))
+                      nodes_, [&](const auto& entry) { return entry.second.context.is(owner); }))
       continue;
     if (context->output_grad_dtypes != nullptr && context->output_grad_dtypes != Py_None)
       throw Refusal("an autograd.Function sets the dtype of its gradients");
-    capture::Stages::Entrances entrances;
+    capture::Stages::GradInputs grad_inputs;
     for (const torch::autograd::VariableInfo& info : context->output_info) {
-      auto& entrance = entrances.emplace_back();
+      auto& grad_input = grad_inputs.emplace_back();
       if (info.is_empty) continue;
-      entrance = {runtime::from_torch(info.scalar_type).value()};
-      for (const c10::SymInt& size : info.size) entrance->sizes.push_back(recorder_.expr_of(size));
+      grad_input = {runtime::from_torch(info.scalar_type).value()};
+      for (const c10::SymInt& size : info.size)
+        grad_input->sizes.push_back(recorder_.expr_of(size));
     }
-    entries_[recorder_.stages().add_callout(context->cdata, std::move(entrances))].context =
+    nodes_[recorder_.stages().add_user_backward(context->cdata, std::move(grad_inputs))].context =
         borrow(owner);
   }
 }
 
-bool Callouts::shows_history(const at::Tensor& tensor, const capture::Recorder& recorder) {
+bool UserBackwards::shows_history(const at::Tensor& tensor, const capture::Recorder& recorder) {
   return tensor.grad_fn() ? context_of(tensor.grad_fn()) != nullptr
                           : !tensor.requires_grad() || !recorder.is_input(tensor);
 }
 
-object Callouts::hooks_after(handle context) {
+object UserBackwards::hooks_after(handle context) {
   const auto it = std::ranges::find_if(
-      entries_, [&](const auto& entry) { return entry.second.context.is(context); });
-  if (it == entries_.end())
-    throw Refusal("it puts a hook on an autograd node that it did not make");
+      nodes_, [&](const auto& entry) { return entry.second.context.is(context); });
+  if (it == nodes_.end()) throw Refusal("it puts a hook on an autograd node that it did not make");
   return it->second.hooks;
 }
 
-object Callouts::hooks_on(handle tensor) {
+object UserBackwards::hooks_on(handle tensor) {
   const at::Tensor traced = unwrap(tensor);
   if (!recorder_.stages().is_untouched(traced))
-    return entries_[recorder_.stages().add_hook(traced)].hooks;
+    return nodes_[recorder_.stages().add_hook(traced)].hooks;
   if (!recorder_.is_input(traced)) throw Refusal("it puts a hook on a leaf that it made");
   hooked_inputs_.push_back(traced);
   object hooks = py::dict();
@@ -89,26 +89,25 @@ object Callouts::hooks_on(handle tensor) {
   return hooks;
 }
 
-void Callouts::retain_gradient(handle tensor) {
+void UserBackwards::retain_gradient(handle tensor) {
   static const handle method = object(handle(THPVariableClass).attr("retain_grad")).release();
   outside_.pin(method);
   outside_.defer(method, py::make_tuple(tensor));
   retains_gradients_ = true;
 }
 
-bool Callouts::has_hooks() const {
+bool UserBackwards::has_hooks() const {
   return retains_gradients_ || !hooked_inputs_.empty() ||
-         std::ranges::any_of(entries_,
-                             [](const auto& entry) { return !entry.second.hooks.empty(); });
+         std::ranges::any_of(nodes_, [](const auto& entry) { return !entry.second.hooks.empty(); });
 }
 
-std::vector<Callouts::State> Callouts::states() {
+std::vector<UserBackwards::State> UserBackwards::states() {
   for (const at::Tensor& input : hooked_inputs_) {
     if (!recorder_.stages().is_untouched(input))
       throw Refusal("it puts a hook on an input, and then writes to that input");
   }
   std::vector<State> list;
-  for (const auto& [index, entry] : entries_) {
+  for (const auto& [index, entry] : nodes_) {
     if (!entry.context) {
       list.push_back(
           {index, py::make_tuple("TensorHooks", shim(outside_, "run_tensor_hooks", entry.hooks),
@@ -133,13 +132,13 @@ std::vector<Callouts::State> Callouts::states() {
   return list;
 }
 
-void Callouts::bind(runtime::Callout& callout, handle description) {
+void UserBackwards::bind(runtime::UserBackward& user_backward, handle description) {
   const std::vector<object> parts = keys_of(description);
   Tensors saved;
   std::ranges::transform(keys_of(parts[2]), std::back_inserter(saved), unwrap);
   const auto function =
       std::make_shared<c10::SafePyObject>(parts[1].inc_ref().ptr(), getPyInterpreter());
-  const auto call = [function](const runtime::Callout& node, const Tensors& gradients,
+  const auto call = [function](const runtime::UserBackward& node, const Tensors& gradients,
                                const Tensors& kept) {
     const py::gil_scoped_acquire gil;
     const py::cpp_function zeros([&node](size_t i) {
@@ -157,7 +156,7 @@ void Callouts::bind(runtime::Callout& callout, handle description) {
       rethrow(error);
     }
   };
-  callout.bind(parts[0].cast<std::string>(), call, saved);
+  user_backward.bind(parts[0].cast<std::string>(), call, saved);
 }
 
 }  // namespace pliant::python

@@ -7,9 +7,9 @@
 
 namespace pliant::python {
 
-class Callouts {
+class UserBackwards {
  public:
-  Callouts(capture::Recorder& recorder, Outside& outside)
+  UserBackwards(capture::Recorder& recorder, Outside& outside)
       : recorder_(recorder), outside_(outside) {}
 
   /// Notes the node of an autograd.Function, given what its `apply` returned.
@@ -27,25 +27,25 @@ class Callouts {
   /// Whether the call has set up anything that a backward inside it would have to run.
   [[nodiscard]] bool has_hooks() const;
 
-  /// What each callout needs at run time, as objects for a recipe to rebuild.
+  /// What each user backward needs at run time, as objects for `Effects` to rebuild.
   struct State {
     size_t index;
     object description;  // the node's name, a callable, and the saved tensors
   };
   [[nodiscard]] std::vector<State> states();
 
-  /// Has a callout of a run call the rebuilt objects.
-  static void bind(runtime::Callout& callout, handle description);
+  /// Has a user backward of a run call the rebuilt objects.
+  static void bind(runtime::UserBackward& user_backward, handle description);
 
  private:
-  struct Entry {
+  struct Node {
     object context;  // null for tensor hooks
     py::dict hooks;
   };
 
   capture::Recorder& recorder_;
   Outside& outside_;
-  std::map<size_t, Entry> entries_;
+  std::map<size_t, Node> nodes_;
   std::vector<at::Tensor> hooked_inputs_;
   bool retains_gradients_ = false;
 };

@@ -24,13 +24,13 @@ object apply_function(NativeCall& call) {
   refuse_jagged(call.operands);
   object result = call.run();
   refuse_jagged(result);
-  call.observer.callouts().add_function(result);
+  call.observer.user_backwards().add_function(result);
   return result;
 }
 
 object retain_grad(NativeCall& call) {
   if (!THPVariable_Unpack(call[0].ptr()).requires_grad()) return call.run();
-  call.observer.callouts().retain_gradient(call[0]);
+  call.observer.user_backwards().retain_gradient(call[0]);
   return py::none();
 }
 
@@ -47,7 +47,7 @@ runtime::Tensors traced_tensors(handle tuple) {
 /// `differentiate(outputs, tangents, retains, creates, targets)` gives each target with its
 /// gradient.
 object differentiate(NativeCall& call) {
-  if (call.observer.callouts().has_hooks())
+  if (call.observer.user_backwards().has_hooks())
     throw Refusal("it adds a hook or retains a gradient, and then runs a backward");
   const runtime::Tensors tangents = traced_tensors(call[1]);
   capture::InnerBackward backward(call.observer.recorder(), traced_tensors(call[0]),
@@ -129,11 +129,12 @@ void add_autograd_models(Models& models) {
   models["torch._C._FunctionBase.register_hook"] = [](NativeCall& call) {
     static const handle hook_handle = import_name("pliant._shims.autograd", "Handle");
     return call.observer.call(
-        hook_handle, py::make_tuple(call.observer.callouts().hooks_after(call[0]), call[1]), {});
+        hook_handle, py::make_tuple(call.observer.user_backwards().hooks_after(call[0]), call[1]),
+        {});
   };
   models["torch._C.TensorBase.retain_grad"] = retain_grad;
   models["pliant._C.hooks_on"] = [](NativeCall& call) {
-    return call.observer.callouts().hooks_on(call[0]);
+    return call.observer.user_backwards().hooks_on(call[0]);
   };
   models["pliant._C.enter_inference_mode"] = [](NativeCall& call) {
     call.observer.recorder().enter_inference_mode(call[0].cast<bool>());

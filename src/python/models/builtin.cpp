@@ -70,7 +70,7 @@ object is_instance(NativeCall& call) {
   // The classes such as torch.FloatTensor look at dispatch keys, of which a traced tensor has more.
   const capture::Traced* traced =
       is_tensor(call[0]) ? capture::Traced::of(THPVariable_Unpack(call[0].ptr())) : nullptr;
-  if (traced != nullptr && !traced->is_global() &&
+  if (traced != nullptr && !traced->is_sharded() &&
       std::string_view(type_of(classes)->tp_name) == "torch.tensortype") {
     call.operands = py::make_tuple(steal(THPVariable_Wrap(traced->example())), classes);
   }

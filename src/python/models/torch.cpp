@@ -48,7 +48,7 @@ object read_layout(NativeCall& call) {
   Recorder& recorder = call.observer.recorder();
   recorder.settle(*traced.window().memory);
   // Symbolic strides are right only where there are elements.
-  if (call.name != "stride" || traced.is_global() ||
+  if (call.name != "stride" || traced.is_sharded() ||
       !recorder.facts().guard(eq(product(traced.window().sizes), 0)))
     return run_op(call);
   for (const Expr size : traced.window().sizes) recorder.facts().specialize(size);

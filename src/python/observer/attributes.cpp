@@ -123,7 +123,7 @@ void read_tensor_property(Outside& outside, handle tensor, handle name) {
       !THPVariable_Unpack(tensor.ptr()).grad_fn())
     return;
   if (property == "grad_fn" &&
-      Callouts::shows_history(THPVariable_Unpack(tensor.ptr()), *capture::Recorder::current()))
+      UserBackwards::shows_history(THPVariable_Unpack(tensor.ptr()), *capture::Recorder::current()))
     return;
   if (property == "grad") {
     before_gradient_use(outside, tensor);

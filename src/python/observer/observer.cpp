@@ -94,7 +94,7 @@ object Observer::run(Recorder& recorder, Outside& outside, handle function,
                      const py::tuple& arguments, const py::dict& keywords) {
   recorder_ = &recorder;
   outside_ = &outside;
-  callouts_.emplace(recorder, outside);
+  user_backwards_.emplace(recorder, outside);
   Observer* const outer = std::exchange(current_observer, this);
   const auto leave = c10::make_scope_exit([outer] { current_observer = outer; });
   const TraceFunction tracing(trace);
@@ -430,7 +430,7 @@ void Observer::compare_identity(Frame frame) {
     return;
   }
   if (const handle real = outside_->real_tensor(a); real && real.is(outside_->real_tensor(b)))
-    throw capture::Retry(&capture::Caution::tie_inputs);
+    throw capture::Retry(&capture::Assumptions::distinct_inputs);
   if ((outside_->knows(a) && outside_->knows(b) && type_of(a) == type_of(b)) ||
       (outside_->real_tensor(a) && outside_->real_tensor(b))) {
     outside_->guard_distinct(a);

@@ -15,7 +15,7 @@ struct WarmUp : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-class Observer final : public capture::Host {
+class Observer final : public capture::Frontend {
  public:
   /// `home` is the place to name when no Python is running.
   explicit Observer(std::string home) : home_(std::move(home)) {}
@@ -40,7 +40,7 @@ class Observer final : public capture::Host {
   static object intercept(handle callee, bool exposes_result);
 
   Outside& outside() { return *outside_; }
-  Callouts& callouts() { return *callouts_; }
+  UserBackwards& user_backwards() { return *user_backwards_; }
   capture::Recorder& recorder() { return *recorder_; }
 
   /// While this is set, a call of that function is a miss in a cache, and runs for real.
@@ -127,7 +127,7 @@ class Observer final : public capture::Host {
   handle called_directly_;  // the function that is about to be entered
   capture::Recorder* recorder_ = nullptr;
   Outside* outside_ = nullptr;
-  std::optional<Callouts> callouts_;
+  std::optional<UserBackwards> user_backwards_;
   std::vector<Activation> stack_;
   std::unordered_map<PyCodeObject*, Code> codes_;
   std::unordered_map<PyObject*, object> born_functions_;

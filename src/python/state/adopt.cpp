@@ -81,7 +81,7 @@ int Outside::record(Source source, Expectation expectation, handle value, std::s
   if (expectation.kind == Kind::Class) expectation.snapshot = snapshot_of(as_type(value));
   places_.push_back(std::move(place));
   return guards.add(std::move(source), std::move(expectation),
-                    {std::move(name), recorder_.host().where(), std::move(expected)});
+                    {std::move(name), recorder_.frontend().where(), std::move(expected)});
 }
 
 std::shared_ptr<ClassSnapshot> Outside::snapshot_of(PyTypeObject* type) {
@@ -135,7 +135,7 @@ int Outside::follow(Source source, handle value, std::string name) {
 int Outside::follow_number(Source source, handle value, std::string name, const Place& place) {
   const std::optional<Expr> number =
       PyBool_Check(value.ptr()) ? std::nullopt : variable_expression_of(value);
-  const bool may_vary = settings_.dynamic && !recorder_.caution().plain_numbers &&
+  const bool may_vary = settings_.dynamic && recorder_.assumptions().symbolic_numbers &&
                         place.region != Region::Fixed &&
                         number_sources.size() < kMaxSymbolicNumbers;
   if (!number || !may_vary ||
@@ -363,7 +363,7 @@ void Outside::seal() {
   for (const Place& place : places_) ++as_sources[place.value.ptr()];
   for (const int source : std::exchange(distinct_, {})) {
     PyObject* const value = places_[source].value.ptr();
-    if (as_inputs[value] > 1) throw capture::Retry(&capture::Caution::tie_inputs);
+    if (as_inputs[value] > 1) throw capture::Retry(&capture::Assumptions::distinct_inputs);
     expect_more(source, {Kind::Occurrences, as_sources[value]},
                 "distinct from every other object that is read");
   }

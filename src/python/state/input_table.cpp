@@ -60,7 +60,8 @@ std::vector<capture::DimensionSpec> Outside::dimensions_of(handle tensor, const 
 
 std::optional<int> Outside::follow_again(const Source& source, handle tensor,
                                          const std::string& name) {
-  for (const int earlier : recorder_.caution().tie_inputs ? tensor_sources : std::vector<int>()) {
+  for (const int earlier :
+       !recorder_.assumptions().distinct_inputs ? tensor_sources : std::vector<int>()) {
     if (!places_[earlier].value.is(tensor)) continue;
     const int index = record(source, {Kind::Same, earlier}, tensor, name,
                              "the same tensor as " + name_of(earlier));
@@ -138,7 +139,7 @@ int Outside::follow_dtensor(Source source, handle value, const std::string& name
   for (size_t d = 0; d < found.size(); ++d)
     recorder_.facts().require(eq(found[d], expected[d]), ir::Check::Kind::Branch);
 
-  capture::Traced::spread(global, {local, sharding});
+  capture::Traced::make_sharded(global, {local, sharding});
   dtensor_inputs.push_back(tensor_sources.size());
   add_input(index, global);
   add_input(of_local, local);

@@ -300,8 +300,8 @@ void Outside::open_by_position(Known& known) {
   expect_more(known.source, {Kind::Length, length}, "of length " + std::to_string(length));
   for (Py_ssize_t i = 0; i < std::ssize(contents); ++i) {
     const bool is_key = i % stride == 0;
-    if (is_key && is_tensor(contents[i]) && !recorder_.caution().tie_inputs)
-      throw capture::Retry(&capture::Caution::tie_inputs);
+    if (is_key && is_tensor(contents[i]) && recorder_.assumptions().distinct_inputs)
+      throw capture::Retry(&capture::Assumptions::distinct_inputs);
     const std::string name =
         c10::str(name_of(known.source), is_key ? ".keys()[" : ".values()[", i / stride, "]");
     contents[i] = adopt({Route::Entry, known.source, i}, contents[i], name);

@@ -159,7 +159,7 @@ class Outside {
   std::vector<int> tensor_sources;  // by input
   std::vector<int> number_sources;
   std::vector<std::pair<int, int>> nested_sources;  // of each nested tensor, and of its values
-  std::vector<size_t> dtensor_inputs;               // the next input after each is its local part
+  std::vector<size_t> dtensor_inputs;               // the next input after each is its local shard
   std::optional<int> first_after_operator;  // the first source that follows an operator in Python
 
  private:

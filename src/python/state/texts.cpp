@@ -106,7 +106,7 @@ class Copier {
     static const handle as_printed = import_name("pliant._shims.output", "as_printed");
     const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
     const capture::Traced* traced = capture::Traced::of(tensor);
-    if (traced == nullptr || traced->is_global()) return std::nullopt;
+    if (traced == nullptr || traced->is_sharded()) return std::nullopt;
     // An input shows its own class and history, which no guard holds.
     object history = py::bool_(tensor.requires_grad());
     if (tensor.grad_fn()) history = py::str(tensor.grad_fn()->name());

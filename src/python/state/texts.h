@@ -23,7 +23,7 @@ bool is_address(handle value);
 /// Guards all that a text was made from. Anything else is left alone.
 void fix_text(handle value);
 
-/// A copy that later changes in the call do not reach, and that a recipe rebuilds into something
+/// A copy that later changes in the call do not reach, and that `Effects` rebuilds into something
 /// which prints as the value does now. Null if printing it would run the program's own code.
 object snapshot(Outside& outside, handle value);
 

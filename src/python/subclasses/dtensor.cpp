@@ -58,7 +58,7 @@ Sizes to_sizes(handle numbers) {
 }
 
 /// An argument as torch would pass it to `__torch_dispatch__`.
-object to_object(const capture::Call& call, const c10::IValue& value, c10::TypePtr type) {
+object to_object(const capture::OpCall& call, const c10::IValue& value, c10::TypePtr type) {
   if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) return py::none();
   if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
   if (type->kind() == c10::ScalarTypeType::Kind) return py::cast(value.toScalarType());
@@ -116,7 +116,7 @@ class DTensorSharding final : public capture::Sharding {
     const InLayer in_layer;
     static const handle function = import_name("pliant._distributed.dispatch", "dispatch");
     const c10::FunctionSchema& schema = op.schema();
-    const capture::Call call(*Recorder::current(), op, std::move(arguments));
+    const capture::OpCall call(*Recorder::current(), op, std::move(arguments));
     py::list given;
     for (size_t i = 0; i < schema.arguments().size(); ++i)
       given.append(to_object(call, call[i], schema.arguments()[i].real_type()));
@@ -142,7 +142,7 @@ class DTensorSharding final : public capture::Sharding {
     const Untraced untraced;
     const Traced& traced = *Traced::of(global);
     const object dtensor = steal(THPVariable_Wrap(global, distributed.dtensor));
-    dtensor.attr("_local_tensor") = python::wrap(traced.part().local);
+    dtensor.attr("_local_tensor") = python::wrap(traced.shard().local);
     dtensor.attr("_spec") =
         layout().attr("spec")(to_tuple(traced.window().sizes),
                               to_tuple(traced.window().layout.strides), global.scalar_type());
@@ -186,9 +186,9 @@ capture::Conversion::Function in_layer(handle function) {
 }
 
 object make_dtensor(handle local, handle layout, handle shape, handle stride) {
-  return wrap(capture::make_global(*Recorder::current(),
-                                   {unwrap(local), std::make_shared<DTensorSharding>(layout)},
-                                   to_sizes(shape), to_sizes(stride)));
+  return wrap(capture::make_sharded(*Recorder::current(),
+                                    {unwrap(local), std::make_shared<DTensorSharding>(layout)},
+                                    to_sizes(shape), to_sizes(stride)));
 }
 
 /// Its ops are not recorded, and yet its sizes stay symbolic.

@@ -33,7 +33,8 @@ bool same_mesh(handle a, handle b);
 /// The result of the collective that a tensor awaits, with that tensor's history.
 at::Tensor arrived(handle awaited);
 
-/// What a plan takes for the local part of a DTensor. It has no history, and the DTensor's version.
+/// What a plan takes for the local shard of a DTensor. It has no history, and the DTensor's
+/// version.
 at::Tensor local_input(const at::Tensor& dtensor, handle local);
 
 /// How gradients have turned out to be spread, where a capture of one function expected otherwise.

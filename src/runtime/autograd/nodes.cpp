@@ -34,21 +34,21 @@ Tensors run_between(const std::vector<Edge>& roots, const Tensors& tangents,
                                                                create_graph, false, exits);
 }
 
-void Callout::bind(std::string name, Function function, const Tensors& saved) {
+void UserBackward::bind(std::string name, Function function, const Tensors& saved) {
   name_ = std::move(name);
   function_ = std::make_shared<const Function>(std::move(function));
   for (const at::Tensor& tensor : saved)
     saved_.emplace_back(tensor, tensor.defined() && tensor.grad_fn().get() == this);
 }
 
-void Callout::release_variables() {
-  std::shared_ptr<const Function> dropped;  // after the lock, since that may take the host's
+void UserBackward::release_variables() {
+  std::shared_ptr<const Function> dropped;  // after the lock, since that may take the front end's
   const std::lock_guard lock(mutex_);
   dropped.swap(function_);
   saved_.clear();
 }
 
-Tensors Callout::apply(Tensors&& gradients) {
+Tensors UserBackward::apply(Tensors&& gradients) {
   std::shared_ptr<const Function> function;
   Tensors saved;
   {

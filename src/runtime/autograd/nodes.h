@@ -14,7 +14,8 @@ Edge passage(const Edge& like, const Edge& next = {});
 /// An edge to a new node that takes the gradients of a tensor, and drops them.
 Edge dead_end(const at::Tensor& tensor);
 
-/// A node with no entrances or edges yet, that passes each gradient on to the edge of its position.
+/// A node with no gradient inputs or edges yet, that passes each gradient on to the edge of its
+/// position.
 NodePtr junction();
 
 /// The gradients that reach the exits, which must be passages, with undefined ones for the rest.
@@ -22,12 +23,12 @@ NodePtr junction();
 Tensors run_between(const std::vector<Edge>& roots, const Tensors& tangents,
                     const std::vector<Edge>& exits, bool create_graph);
 
-/// A node whose backward is the user's own code, such as a hook. The host binds that after each
-/// run.
-class Callout final : public torch::autograd::Node {
+/// A node whose backward is the user's own code, such as a hook. The front end binds that after
+/// each run.
+class UserBackward final : public torch::autograd::Node {
  public:
   using Function =
-      std::function<Tensors(const Callout&, const Tensors& gradients, const Tensors& saved)>;
+      std::function<Tensors(const UserBackward&, const Tensors& gradients, const Tensors& saved)>;
 
   void bind(std::string name, Function function, const Tensors& saved);
   [[nodiscard]] std::string name() const override { return name_; }

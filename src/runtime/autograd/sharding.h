@@ -4,8 +4,8 @@
 
 namespace pliant::runtime {
 
-/// How a global tensor is spread over the ranks. The host has the class of such tensors, which are
-/// wrappers with sizes and a history but no data. A plan computes only this rank's part.
+/// How a sharded tensor is spread over the ranks. The front end has the class of such tensors,
+/// which are wrappers with sizes and a history but no data. A plan computes only this rank's part.
 class Sharding {
  public:
   virtual ~Sharding() = default;

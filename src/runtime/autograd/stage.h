@@ -5,13 +5,13 @@
 
 namespace pliant::runtime {
 
-/// Where a gradient goes: to an input of the trace, or to an entrance of a stage.
+/// Where a gradient goes: to an input of the trace, or to a gradient input of a stage.
 struct Link {
   enum class Kind : uint8_t { None, Input, Stage };
   Kind kind = Kind::None;
   size_t index = 0;
-  size_t entrance = 0;
-  // If the gradient is a global tensor.
+  size_t grad_input = 0;
+  // If the gradient is a sharded tensor.
   ShardingPtr sharding;
   ir::Order order;
 };
@@ -19,20 +19,21 @@ struct Link {
 /// One autograd node. The backward is cut wherever eager's could be seen to be: at the user's own
 /// code, and between the parts that different results reach. So hooks fire, gradients are absent
 /// and saved tensors are freed just when they would be in eager.
-struct Stage {
-  struct Entrance {
+struct BackwardStage {
+  struct GradInput {
     ir::DType dtype;
     ir::Sizes sizes;
-    ShardingPtr sharding;  // that a global gradient is expected to have
+    ShardingPtr sharding;  // that a sharded gradient is expected to have
   };
-  std::vector<std::optional<Entrance>>
-      entrances;            // a callout has one for a result that is no tensor
+  std::vector<std::optional<GradInput>>
+      grad_inputs;          // a user backward has one for a result that is no tensor
   std::vector<Link> exits;  // to earlier stages
-  bool is_callout = false;
-  bool is_hook = false;    // a callout that stands in the way of one gradient
+  bool is_user_backward = false;
+  bool is_hook = false;    // a user backward that stands in the way of one gradient
   bool is_custom = false;  // a custom operator's own node, which each forward makes
-  bool is_spent = false;   // a callout that is never bound, for a backward that the call has run
-  size_t index = 0;        // among the callouts, or among the joint graph's segments
+  bool is_spent =
+      false;         // a user backward that is never bound, for a backward that the call has run
+  size_t index = 0;  // among the user backwards, or among the joint graph's subgraphs
 };
 
 }  // namespace pliant::runtime

@@ -167,9 +167,9 @@ std::vector<Edge> TapePlayer::play(const Forward& forward, std::span<const Edge>
   for (size_t i = 0; i < exits.size(); ++i) histories.emplace(tape_->exits[i], exits[i]);
   for (size_t i = 0; i < numbers_.size(); ++i)
     OpPlayer(*tape_->ops[i], values_of(numbers_[i], registers.data()), forward, histories).play();
-  std::vector<Edge> entrances;
-  for (const History history : tape_->entrances) entrances.push_back(histories.at(history));
-  return entrances;
+  std::vector<Edge> grad_inputs;
+  for (const History history : tape_->grad_inputs) grad_inputs.push_back(histories.at(history));
+  return grad_inputs;
 }
 
 }  // namespace pliant::runtime

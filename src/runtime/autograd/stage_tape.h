@@ -30,7 +30,7 @@ struct TapedOp {
     History history_after = kNoHistory;  // if it is written
     bool is_written = false;
     bool is_input = false;  // the caller's very tensor
-    ShardingPtr sharding;   // if the rest describes the local part of a global tensor
+    ShardingPtr sharding;   // if the rest describes the local shard of a sharded tensor
     Geometry global;
   };
 
@@ -58,7 +58,7 @@ struct TapedOp {
 
 struct StageTape {
   std::vector<std::shared_ptr<const TapedOp>> ops;  // in the order of the forward
-  std::vector<TapedOp::History> entrances, exits;
+  std::vector<TapedOp::History> grad_inputs, exits;
   bool is_complete = true;  // whether the ops make every node of the stage
 };
 
@@ -78,7 +78,7 @@ class TapePlayer {
     std::unordered_map<ir::ValueId, at::Tensor> originals;
   };
 
-  /// Makes the nodes, leading to these exits. Returns the entrances. Needs the default state.
+  /// Makes the nodes, leading to these exits. Returns the gradient inputs. Needs the default state.
   [[nodiscard]] std::vector<Edge> play(const Forward& forward, std::span<const Edge> exits) const;
 
  private:

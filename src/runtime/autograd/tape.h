@@ -9,13 +9,13 @@ namespace pliant::runtime {
 struct StageTape;
 
 struct Tape {
-  /// A function of the host that makes a global tensor, or takes one apart.
+  /// A function of the front end that makes a sharded tensor, or takes one apart.
   struct Conversion {
     std::function<at::Tensor(const at::Tensor&, at::IntArrayRef)> function;
     std::vector<ir::Expr> numbers;
   };
 
-  std::vector<std::shared_ptr<const StageTape>> stages;  // null for a callout
+  std::vector<std::shared_ptr<const StageTape>> stages;  // null for a user backward
 };
 
 }  // namespace pliant::runtime

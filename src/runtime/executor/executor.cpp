@@ -31,17 +31,17 @@ class TileClock {
   int64_t hits_ = tiles_.cache_hits;
 };
 
-/// Lets the host handle its signals, as it does between eager's ops. That may mean a wait for its
-/// lock, so it is asked only now and then.
+/// Lets the front end handle its signals, as it does between eager's ops. That may mean a wait for
+/// its lock, so it is asked only now and then.
 class InterruptTimer {
  public:
   void poll() {
     constexpr std::chrono::milliseconds kPeriod(50);
     const Clock::time_point now = Clock::now();
     if (!last_) last_ = now;
-    if (now - *last_ < kPeriod || host.check_interrupt == nullptr) return;
+    if (now - *last_ < kPeriod || frontend.check_interrupt == nullptr) return;
     const OutsideCall outside;
-    host.check_interrupt();
+    frontend.check_interrupt();
     last_ = Clock::now();
   }
 
