@@ -42,9 +42,9 @@ function(pliant_objects name)
   target_link_libraries(pliant_${name} PRIVATE ${given_LINKS})
 endfunction()
 
-pliant_objects(core FOLDERS shape ir kernel passes)
+pliant_objects(core FOLDERS shape ir kernel passes plan)
 pliant_objects(jit FOLDERS jit LINKS pliant::llvm)
-pliant_objects(runtime FOLDERS plan aten transaction ops backend runtime explain capture distributed
+pliant_objects(runtime FOLDERS aten transaction ops backend runtime explain capture distributed
                LINKS pliant::torch)
 target_precompile_headers(pliant_runtime PRIVATE src/aten/torch.h)
 

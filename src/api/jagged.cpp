@@ -5,7 +5,7 @@
 namespace pliant {
 namespace {
 
-torch::jit::Stack call(const char* name, torch::jit::Stack stack) {
+Stack call(const char* name, Stack stack) {
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
   return stack;
 }

@@ -2,7 +2,7 @@
 
 #include "aten/tensors.h"
 
-namespace pliant::runtime {
+namespace pliant::aten {
 namespace {
 
 struct Extent {
@@ -56,4 +56,4 @@ std::optional<std::pair<size_t, size_t>> find_overlap(std::span<const at::Tensor
   return std::nullopt;
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::aten

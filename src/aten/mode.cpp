@@ -3,9 +3,9 @@
 #include <ATen/NodeCreationHooks.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 
-#include "python/subclasses/gathered_views.h"
+#include "aten/keys.h"
 
-namespace pliant::runtime {
+namespace pliant::aten {
 namespace {
 
 constexpr at::ScalarType kNone = at::ScalarType::Undefined;
@@ -21,8 +21,8 @@ Mode Mode::current() {
   const at::impl::SavedTensorDefaultHooksTLS& saved = at::SavedTensorDefaultHooks::get_tls_state();
   static const at::Context& context = at::globalContext();
   const bool deterministic = context.deterministicAlgorithms();
-  return {.included = keys.included_.remove(kWatchesWrites),
-          .excluded = keys.excluded_.remove(kWatchesWrites),
+  return {.included = keys.included_.remove(kFrontendKey),
+          .excluded = keys.excluded_.remove(kFrontendKey),
           .grad = autograd.get_grad_mode(),
           .inference = autograd.get_inference_mode(),
           .has_function_mode = Functions::stack_len() > 0,
@@ -76,4 +76,4 @@ std::string Mode::to_string() const {
   return text;
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::aten

@@ -17,14 +17,14 @@
 // - Autocast's cached casts and its depth: a plan casts the current values.
 // - Whether `.grad` must have its tensor's layout, DTensor's implicit replication, and the autocast
 //   dtypes of other devices: few programs read them, so each read gets a guard of its own, as does
-//   any setting that the program itself asks for. See python/settings.h.
+//   any setting that the program itself asks for. See python/models/settings.h.
 // - The random generator: a plan draws from it as eager does.
 // - Profiler callbacks and debug information: they only watch.
 #pragma once
 
 #include "aten/torch.h"
 
-namespace pliant::runtime {
+namespace pliant::aten {
 
 struct Mode {
   c10::DispatchKeySet included;
@@ -56,4 +56,4 @@ struct Mode {
   friend bool operator==(const Mode&, const Mode&) = default;
 };
 
-}  // namespace pliant::runtime
+}  // namespace pliant::aten

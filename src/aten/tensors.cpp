@@ -1,9 +1,6 @@
 #include "aten/tensors.h"
 
-#include "backend/cpu/pool.h"
-#include "runtime/autograd/sharding.h"
-
-namespace pliant::runtime {
+namespace pliant::aten {
 namespace {
 
 using ir::Spacing;
@@ -13,23 +10,6 @@ constexpr std::array kTorchTypes = {
     at::kLong,        at::kHalf,         at::kBFloat16,     at::kFloat,         at::kDouble,
     at::kUInt16,      at::kUInt32,       at::kUInt64,       at::kFloat8_e4m3fn, at::kFloat8_e5m2,
     at::kComplexHalf, at::kComplexFloat, at::kComplexDouble};
-
-/// Follows the strides from the innermost dimension outwards.
-struct StrideWalk {
-  int64_t inner = 1;
-  int64_t end = 1;
-
-  [[nodiscard]] std::pair<Spacing, int64_t> spacing_of(int64_t stride) const {
-    if (stride == end) return {Spacing::Packed, 0};
-    if (stride == 0) return {Spacing::Repeated, 0};
-    return stride > end ? std::pair(Spacing::Gapped, stride - end)
-                        : std::pair(Spacing::Overlapping, stride - inner);
-  }
-
-  void pass(int64_t stride, int64_t size) {
-    if (stride != 0) *this = {stride, stride * size};
-  }
-};
 
 }  // namespace
 
@@ -54,8 +34,11 @@ at::Tensor wrap_number(const at::Scalar& number) {
 
 bool is_plain(const at::Tensor& tensor) {
   using c10::DispatchKey;
-  static const c10::DispatchKeySet usual({DispatchKey::CPU, DispatchKey::ADInplaceOrView,
-                                          DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
+  static const c10::DispatchKeySet usual =
+      c10::DispatchKeySet(
+          {DispatchKey::Dense, DispatchKey::ADInplaceOrView, DispatchKey::AutogradFunctionality}) |
+      c10::DispatchKeySet(c10::DispatchKeySet::RAW, c10::full_backend_mask) |
+      c10::autocast_dispatch_keyset;
   return (tensor.key_set() | usual) == usual && tensor.has_storage();
 }
 
@@ -69,20 +52,6 @@ Dims dense_strides(at::IntArrayRef sizes, const ir::Order& order) {
                 "Storage size calculation overflowed with sizes=", sizes);
   }
   return strides;
-}
-
-at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type) {
-  const Dims strides = dense_strides(sizes, order);
-  auto bytes = static_cast<int64_t>(c10::elementSize(type));
-  TORCH_CHECK(!__builtin_mul_overflow(bytes, c10::multiply_integers(sizes), &bytes),
-              "Storage size calculation overflowed with sizes=", sizes);
-  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes,
-                                                       &pool(), true);
-  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(std::move(storage)), c10::DispatchKeySet(c10::DispatchKey::CPU),
-      c10::scalarTypeToTypeMeta(type));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
-  return tensor;
 }
 
 at::Tensor alias_of(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides,
@@ -106,7 +75,7 @@ std::pair<intptr_t, intptr_t> span_of(const at::Tensor& tensor) {
   return {begin, begin + (last + 1) * tensor.element_size()};
 }
 
-bool has_elements(const at::Tensor& tensor) { return tensor.numel() > 0 && !is_wrapper(tensor); }
+bool has_elements(const at::Tensor& tensor) { return tensor.numel() > 0 && !is_subclass(tensor); }
 
 ir::Packing classify(const at::Tensor& tensor) {
   const auto rank = static_cast<size_t>(tensor.dim());
@@ -185,52 +154,4 @@ void order_unit_strides(at::Tensor& tensor, const ir::Order& order) {
     tensor = alias_of(tensor, tensor.sizes(), strides, tensor.storage_offset());
 }
 
-Arrival::Arrival(const ir::Value& value, shape::Program& program)
-    : type_(to_torch(value.dtype)),
-      packing_(value.packing),
-      contiguous_(packing_.is_dense() &&
-                  packing_.order == ir::contiguous_order(value.sizes.size())) {
-  const auto number = [&](ir::Expr e) {
-    const bool binds = e.kind() == shape::Kind::Symbol && !program.is_bound(e);
-    return Number{binds ? program.bind(e) : program.add(e), binds};
-  };
-  std::ranges::transform(value.declared, std::back_inserter(sizes_), number);
-  std::ranges::transform(packing_.gaps, std::back_inserter(gaps_), number);
-  if (!packing_.unit_strides.is_constant() && !program.is_bound(packing_.unit_strides))
-    unit_strides_ = program.bind(packing_.unit_strides);
-}
-
-Arrival::Fit Arrival::receive(const at::Tensor& tensor, int64_t* registers) const {
-  if (!tensor.defined() || tensor.scalar_type() != type_) return Fit::WrongType;
-  const at::IntArrayRef sizes = tensor.sizes();
-  if (sizes.size() != sizes_.size()) return Fit::WrongType;
-  for (size_t d = 0; d < sizes.size(); ++d) {
-    if (!sizes_[d].accept(sizes[d], registers)) return Fit::WrongSize;
-  }
-  if (unit_strides_ >= 0) registers[unit_strides_] = unit_stride_code(tensor);
-  return (contiguous_ ? tensor.is_contiguous() : has_layout(tensor, registers)) ? Fit::Yes
-                                                                                : Fit::WrongLayout;
-}
-
-bool Arrival::has_layout(const at::Tensor& tensor, int64_t* registers) const {
-  if (tensor.numel() == 0) return packing_.is_dense();
-  StrideWalk walk;
-  for (size_t i = sizes_.size(); i-- > 0;) {
-    const int d = packing_.order[i];
-    const Spacing expected = packing_.is_dense() ? Spacing::Packed : packing_.spacing[d];
-    if (tensor.size(d) == 1 && (expected == Spacing::Packed || expected == Spacing::Repeated))
-      continue;
-    const auto [spacing, gap] = walk.spacing_of(tensor.stride(d));
-    if (spacing != expected || gap < 0) return false;
-    if (!packing_.is_dense() && !gaps_[d].accept(gap, registers)) return false;
-    walk.pass(tensor.stride(d), tensor.size(d));
-  }
-  return true;
-}
-
-at::Tensor Arrival::conform(const at::Tensor& tensor) const {
-  const BelowAutograd below;
-  return allocate(tensor.sizes(), packing_.order, type_).copy_(tensor);
-}
-
-}  // namespace pliant::runtime
+}  // namespace pliant::aten

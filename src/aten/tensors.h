@@ -5,9 +5,7 @@
 #include "ir/graph.h"
 #include "shape/program.h"
 
-namespace pliant::runtime {
-
-using Dims = c10::SmallVector<int64_t, 8>;
+namespace pliant::aten {
 
 inline Dims values_of(const std::vector<shape::Register>& list, const int64_t* registers) {
   Dims values;
@@ -21,8 +19,18 @@ at::Scalar to_scalar(shape::Type type, int64_t bits);
 /// A number in a tensor's place, which counts for less in type promotion.
 at::Tensor wrap_number(const at::Scalar& number);
 
-/// Whether a tensor is a strided one on the CPU, with no subclass, transform or pending flag on it.
+/// Whether a tensor is a strided one, with no subclass, transform or pending flag on it.
 bool is_plain(const at::Tensor& tensor);
+
+/// Whether a Python subclass handles its ops. It may be only a wrapper, as a DTensor is.
+inline bool is_subclass(const at::Tensor& tensor) {
+  return tensor.key_set().has(c10::DispatchKey::Python);
+}
+
+/// Tells storages apart without reading their data pointers, which traced tensors have not.
+inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+  return tensor.storage().unsafeGetStorageImpl();
+}
 
 /// Whether a tensor carries a forward-mode gradient.
 inline bool has_tangent(const at::Tensor& tensor) {
@@ -33,19 +41,33 @@ inline bool has_tangent(const at::Tensor& tensor) {
 
 Dims dense_strides(at::IntArrayRef sizes, const ir::Order& order);
 
-/// A dense tensor from the pool.
-at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type);
-
 /// A tensor on the memory and version counter of `base`, with no tie to it in autograd.
 at::Tensor alias_of(const at::Tensor& base, at::IntArrayRef sizes, at::IntArrayRef strides,
                     int64_t storage_offset);
 at::Tensor alias_of(const at::Tensor& base);
 
-/// Whether a tensor has elements in memory, which a wrapper has not.
+/// Whether a tensor has elements in memory, which a subclass may not.
 bool has_elements(const at::Tensor& tensor);
 
 /// The range of addresses from the first element of a tensor that has some to the end of its last.
 std::pair<intptr_t, intptr_t> span_of(const at::Tensor& tensor);
+
+/// Follows the strides from the innermost dimension outwards.
+struct StrideWalk {
+  int64_t inner = 1;
+  int64_t end = 1;
+
+  [[nodiscard]] std::pair<ir::Spacing, int64_t> spacing_of(int64_t stride) const {
+    if (stride == end) return {ir::Spacing::Packed, 0};
+    if (stride == 0) return {ir::Spacing::Repeated, 0};
+    return stride > end ? std::pair(ir::Spacing::Gapped, stride - end)
+                        : std::pair(ir::Spacing::Overlapping, stride - inner);
+  }
+
+  void pass(int64_t stride, int64_t size) {
+    if (stride != 0) *this = {stride, stride * size};
+  }
+};
 
 /// The family of strides that a tensor belongs to. Its gaps are constants, for the caller to
 /// replace.
@@ -62,42 +84,4 @@ ir::Order stride_order(const at::Tensor& tensor);
 /// Replaces a tensor, if need be, by an alias whose size-1 dimensions have their place in `order`.
 void order_unit_strides(at::Tensor& tensor, const ir::Order& order);
 
-/// Library calls in a plan were recorded below autograd and autocast, and run there.
-class BelowAutograd {
-  c10::impl::ExcludeDispatchKeyGuard guard_{c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                                            c10::autocast_dispatch_keyset};
-};
-
-/// Receives a tensor from outside a plan: binds the symbols that it declares, and verifies the
-/// rest.
-class Arrival {
- public:
-  enum class Fit : uint8_t { Yes, WrongType, WrongSize, WrongLayout };
-
-  Arrival(const ir::Value& value, shape::Program& program);
-  [[nodiscard]] Fit receive(const at::Tensor& tensor, int64_t* registers) const;
-  /// A copy that has the layout expected.
-  [[nodiscard]] at::Tensor conform(const at::Tensor& tensor) const;
-
- private:
-  struct Number {
-    shape::Register reg = -1;
-    bool binds = false;
-
-    bool accept(int64_t value, int64_t* registers) const {
-      if (binds) registers[reg] = value;
-      return registers[reg] == value;
-    }
-  };
-
-  bool has_layout(const at::Tensor& tensor, int64_t* registers) const;
-
-  at::ScalarType type_;
-  ir::Packing packing_;
-  bool contiguous_;
-  std::vector<Number> sizes_;
-  std::vector<Number> gaps_;
-  shape::Register unit_strides_ = -1;  // if it binds that symbol
-};
-
-}  // namespace pliant::runtime
+}  // namespace pliant::aten

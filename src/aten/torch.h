@@ -8,6 +8,7 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/SequenceNumber.h>
+#include <ATen/StorageUtils.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/TypeProperties.h>
@@ -20,3 +21,11 @@
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/library.h>
 // IWYU pragma: end_exports
+
+namespace pliant {
+
+using torch::jit::Stack;
+using Tensors = std::vector<at::Tensor>;
+using Dims = c10::SmallVector<int64_t, 8>;
+
+}  // namespace pliant

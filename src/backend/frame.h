@@ -1,35 +1,21 @@
 #pragma once
 
-#include "aten/torch.h"
+#include "aten/tensors.h"
+#include "plan/plan.h"
 
-namespace pliant::runtime {
-
-class Transaction;
+namespace pliant::backend {
 
 /// The memory of one value. An input is borrowed, because copying a tensor that Python also holds
 /// takes the GIL.
 struct Slot {
   at::Tensor owned;
   const at::Tensor* borrowed = nullptr;
-  char* data = nullptr;
 
   [[nodiscard]] const at::Tensor& tensor() const { return borrowed != nullptr ? *borrowed : owned; }
 
   void own(at::Tensor tensor) {
-    data = address_of(tensor);
     owned = std::move(tensor);
     borrowed = nullptr;
-  }
-
-  void borrow(const at::Tensor& tensor) {
-    data = address_of(tensor);
-    borrowed = &tensor;
-  }
-
- private:
-  // An input that a kernel writes has been made unique, if it was copy-on-write.
-  static char* address_of(const at::Tensor& tensor) {
-    return static_cast<char*>(const_cast<void*>(tensor.unsafeGetTensorImpl()->data()));
   }
 };
 
@@ -37,13 +23,22 @@ struct Slot {
 struct Frame {
   c10::SmallVector<int64_t, 128> registers;
   c10::SmallVector<Slot, 8> slots;
-  /// That of a forward, if it has effects.
-  Transaction* transaction = nullptr;
   /// Called once, before the first step that is worth letting other threads run for.
   std::function<void()> before_long_work;
   bool is_long = false;  // such a step has come
   /// Asked after the last custom operator: whether what the trace reads later is still as it was.
   std::function<bool()> is_state_intact;
+
+  [[nodiscard]] Dims values_of(const plan::Registers& list) const {
+    return aten::values_of(list, registers.data());
+  }
+
+  [[nodiscard]] at::Tensor tensor_of(const plan::Operand& operand) const {
+    const at::Tensor& base = slots[operand.slot].tensor();
+    if (!operand.is_view) return base;
+    return aten::alias_of(base, values_of(operand.sizes), values_of(operand.strides),
+                          base.storage_offset() + registers[operand.offset]);
+  }
 
   /// From now on each input lives only until the plan has last read it.
   void take_inputs() {
@@ -58,4 +53,4 @@ struct Frame {
   }
 };
 
-}  // namespace pliant::runtime
+}  // namespace pliant::backend

@@ -11,7 +11,7 @@
 namespace pliant::capture {
 namespace {
 
-using runtime::map_tensors;
+using aten::map_tensors;
 
 /// Leaves only this capture's tensors and wrapped numbers among the arguments.
 at::Tensor admit(Recorder& recorder, const at::Tensor& tensor) {
@@ -61,7 +61,7 @@ Stack read_item(OpCall& call) {
   if (is_opaque(dtype_of(example)))
     throw Refusal(c10::str("it reads a number of type ", example.scalar_type()));
   call.facts.require(ne(product(call.value(0).sizes()), 0));
-  const Expr hint = call.recorder.expr_of(at::native::_local_scalar_dense_cpu(example));
+  const Expr hint = call.recorder.expr_of(call.recorder.backend().read_number(example));
   const Expr symbol = call.builder.read_number(call.value(0), hint.hint(), "item");
   if (hint.type() == shape::Type::Bool) return {call.facts.guard(ne(symbol, 0))};
   const c10::SymNode node = call.recorder.node_of(symbol);
@@ -81,7 +81,7 @@ void run_leaked(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 Stack call_above_autograd(OpCall& call, c10::DispatchKeySet keys) {
-  if (is_collective(call.op)) return call_collective(call);
+  if (aten::is_collective(call.op)) return call_collective(call);
   if (find_sharded(call.arguments()) == nullptr) return call_whole(call, keys);
   // How its result is spread depends on the very ops that torch takes it apart into.
   Stack stack = call.arguments();
@@ -90,7 +90,6 @@ Stack call_above_autograd(OpCall& call, c10::DispatchKeySet keys) {
 }
 
 void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  static_assert(kAboveAutograd == runtime::Answers::kAboveAutograd);
   if (const runtime::Answers* answers = runtime::Answers::current()) {
     hook_op(op);
     answers->enter(op, keys, *stack);
@@ -102,7 +101,7 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     return;
   }
   hook_op(op);
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAboveAutograd);
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, aten::kAboveAutograd);
   noting_failure(*recorder, [&] {
     // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
     if (op.schema().name() != "aten::lift_fresh") {
@@ -130,26 +129,13 @@ void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
       return;
     }
     // Autograd takes such an op apart, but it is passed over in inference mode.
-    if (decomposes(op)) {
+    if (aten::decomposes(op)) {
       op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
       return;
     }
     OpCall call(recorder, op, admit_arguments(recorder, op, *stack));
     push(*stack, name == "aten::_local_scalar_dense" ? read_item(call) : record(call));
   });
-}
-
-bool decomposes(const c10::OperatorHandle& op) {
-  using c10::DispatchKey;
-  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
-         !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) &&
-         !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
-}
-
-bool is_view_op(const c10::OperatorHandle& op) {
-  return op.schema().hasAnyAliasInfo() &&
-         (!op.schema().is_mutable() || op.hasTag(at::Tag::inplace_view));
 }
 
 const Rule* find_rule(const OpCall& call) {
@@ -177,7 +163,7 @@ Stack record(OpCall& call) {
   if (!call.op.hasTag(at::Tag::inplace_view)) call.separate_writes_from_reads();
   try {
     if (rule != nullptr) {
-      if (call.has_opaque_dtype() && !is_view_op(call.op) && !call.examples().empty())
+      if (call.has_opaque_dtype() && !aten::is_view_op(call.op) && !call.examples().empty())
         throw Decline();
       (*rule)(call);
       return call.results();

@@ -6,9 +6,7 @@
 namespace pliant::capture {
 namespace {
 
-static_assert(kBelowAutograd == runtime::Answers::kKey);
-
-void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   runtime::Answers* answers = runtime::Answers::current();
   answers != nullptr ? answers->serve(op, keys, *stack) : below_autograd(op, keys, stack);
 }
@@ -20,8 +18,8 @@ struct DispatchHook {
   }
 
   DispatchHook() {
-    if (!dispatcher.hasBackendFallbackForDispatchKey(kBelowAutograd))
-      fallback.emplace(dispatcher.registerFallback(kBelowAutograd, kernel, "pliant"));
+    if (!dispatcher.hasBackendFallbackForDispatchKey(aten::kBelowAutograd))
+      fallback.emplace(dispatcher.registerFallback(aten::kBelowAutograd, kernel, "pliant"));
   }
 
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
@@ -51,9 +49,9 @@ void hook_op(const c10::OperatorHandle& op) {
   if (hook.fallback) return;
   const std::lock_guard lock(hook.mutex);
   if (hook.kernels.contains(op)) return;
-  hook.kernels.emplace(op,
-                       hook.dispatcher.registerImpl(op.operator_name(), kBelowAutograd, hook.kernel,
-                                                    std::nullopt, nullptr, "pliant"));
+  hook.kernels.emplace(
+      op, hook.dispatcher.registerImpl(op.operator_name(), aten::kBelowAutograd, hook.kernel,
+                                       std::nullopt, nullptr, "pliant"));
 }
 
 }  // namespace pliant::capture

@@ -9,8 +9,7 @@
 
 namespace pliant::capture {
 
-void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                    torch::jit::Stack* stack);
+void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
 
 void add_capture();
 void drop_capture();

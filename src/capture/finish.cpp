@@ -15,7 +15,7 @@ class Finisher {
   Finisher(Recorder& recorder, runtime::Trace& trace)
       : recorder_(recorder), graph_(recorder.builder().graph()), trace_(trace) {}
 
-  std::vector<size_t> specify_outputs(const runtime::Tensors& escaping) {
+  std::vector<size_t> specify_outputs(const Tensors& escaping) {
     for (const Recorder::Input& input : recorder_.inputs_)
       viewers_[memory_of(input.traced)].insert(Traced::of(input.traced));
     for (const at::Tensor& tensor : escaping) {
@@ -63,8 +63,8 @@ class Finisher {
 
   void trace_backward() {
     // No later attempt repeats what happens here.
-    const runtime::OutsideCall outside;
-    const runtime::Transaction transaction(runtime::Transaction::Kind::Capture);
+    const transaction::OutsideCall outside;
+    const transaction::Transaction transaction(transaction::Transaction::Kind::Capture);
     const std::vector<runtime::Link> links = recorder_.stages().trace(roots_, trace_);
     for (size_t i = 0; i < links.size(); ++i) {
       const auto [is_store, position] = owners_[i];
@@ -83,7 +83,7 @@ class Finisher {
   void refuse_overlap(std::span<const size_t> written) const {
     std::vector<const at::Tensor*> inputs;
     for (const Recorder::Input& input : recorder_.inputs_) inputs.push_back(&input.real);
-    const auto clash = runtime::find_overlap(inputs, written);
+    const auto clash = aten::find_overlap(inputs, written);
     if (!clash) return;
     if (inputs[clash->first]->is_same(*inputs[clash->second]) &&
         recorder_.assumptions().distinct_inputs)
@@ -148,18 +148,19 @@ class Finisher {
     if (!memory.written || graph_[first.id].packing.is_dense()) return memory.contents;
     const Sizes sizes = first.sizes();
     const Sizes strides = recorder_.builder().layout(first).strides;
-    const auto routine = std::make_shared<runtime::FunctionCall>(
-        "restride", [](Tensors& operands, at::IntArrayRef steps) {
-          const at::Tensor& dense = operands[0];
-          return Tensors{at::empty_strided(dense.sizes(), steps, dense.options()).copy_(dense)};
-        });
+    ir::Argument::Items holes;
+    for (size_t d = 0; d < strides.size(); ++d)
+      holes.push_back({ir::Argument::Number{d, shape::Type::Int}});
+    const ir::Operator restride{.name = "pliant::_restride",
+                                .arguments = {{ir::Argument::Tensor{0}}, {holes}}};
     at::Tensor example;
     run_for_real(recorder_, [&] {
-      example =
-          at::empty_strided(hints_of(sizes), hints_of(strides), runtime::to_torch(first.dtype()));
+      example = at::empty_strided(
+          hints_of(sizes), hints_of(strides),
+          at::dtype(aten::to_torch(first.dtype())).device(recorder_.backend().device()));
     });
-    return record_routine(recorder_, "restride", {routine, strides}, {memory.contents}, {example},
-                          {sizes})[0];
+    return record_routine(recorder_, "restride", ir::Library({restride}, strides),
+                          {memory.contents}, {example}, {sizes})[0];
   }
 
   size_t add(const at::Tensor& tensor) {
@@ -230,18 +231,18 @@ class Finisher {
   std::unordered_map<const Memory*, size_t> outputs_;
   std::unordered_map<const Memory*, std::vector<std::pair<at::Tensor, std::optional<size_t>>>>
       counters_;
-  runtime::Tensors roots_;
+  Tensors roots_;
   std::vector<std::pair<bool, size_t>> owners_;  // of each root: a store or else an output spec
 };
 
 runtime::Trace Recorder::start_trace() {
-  runtime::Trace trace{.number_inputs = numbers_};
+  runtime::Trace trace{.device = backend_.device(), .number_inputs = numbers_};
   for (const Input& input : inputs_)
     trace.inputs.push_back({input.real.key_set(), input.real.requires_grad()});
   return trace;
 }
 
-runtime::Trace Recorder::finish(const runtime::Tensors& escaping, std::vector<Expr> numbers,
+runtime::Trace Recorder::finish(const Tensors& escaping, std::vector<Expr> numbers,
                                 std::vector<size_t>& positions) {
   runtime::Trace trace = start_trace();
   trace.number_results = std::move(numbers);
@@ -252,7 +253,7 @@ runtime::Trace Recorder::finish(const runtime::Tensors& escaping, std::vector<Ex
   const ir::Graph& graph = builder_.graph();
   // Before the backward is traced, which may learn more about the sizes.
   trace.canonical_text = passes::canonical_text(graph);
-  runtime::Tensors inputs;
+  Tensors inputs;
   for (const Input& input : inputs_) inputs.push_back(input.traced);
   trace.sharded_text = taping_->sharded_text(inputs, escaping);
   trace.joint.forward_nodes = graph.nodes.size();

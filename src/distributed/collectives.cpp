@@ -7,7 +7,7 @@
 namespace pliant::capture {
 namespace {
 
-using runtime::Collective;
+using ir::Collective;
 using Kind = Collective::Kind;
 
 struct Communication {
@@ -17,7 +17,7 @@ struct Communication {
 };
 
 Sizes result_sizes(Facts& facts, const Communication& op, Sizes sizes) {
-  const int64_t ranks = runtime::Group::named(op.group).size;
+  const int64_t ranks = distributed::Group::named(op.group).size;
   const Kind kind = op.what.kind;
   if (kind == Kind::Broadcast && (op.what.argument < 0 || op.what.argument >= ranks))
     throw Decline();
@@ -69,19 +69,20 @@ at::Tensor communicate(Recorder& recorder, const Communication& op, const at::Te
   facts.is_distributed = true;
   recorder.builder().test_failures();  // eager would raise before it sends
 
-  const auto node = std::make_shared<runtime::exchange::Node>(op.what, op.group);
   at::Tensor example;
   run_for_real(recorder, [&] {
     if (facts.traces_backward()) {
       example = at::ones(hints_of(sizes), input.example().options());
       return;
     }
-    const at::Tensor result = node->run({input.example()}, hints_of(op.splits))[0];
-    runtime::exchange::wait();
-    example = result.clone();
+    example = distributed::exchange(op.what, distributed::Group::named(op.group), input.example(),
+                                    hints_of(op.splits))
+                  .clone();
   });
-  const Val value = record_routine(recorder, "collective", {node, op.splits}, {input.read()},
-                                   {example}, {sizes})[0];
+  const Val value = record_routine(
+      recorder, "collective",
+      ir::Library({ir::Communication{op.what, op.group}, "it is a collective"}, op.splits),
+      {input.read()}, {example}, {sizes})[0];
   at::Tensor result = recorder.make_tensor(recorder.window_on(value), example);
   differentiate({x}, {result}, {}, [&recorder, op](const Tensors& gradients, auto&&, auto&&) {
     return Tensors{communicate(recorder, adjoint_of(op), gradients[0])};
@@ -101,7 +102,7 @@ std::optional<Communication> parse(const OpCall& call) {
 
   Communication op{{kind->second}, call.named("group_name").toStringRef()};
   if (const c10::IValue size = call.named("group_size");
-      size.isInt() && size.toInt() != runtime::Group::named(op.group).size)
+      size.isInt() && size.toInt() != distributed::Group::named(op.group).size)
     return std::nullopt;
   if (const c10::IValue name = call.named("reduce_op"); name.isString()) {
     const std::optional<int64_t> reduction = Collective::reduction(name.toStringRef());
@@ -117,10 +118,6 @@ std::optional<Communication> parse(const OpCall& call) {
 }
 
 }  // namespace
-
-bool is_collective(const c10::OperatorHandle& op) {
-  return op.schema().name().starts_with("_c10d_functional");
-}
 
 Stack call_collective(OpCall& call) {
   if (call.name() == "wait_tensor") return {call[0]};  // a plan waits when it first reads

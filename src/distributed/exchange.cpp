@@ -2,12 +2,23 @@
 
 #include <list>
 
-#include "ir/printer.h"
+#include "aten/keys.h"
+#include "backend/backend.h"
+#include "transaction/communicator.h"
 
-namespace pliant::runtime::exchange {
+namespace pliant::distributed {
+
+namespace {
+
+/// One call of a compiled function, or of its backward.
+struct OpenCall {
+  size_t first_request;
+  int64_t first_transfer;
+  bool may_retry = true;
+};
 
 struct State {
-  Call* innermost = nullptr;
+  c10::SmallVector<OpenCall, 4> calls;  // the innermost is last
   int64_t bucket_bytes = 0;
   int retrying_calls = 0;
   bool is_sending = false;
@@ -20,10 +31,8 @@ struct State {
   int64_t transfers = 0;
   std::exception_ptr failure;  // which every later attempt meets too
 
-  [[nodiscard]] size_t first_request() const { return innermost->first_request_; }
-
   void stop_retrying() {
-    if (std::exchange(innermost->may_retry_, false)) --retrying_calls;
+    if (std::exchange(calls.back().may_retry, false)) --retrying_calls;
   }
 
   void drop_unfinished() {
@@ -35,7 +44,7 @@ struct State {
   template <class Action>
   void communicate(const Action& action) {
     if (!failure) {
-      const BelowAutograd below;
+      const aten::BelowAutograd below;
       is_sending = true;
       try {
         action();
@@ -67,7 +76,7 @@ struct State {
   }
 
   [[nodiscard]] bool merges(const Request& request) const {
-    return bucket_bytes > 0 && request.group.can_merge;
+    return bucket_bytes > 0 && request.group.can_merge && request.result.is_cpu();
   }
 
   void send_some() {
@@ -99,8 +108,6 @@ struct State {
   }
 };
 
-namespace {
-
 thread_local State state;
 
 bool is_repeat(const Request& earlier, const Request& request) {
@@ -114,55 +121,28 @@ bool is_repeat(const Request& earlier, const Request& request) {
               " or for other sizes. The function must not choose its collectives by chance.");
 }
 
-}  // namespace
-
-Call::Call(int64_t bucket_bytes)
-    : state_(state),
-      outer_(std::exchange(state_.innermost, this)),
-      first_request_(state_.next),
-      first_transfer_(state_.transfers) {
-  if (outer_ == nullptr) state_.bucket_bytes = bucket_bytes;
-  ++state_.retrying_calls;
+void send_queue() {
+  state.communicate([] {
+    while (!state.queue.empty()) state.send_some();
+    state.queued_bytes = 0;
+  });
 }
 
-Call::~Call() {  // NOLINT(bugprone-exception-escape): only out of memory
-  state_.stop_retrying();
-  state_.innermost = outer_;
-  if (state_.journal.empty() && state_.queue.empty() && state_.in_flight.empty()) return;
-  if (state_.retrying_calls > 0) {  // the caller may write to what it was handed
-    for (size_t i = first_request_; i < state_.next; ++i)
-      state_.journal[i]->result = state_.journal[i]->result.clone();
-  } else if (outer_ == nullptr || state_.next == state_.journal.size()) {
-    // Anything unfinished was queued by an attempt that went further than the one that raised.
-    state_.drop_unfinished();
-    state_.journal.clear();
-    state_.next = 0;
-    state_.failure = nullptr;
-  }
+void wait_for_all() {
+  send_queue();
+  state.communicate([] {
+    for (; !state.in_flight.empty(); state.in_flight.pop_front()) state.in_flight.front()();
+  });
 }
 
-int64_t Call::transfers() const { return state_.transfers - first_transfer_; }
-
-void rewind() {
-  if (state.innermost != nullptr) state.next = state.first_request();
-}
-
-void commit() {
-  rewind();
-  state.stop_retrying();
-}
-
-size_t position() { return state.next; }
-
-void skip(size_t count) { state.next += count; }
-
-at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef splits,
-                Timeout timeout) {
-  const BelowAutograd below;
+at::Tensor enqueue(Collective what, Group group, at::Tensor input, at::IntArrayRef splits,
+                   Timeout timeout) {
+  const aten::BelowAutograd below;
   const bool is_own = input.use_count() == 1 && input.storage().use_count() == 1 &&
                       input.is_contiguous() && input.storage().nbytes() == input.nbytes();
   if (!is_own)
-    input = allocate(input.sizes(), ir::contiguous_order(input.dim()), input.scalar_type())
+    input = backend::Backend::of(input.device())
+                .allocate(input.sizes(), ir::contiguous_order(input.dim()), input.scalar_type())
                 .copy_(input);
   const auto bytes = static_cast<int64_t>(input.nbytes());
   const auto request = std::make_shared<Request>(what, std::move(group), std::move(input), splits);
@@ -172,8 +152,8 @@ at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef 
     const Request& earlier = *state.journal[state.next];
     if (!is_repeat(earlier, *request)) throw_diverged(what.to_string());
     ++state.next;
-    return alias_of(earlier.result, request->result.sizes(), request->result.strides(),
-                    earlier.result.storage_offset());
+    return aten::alias_of(earlier.result, request->result.sizes(), request->result.strides(),
+                          earlier.result.storage_offset());
   }
   if (state.retrying_calls > 0) {
     state.journal.push_back(request);
@@ -181,41 +161,79 @@ at::Tensor post(Collective what, Group group, at::Tensor input, at::IntArrayRef 
   }
   state.queue.push_back(request);
   state.queued_bytes += bytes;
-  if (state.queued_bytes >= state.bucket_bytes) send();
+  if (state.queued_bytes >= state.bucket_bytes) send_queue();
   return request->result;
 }
 
-void send() {
-  state.communicate([] {
-    while (!state.queue.empty()) state.send_some();
-    state.queued_bytes = 0;
-  });
+class Exchange final : public transaction::Communicator {
+ public:
+  void enter_call(int64_t bucket_bytes) override {
+    State& own = state;
+    if (own.calls.empty()) own.bucket_bytes = bucket_bytes;
+    own.calls.push_back({own.next, own.transfers});
+    ++own.retrying_calls;
+  }
+
+  int64_t leave_call() noexcept override {  // NOLINT(bugprone-exception-escape): only out of memory
+    State& own = state;
+    own.stop_retrying();
+    const OpenCall call = own.calls.pop_back_val();
+    if (!own.journal.empty() || !own.queue.empty() || !own.in_flight.empty()) settle(call);
+    return own.transfers - call.first_transfer;
+  }
+
+  void begin_attempt() override {
+    if (State& own = state; !own.calls.empty()) own.next = own.calls.back().first_request;
+  }
+  void begin_last_attempt() override {
+    begin_attempt();
+    state.stop_retrying();
+  }
+
+  [[nodiscard]] size_t position() const override { return state.next; }
+  void skip(size_t count) override { state.next += count; }
+
+  at::Tensor post(const ir::Communication& call, at::Tensor input,
+                  at::IntArrayRef splits) override {
+    return enqueue(call.what, Group::named(call.group), std::move(input), splits, kGroupTimeout);
+  }
+  void send() override { send_queue(); }
+  void wait() override { wait_for_all(); }
+
+ private:
+  static void settle(const OpenCall& ended) {
+    if (state.retrying_calls > 0) {  // the caller may write to what it was handed
+      for (size_t i = ended.first_request; i < state.next; ++i)
+        state.journal[i]->result = state.journal[i]->result.clone();
+    } else if (state.calls.empty() || state.next == state.journal.size()) {
+      // Anything unfinished was queued by an attempt that went further than the one that raised.
+      state.drop_unfinished();
+      state.journal.clear();
+      state.next = 0;
+      state.failure = nullptr;
+    }
+  }
+};
+
+constinit Exchange the_exchange;
+[[maybe_unused]] const bool is_installed = (transaction::communicator = &the_exchange, true);
+
+}  // namespace
+
+at::Tensor exchange(Collective what, Group group, at::Tensor input, at::IntArrayRef splits,
+                    Timeout timeout) {
+  at::Tensor result = enqueue(what, std::move(group), std::move(input), splits, timeout);
+  wait_for_all();
+  return result;
 }
 
-void wait() {
-  send();
-  state.communicate([] {
-    for (; !state.in_flight.empty(); state.in_flight.pop_front()) state.in_flight.front()();
-  });
-}
-
-bool is_open() { return state.innermost != nullptr && !state.is_sending; }
+bool is_open() { return !state.calls.empty() && !state.is_sending; }
 
 void make_way(const std::string& name) {
   TORCH_CHECK(state.retrying_calls == 0, "pliant: ", name,
               " cannot be taken back, and so cannot be captured");
   if (state.next < state.journal.size()) throw_diverged(name);
-  send();
+  send_queue();
 }
 
-Tensors Node::run(Tensors operands, at::IntArrayRef numbers) const {
-  return {post(what_, Group::named(group_), std::move(operands[0]), numbers)};
-}
-
-std::string Node::print(std::span<const std::string> tensors,
-                        std::span<const std::string> numbers) const {
-  return what_.to_string() + "(" + tensors[0] +
-         (numbers.empty() ? "" : ", [" + ir::join(numbers) + "]") + ", group " + group_ + ")";
-}
-
-}  // namespace pliant::runtime::exchange
+}  // namespace pliant::distributed

@@ -3,13 +3,15 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "aten/keys.h"
+#include "aten/operators.h"
+#include "backend/backend.h"
 #include "distributed/exchange.h"
 
-namespace pliant::runtime {
+namespace pliant::distributed {
 namespace {
 
 using Kind = Collective::Kind;
-using torch::jit::Stack;
 
 class Finished final : public c10d::Work {
  public:
@@ -46,12 +48,6 @@ const std::unordered_map<std::string, Form>& forms() {
   return table;
 }
 
-Tensors tensors_in(const c10::IValue& value) {
-  Tensors tensors;
-  for_each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
-  return tensors;
-}
-
 /// Appends the elements of a tensor that go with each rank, given its rows. None means equal parts.
 bool add_splits(const at::Tensor& tensor, std::vector<int64_t> rows, int64_t ranks, Dims& splits) {
   if (tensor.dim() == 0 || !tensor.is_contiguous()) return false;
@@ -73,13 +69,14 @@ bool joins(const at::Tensor& whole, int64_t count, const at::Tensor& part) {
 /// Does the collective, unless it is one that torch must do, or must refuse.
 bool exchange_tensors(const Form& form, const c10::FunctionSchema& schema,
                       at::ArrayRef<c10::IValue> arguments) {
-  const Tensors outputs = tensors_in(arguments[0]);
-  const Tensors inputs = tensors_in(arguments[form.input]);
+  const Tensors outputs = aten::tensors_in(arguments[0]);
+  const Tensors inputs = aten::tensors_in(arguments[form.input]);
   const auto is_usual = [&](const at::Tensor& x) {
-    return is_plain(x) && x.scalar_type() == inputs[0].scalar_type() &&
+    return aten::is_plain(x) && backend::Backend::find(x.device()) != nullptr &&
+           x.device() == inputs[0].device() && x.scalar_type() == inputs[0].scalar_type() &&
            x.sizes() == outputs[0].sizes();
   };
-  if (inputs.size() != 1 || !is_plain(inputs[0])) return false;
+  if (inputs.size() != 1 || !aten::is_plain(inputs[0])) return false;
   const Group group(arguments[form.input + 1].toCustomClass<c10d::ProcessGroup>());
   if (std::ssize(outputs) != (form.has_output_per_rank ? group.size : 1) ||
       !std::ranges::all_of(outputs, is_usual))
@@ -109,17 +106,15 @@ bool exchange_tensors(const Form& form, const c10::FunctionSchema& schema,
 
   const std::optional<int> limit = schema.argumentIndexWithName("timeout");
   const Timeout timeout = limit ? Timeout(arguments[*limit].toInt()) : kGroupTimeout;
-  const BelowAutograd below;
-  const at::Tensor result =
-      exchange::post(what, group, input.reshape(-1), splits, timeout).view(-1);
-  exchange::wait();
+  const aten::BelowAutograd below;
+  const at::Tensor result = exchange(what, group, input.reshape(-1), splits, timeout).view(-1);
   for (int64_t i = 0, each = outputs[0].numel(); i < std::ssize(outputs); ++i)
     outputs[i].copy_(result.narrow(0, i * each, each).view(outputs[i].sizes()));
   return true;
 }
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  if (exchange::is_open()) {
+  if (is_open()) {
     const size_t count = op.schema().arguments().size();
     const auto form = forms().find(op.schema().name());
     if (form != forms().end() &&
@@ -127,14 +122,12 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
       const c10::IValue outputs = torch::jit::pop(*stack, count)[0];
       if (op.schema().returns().size() == 2) stack->push_back(outputs);
       stack->emplace_back(
-          c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<Finished>(tensors_in(outputs))));
+          c10::intrusive_ptr<c10d::Work>(c10::make_intrusive<Finished>(aten::tensors_in(outputs))));
       return;
     }
-    exchange::make_way(op.schema().name());
+    make_way(op.schema().name());
   }
-  op.redispatchBoxed(
-      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),
-      stack);
+  aten::call_device_kernel(op, keys, stack);
 }
 
 }  // namespace
@@ -147,4 +140,4 @@ TORCH_LIBRARY_IMPL(c10d, BackendSelect, m) {  // NOLINT: torch's registration ma
   }
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::distributed

@@ -33,21 +33,19 @@ void Transcript::add_input(const at::Tensor& traced) {
   name(traced);
 }
 
-void Transcript::add_constant(const at::Tensor& traced, at::Tensor value) {
-  lines_.push_back({.constant = std::move(value)});
+void Transcript::add_constant(const at::Tensor& traced, std::shared_ptr<const ir::Bytes> bytes) {
+  lines_.push_back({.constant = std::move(bytes)});
   name(traced);
 }
 
-void Transcript::add_op(const c10::OperatorHandle& op, const LibraryArguments& arguments,
-                        const Stack& results) {
-  Line line{
-      .call = std::make_shared<runtime::OperatorCall>(op, arguments.arguments, arguments.written),
-      .numbers = arguments.numbers,
-      .note = c10::toString(runtime::Mode::current().autocast_dtype)};
+void Transcript::add_op(const LibraryArguments& arguments, const Stack& results) {
+  Line line{.call = arguments.op,
+            .numbers = arguments.numbers,
+            .note = c10::toString(aten::Mode::current().autocast_dtype)};
   for (const at::Tensor& tensor : arguments.tensors) line.operands.push_back(number_of(tensor));
-  bool has_effect = !arguments.written.empty();
+  bool has_effect = !arguments.op.written.empty();
   for (const c10::IValue& value : results) {
-    runtime::for_each_tensor(value, [&](const at::Tensor& result) {
+    aten::for_each_tensor(value, [&](const at::Tensor& result) {
       name(result);
       has_effect = true;
     });
@@ -83,10 +81,9 @@ std::string Transcript::text(const Tensors& inputs, const Tensors& results) {
     std::vector<std::string> numbers;
     for (const int operand : line.operands) operands.push_back(name_of(operand));
     for (const Expr e : line.numbers) numbers.push_back(to_string(e));
-    text += line.call ? line.call->print(operands, numbers)
+    text += line.call ? to_string(*line.call, operands, numbers)
                       : ir::join(operands) + ";" + ir::join(numbers);
-    if (line.constant.defined())
-      text.append(static_cast<const char*>(line.constant.const_data_ptr()), line.constant.nbytes());
+    if (line.constant) text += ir::digest_of(*line.constant);
     text += line.note + "\n";
   }
   return is_complete ? text : std::string();

@@ -9,9 +9,8 @@ namespace pliant::capture {
 class Transcript {
  public:
   void add_input(const at::Tensor& traced);
-  void add_constant(const at::Tensor& traced, at::Tensor value);
-  void add_op(const c10::OperatorHandle& op, const LibraryArguments& arguments,
-              const Stack& results);
+  void add_constant(const at::Tensor& traced, std::shared_ptr<const ir::Bytes> bytes);
+  void add_op(const LibraryArguments& arguments, const Stack& results);
   void add_conversion(const at::Tensor& operand, Sizes numbers, const at::Tensor& result);
 
   /// Empty if the program has no sharded tensor, or has one that came by another way.
@@ -19,11 +18,11 @@ class Transcript {
 
  private:
   struct Line {
-    std::shared_ptr<const runtime::OperatorCall> call;
+    std::optional<ir::Operator> call;
     std::vector<int> operands;
     Sizes numbers;
     std::string note;
-    at::Tensor constant;
+    std::shared_ptr<const ir::Bytes> constant;
   };
 
   int number_of(const at::Tensor& traced);

@@ -2,14 +2,16 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-namespace pliant::runtime {
+#include "backend/backend.h"
+
+namespace pliant::distributed {
 namespace {
 
 using Kind = Collective::Kind;
 using Work = c10::intrusive_ptr<c10d::Work>;
 
-constexpr std::array kReductions = {"sum", "avg", "product", "min", "max", "band", "bor", "bxor"};
-static_assert(c10d::ReduceOp::SUM == 0 && c10d::ReduceOp::BXOR + 1 == kReductions.size());
+static_assert(c10d::ReduceOp::SUM == 0 &&
+              c10d::ReduceOp::BXOR + 1 == Collective::kReductions.size());
 static_assert(kGroupTimeout == c10d::kUnsetTimeout);
 
 constexpr std::array kGlooTypes = {at::kFloat, at::kDouble, at::kHalf, at::kBFloat16, at::kBool,
@@ -23,21 +25,23 @@ struct Header {
   uint64_t signature;
 };
 
-c10d::ProcessGroup& backend(const Group& group) {
+c10d::ProcessGroup& process_group_of(const Group& group) {
   return static_cast<c10d::ProcessGroup&>(*group.handle);
 }
 
-bool reduces(Kind kind) { return kind == Kind::AllReduce || kind == Kind::ReduceScatter; }
 bool is_in_place(Kind kind) { return kind == Kind::AllReduce || kind == Kind::Broadcast; }
 
 int64_t total(const Dims& blocks) { return c10::sum_integers(blocks); }
 
-at::Tensor flat(int64_t elements, at::ScalarType type) { return allocate({elements}, {0}, type); }
+/// Buckets and openings are put together byte by byte, so only requests on the CPU have them.
+at::Tensor flat(int64_t elements, at::ScalarType type) {
+  return backend::Backend::of(c10::kCPU).allocate({elements}, {0}, type);
+}
 
 char* bytes_of(const at::Tensor& tensor) { return static_cast<char*>(tensor.mutable_data_ptr()); }
 
 Work launch(const Request& request) {
-  c10d::ProcessGroup& group = backend(request.group);
+  c10d::ProcessGroup& group = process_group_of(request.group);
   std::vector<at::Tensor> in = {request.input.view(-1)};
   std::vector<at::Tensor> out = {request.result.view(-1)};
   const auto op = [&] { return static_cast<c10d::ReduceOp::RedOpType>(request.what.argument); };
@@ -113,7 +117,8 @@ void combine(const Request& request, char* first_input, int64_t step) {
   for (int64_t rank = 1; rank < request.group.size; ++rank) {
     char* const input = first_input + rank * step;
     if (kind == Kind::AllGather) std::memcpy(bytes_of(result) + rank * bytes, input, bytes);
-    if (reduces(kind)) result.add_(at::from_blob(input, result.sizes(), result.options()));
+    if (Collective{kind}.reduces())
+      result.add_(at::from_blob(input, result.sizes(), result.options()));
   }
 }
 
@@ -123,23 +128,10 @@ Group Group::named(const std::string& name) { return Group(c10d::resolve_process
 
 Group::Group(c10::intrusive_ptr<torch::CustomClassHolder> process_group)
     : handle(std::move(process_group)),
-      size(backend(*this).getSize()),
-      rank(backend(*this).getRank()),
-      can_merge(size > 1 && backend(*this).hasBackendForDeviceType(c10::kCPU) &&
-                backend(*this).getBackend(c10::kCPU)->getBackendName() == "gloo") {}
-
-std::optional<int64_t> Collective::reduction(std::string_view name) {
-  const auto* it = std::ranges::find(kReductions, name);
-  return it != kReductions.end() ? std::optional(it - kReductions.begin()) : std::nullopt;
-}
-
-std::string Collective::to_string() const {
-  static constexpr std::array kNames = {"all_reduce", "all_gather", "reduce_scatter", "broadcast",
-                                        "all_to_all"};
-  const std::string name = kNames[static_cast<size_t>(kind)];
-  if (reduces(kind)) return name + "." + kReductions[argument];
-  return kind == Kind::Broadcast ? name + ".from" + std::to_string(argument) : name;
-}
+      size(process_group_of(*this).getSize()),
+      rank(process_group_of(*this).getRank()),
+      can_merge(size > 1 && process_group_of(*this).hasBackendForDeviceType(c10::kCPU) &&
+                process_group_of(*this).getBackend(c10::kCPU)->getBackendName() == "gloo") {}
 
 Request::Request(Collective what, Group group, at::Tensor input, at::IntArrayRef splits)
     : what(what), group(std::move(group)), input(std::move(input)) {
@@ -165,7 +157,8 @@ Request::Request(Collective what, Group group, at::Tensor input, at::IntArrayRef
     for (int64_t i = 0; i < 2 * ranks; ++i)
       (i < ranks ? received : sent).push_back(splits[i] * row);
   }
-  result = allocate(sizes, ir::contiguous_order(sizes.size()), x.scalar_type());
+  result = backend::Backend::of(x.device())
+               .allocate(sizes, ir::contiguous_order(sizes.size()), x.scalar_type());
 }
 
 bool Request::can_merge_with(const Request& other) const {
@@ -189,7 +182,8 @@ bool fits_opening(const Request& request) {
   const auto [kind, argument] = request.what;
   if (kind == Kind::AllToAll) return false;  // its size differs by rank
   if (std::ranges::count(kGlooTypes, request.result.scalar_type()) == 0) return false;
-  if (reduces(kind) && (argument != c10d::ReduceOp::SUM || request.result.dtype() == at::kBool))
+  if (request.what.reduces() &&
+      (argument != c10d::ReduceOp::SUM || request.result.dtype() == at::kBool))
     return false;
   return total(request.sent) * request.result.element_size() * request.group.size <=
          kMostOpeningBytes;
@@ -227,4 +221,4 @@ Transfer start_opening(const RequestPtr& first, int64_t offer, int64_t* agreed) 
   };
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::distributed

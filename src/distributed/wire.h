@@ -4,7 +4,9 @@
 
 #include "aten/tensors.h"
 
-namespace pliant::runtime {
+namespace pliant::distributed {
+
+using ir::Collective;
 
 /// A process group of torch.distributed.
 struct Group {
@@ -14,19 +16,7 @@ struct Group {
   c10::intrusive_ptr<torch::CustomClassHolder> handle;
   int64_t size;
   int64_t rank;
-  bool can_merge;  // it has several ranks, and a backend on which merging is tested
-};
-
-/// What is done with the tensors of all ranks. Those that are equal can be merged.
-struct Collective {
-  enum class Kind : uint8_t { AllReduce, AllGather, ReduceScatter, Broadcast, AllToAll };
-  Kind kind;
-  int64_t argument = 0;  // a c10d::ReduceOp, or the rank that broadcasts
-
-  /// The number of a reduction such as "sum".
-  static std::optional<int64_t> reduction(std::string_view name);
-  [[nodiscard]] std::string to_string() const;
-  friend bool operator==(const Collective&, const Collective&) = default;
+  bool can_merge;  // it has several ranks, and sends CPU tensors by Gloo
 };
 
 /// How long to wait for the other ranks. Negative means the group's own limit.
@@ -64,4 +54,4 @@ bool fits_opening(const Request& request);
 /// transfer lowers `*agreed` to the least offer, and throws if the ranks' first requests differ.
 Transfer start_opening(const RequestPtr& first, int64_t offer, int64_t* agreed);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::distributed

@@ -14,8 +14,8 @@ size_t kind_of(const at::Tensor& tensor, std::vector<const void*>& storages) {
   const bool is_shared = std::ranges::count(storages, storage) > 0;
   storages.push_back(storage);
   return c10::get_hash(tensor.key_set().raw_repr(), static_cast<int>(tensor.scalar_type()),
-                       runtime::is_plain(tensor) ? tensor.dim() : -1, tensor.requires_grad(),
-                       runtime::has_tangent(tensor), is_shared);
+                       aten::is_plain(tensor) ? tensor.dim() : -1, tensor.requires_grad(),
+                       aten::has_tangent(tensor), is_shared);
 }
 
 }  // namespace

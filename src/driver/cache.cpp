@@ -54,7 +54,7 @@ class Waste {
 
 }  // namespace
 
-Search Entries::search(const Invocation& call, const runtime::Mode& mode, handle read_marks,
+Search Entries::search(const Invocation& call, const aten::Mode& mode, handle read_marks,
                        Effort effort) {
   const std::shared_ptr<const List> all = list_;
   std::span<const EntryPtr> left = *all;
@@ -80,7 +80,7 @@ Search Entries::search(const Invocation& call, const runtime::Mode& mode, handle
     const std::optional<runtime::Miss>& miss = mismatch->miss;
     if (miss && miss->is_error()) return {.verdict = Verdict::Raises, .why = mismatch->why};
     if (miss && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range)
-      out_of_range = to_string(miss->check->condition);
+      out_of_range = miss->check->text;
 
     if (effort == Effort::Thorough) {
       const std::pair progress(static_cast<int>(mismatch->phase), mismatch->guard);

@@ -31,8 +31,7 @@ class Entries {
   using List = std::vector<EntryPtr>;
 
   /// Other threads may search, add and remove meanwhile.
-  Search search(const Invocation& call, const runtime::Mode& mode, handle read_marks,
-                Effort effort);
+  Search search(const Invocation& call, const aten::Mode& mode, handle read_marks, Effort effort);
   /// Removes and returns the entries that a thorough search has noted.
   List take_spent();
 

@@ -1,8 +1,8 @@
 // The part of Function that runs a call eagerly, and says why. Each such call raises or warns.
-#include "distributed/exchange.h"
 #include "python/function.h"
 #include "python/subclasses/jagged.h"
 #include "python/submodules.h"
+#include "transaction/communicator.h"
 
 namespace pliant::python {
 namespace {
@@ -24,7 +24,7 @@ thread_local std::vector<const Function*> running_eagerly;
 
 object Function::run_eagerly(const Invocation& call, bool in_parts) {
   ++counters_.eager_calls;
-  runtime::exchange::commit();
+  transaction::communicator->begin_last_attempt();
   running_eagerly.push_back(this);
   const auto done = c10::make_scope_exit([] { running_eagerly.pop_back(); });
   const LayerInFallback layer(call, options_.argument_names);

@@ -2,9 +2,9 @@
 // beside lanes in which its values flow.
 #include <iomanip>
 
-#include "explain/report.h"
+#include "explain/html.h"
 
-namespace pliant::runtime {
+namespace pliant::explain {
 namespace {
 
 constexpr int kRowHeight = 44;  // as in the style sheet
@@ -43,9 +43,9 @@ std::string escaped(std::string_view text) {
   return safe;
 }
 
-const char* class_of(const Note& note) {
-  if (note.kind == Note::Kind::Kernel) return "kernel";
-  return note.kind == Note::Kind::Library ? "library" : "read";
+const char* class_of(const plan::Note& note) {
+  if (note.kind == plan::Note::Kind::Kernel) return "kernel";
+  return note.kind == plan::Note::Kind::Library ? "library" : "read";
 }
 
 std::string duration(double seconds) {
@@ -103,7 +103,7 @@ std::string draw_plan(const std::vector<Report::Step>& steps) {
   std::ostringstream rows;
   for (const auto& [note, seconds] : steps) {
     total += seconds;
-    const bool is_kernel = note.kind == Note::Kind::Kernel;
+    const bool is_kernel = note.kind == plan::Note::Kind::Kernel;
     const std::string file = note.where.substr(note.where.rfind('/') + 1);
     rows << "<div class=\"step " << class_of(note) << "\" title=\""
          << escaped(note.text + "\n" + note.where) << "\"><div class=\"what\"><div>"
@@ -143,4 +143,4 @@ std::string to_html(const Report& report) {
   return page.str() + "</html>\n";
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::explain

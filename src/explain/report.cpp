@@ -1,11 +1,12 @@
 #include "explain/report.h"
 
 #include "ir/printer.h"
-#include "runtime/executable.h"
 
-namespace pliant::runtime {
+namespace pliant::explain {
 namespace {
 
+using plan::Note;
+using runtime::CompiledGraph;
 using Section = Report::Section;
 
 std::string replace_all(const std::string& text, const std::string& from, const std::string& to) {
@@ -86,13 +87,13 @@ std::string list_origins(const ir::Graph& graph) {
   return text;
 }
 
-std::vector<Report::Step> steps_of(const Plan& plan) {
+std::vector<Report::Step> steps_of(const CompiledGraph& compiled) {
   std::vector<Report::Step> steps;
   std::vector<size_t> positions;
-  for (const Note& note : plan.notes()) {
+  for (const Note& note : compiled.executor.plan().notes) {
     positions.push_back(steps.size());
     if (note.kind == Note::Kind::Check) continue;
-    steps.push_back({note, plan.seconds(positions.size() - 1)});
+    steps.push_back({note, compiled.executor.seconds(positions.size() - 1)});
     steps.back().note.follows.clear();
     for (const size_t earlier : note.follows) steps.back().note.follows.insert(positions[earlier]);
   }
@@ -113,27 +114,27 @@ std::string listing(const std::vector<Report::Step>& steps) {
 
 }  // namespace
 
-std::vector<Section> sections_of(const Executable& executable) {
-  const Plan& plan = executable.forward();
-  std::vector<Section> sections = {{"checks", list_checks(plan.graph())},
-                                   {"graph", to_string(plan.graph())},
+std::vector<Section> sections_of(const runtime::Executable& executable) {
+  const CompiledGraph& plan = executable.forward();
+  std::vector<Section> sections = {{"checks", list_checks(plan.graph)},
+                                   {"graph", to_string(plan.graph)},
                                    {"plan", "", steps_of(plan)}};
-  const Backward* backward = executable.backward();
+  const runtime::Backward* backward = executable.backward();
   const size_t count = backward != nullptr ? backward->stages().size() : 0;
   for (size_t s = count; s-- > 0;) {
-    const BackwardStage& stage = backward->stages()[s];
+    const runtime::BackwardStage& stage = backward->stages()[s];
     const std::string title = count > 1 ? c10::str("backward ", count - s) : "backward";
     if (stage.is_user_backward) {
       sections.push_back({title, stage.is_spent ? "already run inside the call"
                                                 : "a hook or an autograd.Function, run in Python"});
       continue;
     }
-    const Plan& part = backward->whole(stage.index);
-    sections.push_back({title + " graph", to_string(part.graph())});
+    const CompiledGraph& part = backward->whole(stage.index);
+    sections.push_back({title + " graph", to_string(part.graph)});
     sections.push_back({title + " plan", "", steps_of(part)});
   }
-  const std::string legend = abbreviate(plan.graph(), sections);
-  sections.insert(sections.begin(), {"sizes", list_origins(plan.graph()) + legend});
+  const std::string legend = abbreviate(plan.graph, sections);
+  sections.insert(sections.begin(), {"sizes", list_origins(plan.graph) + legend});
   return sections;
 }
 
@@ -155,4 +156,4 @@ std::string to_text(const Report& report) {
   return text;
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::explain

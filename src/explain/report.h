@@ -1,13 +1,13 @@
-// What `explain` shows, and the two forms that it shows it in.
+// What `explain` shows, and its form as text.
 #pragma once
 
-#include "runtime/executor/executor.h"
+#include "runtime/executable.h"
 
-namespace pliant::runtime {
+namespace pliant::explain {
 
 struct Report {
   struct Step {
-    Note note;  // `follows` counts these steps
+    plan::Note note;  // `follows` counts these steps
     double seconds;
   };
   /// A titled text, or a plan.
@@ -27,14 +27,10 @@ struct Report {
   std::vector<Trace> traces;
 };
 
-class Executable;
-
 /// The sizes, checks, graphs and plans of a trace.
-std::vector<Report::Section> sections_of(const Executable& executable);
+std::vector<Report::Section> sections_of(const runtime::Executable& executable);
 
 std::string to_text(const Report::Trace& trace);
 std::string to_text(const Report& report);
-/// One page that needs no other file, and has no script. In page.cpp.
-std::string to_html(const Report& report);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::explain

@@ -4,8 +4,7 @@
 #include <memory>
 #include <variant>
 
-#include "ir/layout.h"
-#include "ir/scalar_ops.h"
+#include "ir/callee.h"
 #include "shape/scope.h"
 
 namespace pliant::ir {
@@ -31,26 +30,15 @@ struct Value {
   int lies_in = -1;
 };
 
-/// What a library call runs. The runtime defines the kinds.
-class Callee {
- public:
-  virtual ~Callee() = default;
-  /// The call as text, given that of its tensors and numbers.
-  [[nodiscard]] virtual std::string print(std::span<const std::string> tensors,
-                                          std::span<const std::string> numbers) const = 0;
-  [[nodiscard]] virtual bool draws_random_numbers() const { return false; }
-  /// The operands of which its first results are new versions.
-  [[nodiscard]] virtual std::span<const size_t> written() const { return {}; }
-  /// Whether it is attention on its first three operands, in which the heads of the query may be a
-  /// multiple of the others'.
-  [[nodiscard]] virtual bool groups_heads() const { return false; }
-  /// Whether it is a collective. Its result is there only after a wait.
-  [[nodiscard]] virtual bool communicates() const { return false; }
-};
-
 /// The tensor at this position among the arguments of a plan.
 struct Input {
   int index;
+};
+using Bytes = std::vector<std::byte>;
+/// A dense tensor whose sizes and elements are known when the graph is captured. It is read where
+/// it lies, and copied only to be written or handed out.
+struct Constant {
+  std::shared_ptr<const Bytes> bytes;
 };
 /// One number everywhere, converted to the result's type.
 struct Fill {
@@ -97,7 +85,11 @@ struct Write {
 /// `[..., m, k] x [..., k, n]`, or `[..., k] x [k, n]`. The second form may have several right
 /// operands, and a result for each.
 struct Matmul {};
+/// Whatever is not fused: mostly a call of one of torch's kernels.
 struct Library {
+  explicit Library(Callee callee, std::vector<Expr> numbers = {})
+      : callee(std::make_shared<const Callee>(std::move(callee))), numbers(std::move(numbers)) {}
+
   std::shared_ptr<const Callee> callee;
   std::vector<Expr> numbers;
 };
@@ -106,8 +98,8 @@ struct Bind {
   Expr symbol;
 };
 
-using Op = std::variant<Input, Fill, Iota, Map, Reduce, View, Reshape, Concat, Gather, Scatter,
-                        Write, Matmul, Library, Bind>;
+using Op = std::variant<Input, Constant, Fill, Iota, Map, Reduce, View, Reshape, Concat, Gather,
+                        Scatter, Write, Matmul, Library, Bind>;
 
 struct Node {
   Op op;
@@ -195,8 +187,21 @@ std::optional<std::vector<int>> coordinates_of(const Scatter& scatter);
 /// Whether a node must run even if nothing reads its results: it may raise, draw or bind.
 inline bool has_effect(const Node& node) { return node.is<Input, Library, Bind>(); }
 
+/// Whether its result is there before the plan runs, in memory that the plan does not own.
+inline bool is_given(const Node& node) { return node.is<Input, Constant>(); }
+
+/// Null unless it is a library call.
+inline const Callee* callee_of(const Node& node) {
+  return node.is<Library>() ? node.as<Library>()->callee.get() : nullptr;
+}
 inline bool communicates(const Node& node) {
-  return node.is<Library>() && node.as<Library>()->callee->communicates();
+  return node.is<Library>() && callee_of(node)->as<Communication>() != nullptr;
+}
+inline bool draws_random_numbers(const Node& node) {
+  return node.is<Library>() && callee_of(node)->draws_random_numbers;
+}
+inline bool is_custom_operator(const Node& node) {
+  return node.is<Library>() && callee_of(node)->is_custom_operator();
 }
 
 template <class... Functions>

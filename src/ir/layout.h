@@ -56,7 +56,7 @@ struct Packing {
   Order order;
   std::vector<Spacing> spacing;  // by dimension; empty if all are packed
   std::vector<Expr> gaps;        // by dimension; a symbol where the spacing has a gap
-  /// Of an input: a symbol for `runtime::unit_stride_code`, which guards may mention.
+  /// Of an input: a symbol for `aten::unit_stride_code`, which guards may mention.
   Expr unit_strides;
 
   [[nodiscard]] bool is_dense() const { return spacing.empty(); }

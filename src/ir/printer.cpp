@@ -1,5 +1,7 @@
 #include "ir/printer.h"
 
+#include <charconv>
+
 namespace pliant::ir {
 namespace {
 
@@ -28,6 +30,13 @@ std::string type(const Value& value, PrintOptions options) {
 
 }  // namespace
 
+std::string digest_of(const Bytes& bytes) {
+  const size_t hash =
+      std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
+  std::array<char, 16> digits{};
+  return {digits.begin(), std::to_chars(digits.begin(), digits.end(), hash, 16).ptr};
+}
+
 std::string join(std::span<const std::string> parts, std::string_view separator) {
   std::string text;
   for (size_t i = 0; i < parts.size(); ++i) text.append(i == 0 ? "" : separator).append(parts[i]);
@@ -52,6 +61,7 @@ std::string to_string(const Node& node, std::span<const std::string> names) {
   return std::visit(
       Overloaded{
           [&](const Input& op) { return call("input", std::to_string(op.index)); },
+          [&](const Constant& op) { return call("constant", digest_of(*op.bytes)); },
           [&](const Fill& op) { return call("fill", to_string(op.value)); },
           [&](const Iota& op) { return call("iota", to_string(op.index)); },
           [&](const Map& op) { return call(info(op.op).name); },
@@ -72,7 +82,7 @@ std::string to_string(const Node& node, std::span<const std::string> names) {
             std::vector<std::string> numbers;
             numbers.reserve(op.numbers.size());
             for (const Expr number : op.numbers) numbers.push_back(to_string(number));
-            return op.callee->print(operands, numbers);
+            return to_string(*op.callee, operands, numbers);
           }},
       node.op);
 }

@@ -47,7 +47,21 @@ struct NodeVerifier {
 
   void operator()(const Input& /*op*/) const { arity(0); }
   void operator()(const Fill& /*op*/) const { arity(0); }
-  void operator()(const Library& op) const { expect(op.callee != nullptr, "no callee"); }
+
+  void operator()(const Constant& op) const {
+    arity(0);
+    expect(result().packing.is_dense() &&
+               shape::product(result().sizes) * bytes(result().dtype) == std::ssize(*op.bytes),
+           "the bytes do not fit the sizes");
+  }
+
+  void operator()(const Library& call) const {
+    const auto* op = call.callee->as<Operator>();
+    if (op == nullptr) return;
+    expect(std::ranges::none_of(op->arguments, &Argument::contains<Argument::Opaque>),
+           "an argument has state");
+    expect(op->written.size() <= node.results.size(), "a written operand has no new version");
+  }
 
   void operator()(const Iota& op) const {
     arity(0);

@@ -19,6 +19,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "ir/dump.h"
 #include "jit/cache.h"
 #include "jit/emit.h"
 #include "jit/emit_tile.h"
@@ -49,7 +50,7 @@ class Compiler {
   }
 
   std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant,
-                                      Costs* costs) {
+                                      kernel::Costs* costs) {
     const std::string key = kernel::to_string(body) + std::to_string(variant.bits());
     const std::lock_guard lock(mutex_);
     if (auto code = loaded_[key].lock()) return code;
@@ -70,7 +71,7 @@ class Compiler {
   [[nodiscard]] const Target& target() const { return target_; }
 
   static inline std::atomic<int64_t> count = 0;
-  static inline Costs tile_costs;
+  static inline kernel::Costs tile_costs;
 
  private:
   Compiler() {
@@ -112,7 +113,7 @@ class Compiler {
     return {128, 'b', has("+fma")};
   }
 
-  std::shared_ptr<const Code> generate(Costs* costs, const auto&... description) {
+  std::shared_ptr<const Code> generate(kernel::Costs* costs, const auto&... description) {
     require_loading();  // first, so that a call which must fall back does so cheaply
     const auto start = std::chrono::steady_clock::now();
     llvm::LLVMContext context;
@@ -121,6 +122,11 @@ class Compiler {
     module.setDataLayout(machine_->createDataLayout());
     module.setTargetTriple(machine_->getTargetTriple().str());
     emit(module, kEntryName, description..., target_);
+    ir::dump("LLVM", [&] {
+      std::string text;
+      llvm::raw_string_ostream(text) << *module.getFunction(kEntryName);
+      return text;
+    });
     // The settings and the IR are the key, so no change to pliant can make an entry stale.
     std::string key = settings_of(*machine_);
     const std::optional<DiskCache> cache = DiskCache::from_environment();
@@ -160,7 +166,7 @@ class Compiler {
 }  // namespace
 
 std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant,
-                                    Costs* costs) {
+                                    kernel::Costs* costs) {
   return Compiler::instance().compile(body, variant, costs);
 }
 
@@ -173,7 +179,7 @@ kernel::Registers registers() {
   return {static_cast<int>(target.vector_bits), target.vector_registers, target.has_fma};
 }
 
-const Costs& tile_costs() { return Compiler::tile_costs; }
+const kernel::Costs& tile_costs() { return Compiler::tile_costs; }
 
 int64_t compiled_count() { return Compiler::count; }
 

@@ -5,20 +5,15 @@
 #include <memory>
 
 #include "jit/loader.h"
+#include "kernel/costs.h"
 #include "kernel/tile.h"
 
 namespace pliant::jit {
 
-/// What compiling has cost, and what the disk cache has spared.
-struct Costs {
-  std::atomic<double> seconds = 0;
-  std::atomic<int64_t> cache_hits = 0;
-};
-
 /// Returns the code for this body, compiling it unless it is loaded or on disk. Thread-safe.
 /// Like the next, it throws if new code is needed and cannot be loaded.
 std::shared_ptr<const Code> compile(const kernel::Body& body, kernel::Variant variant,
-                                    Costs* costs = nullptr);
+                                    kernel::Costs* costs = nullptr);
 
 /// Returns the code for this tile, which stays loaded. Thread-safe.
 kernel::TileFunction compile(const kernel::Tile& tile);
@@ -27,7 +22,7 @@ kernel::TileFunction compile(const kernel::Tile& tile);
 kernel::Registers registers();
 
 /// Those of this process's tiles, which belong to no one function.
-const Costs& tile_costs();
+const kernel::Costs& tile_costs();
 
 /// How many times this process has generated machine code.
 int64_t compiled_count();

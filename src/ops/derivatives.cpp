@@ -2,10 +2,9 @@
 // them.
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "aten/operator_call.h"
-#include "backend/cpu/operands.h"
+#include "ops/checks.h"
 
-namespace pliant::runtime {
+namespace pliant::ops {
 namespace {
 
 using at::Tensor;
@@ -14,7 +13,7 @@ using OptionalTensor = std::optional<Tensor>;
 
 template <class... Arguments>
 Tensors call(const char* name, const Arguments&... arguments) {
-  torch::jit::Stack stack = {arguments...};
+  Stack stack = {arguments...};
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
   Tensors results;
   for (const c10::IValue& value : stack) results.push_back(value.toTensor());
@@ -208,4 +207,4 @@ TORCH_LIBRARY_IMPL(pliant, Autograd, m) {
 }
 // NOLINTEND
 
-}  // namespace pliant::runtime
+}  // namespace pliant::ops

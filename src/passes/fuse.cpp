@@ -92,7 +92,7 @@ class Fuser {
  private:
   void add(size_t n) {
     const Node& node = graph_.nodes[n];
-    if (node.is<Input>()) {
+    if (is_given(node)) {
       allocated_.insert(node.results[0]);  // all are there from the start
       return;
     }
@@ -220,7 +220,7 @@ class Fuser {
   [[nodiscard]] bool can_overwrite(ValueId base, size_t n, const Loop& update) const {
     const Realization& realization = analysis_.realization;
     if (!realization.is_realized[base] || realization.last_read[base] > n ||
-        analysis_.producer(analysis_.places[base].root).is<Input, Library>() ||
+        analysis_.producer(analysis_.places[base].root).is<Input, Constant, Library>() ||
         graph_[base].packing.order != graph_[graph_.nodes[n].results[0]].packing.order) {
       return false;
     }

@@ -17,7 +17,15 @@ Graph insert_copies(const Graph& graph) {
   };
 
   std::unordered_set<ValueId> taken;
+  // A custom operator may keep what it is given, and whoever gets it from there may write to it.
+  const bool copies_constants = std::ranges::any_of(graph.nodes, is_custom_operator);
   for (Node node : graph.nodes) {
+    if (node.is<Constant>() && copies_constants) {
+      const Value& value = graph[node.results[0]];
+      const ValueId kept = out.add(node.op, {}, value.dtype, value.sizes, value.packing.order);
+      places.push_back({kept, layout_of(value.packing, value.sizes)});
+      node = {Map{PointOp::Copy}, {kept}, node.results, node.where};
+    }
     for (const ValueId result : node.results) {
       const auto attempt = [&] {
         return place(out, node, result, places[std::max(placing_operand(out, node, result), 0)]);
@@ -28,7 +36,7 @@ Graph insert_copies(const Graph& graph) {
         found = attempt();
       }
       places[result] = std::move(*found);
-      if (node.is<Input>() || out[result].is_alias) taken.insert(result);
+      if (is_given(node) || out[result].is_alias) taken.insert(result);
     }
     out.nodes.push_back(std::move(node));
   }

@@ -70,9 +70,7 @@ class Copier {
 };
 
 bool can_run_again(const Node& node) {
-  const auto* call = node.as<Library>();
-  return !node.is<Input>() && !communicates(node) &&
-         (call == nullptr || !call->callee->draws_random_numbers());
+  return !node.is<Input>() && !communicates(node) && !draws_random_numbers(node);
 }
 
 /// What a backward may do about a value of the forward.
@@ -141,7 +139,7 @@ class Partitioner {
         if (n < joint_.forward_nodes) last_read[root_of(id)] = n;
         if (node.is<Matmul, Library>()) in_memory_[root_of(id)] = true;
       }
-      if (node.is<View, Reshape, Fill, Iota>()) {
+      if (node.is<View, Reshape, Constant, Fill, Iota>()) {
         policies_[node.results[0]] = Policy::Recompute;
         chain[node.results[0]] = length;
       } else if (node.is<Map, Gather>() && length < kLongestChain) {

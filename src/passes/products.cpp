@@ -48,12 +48,12 @@ class Grouper {
     }
   }
 
-  /// Places a value now, if that takes nothing but views and inputs.
+  /// Places a value now, if that takes nothing but views, inputs and constants.
   bool hoist(ValueId id) {
     const size_t n = producers_[id];
     if (is_placed_[n]) return !graph_.nodes[n].is<Matmul>();
     const Node& node = graph_.nodes[n];
-    if (!node.is<Input>() && !(node.is<View>() && hoist(node.operands[0]))) return false;
+    if (!is_given(node) && !(node.is<View>() && hoist(node.operands[0]))) return false;
     out_.nodes.push_back(node);
     is_placed_[n] = true;
     return true;
@@ -121,7 +121,7 @@ Graph skip_repeated_heads(const Graph& graph) {
   const std::vector<int> producers = graph.producers();
   Graph out = graph.without_nodes();
   for (Node node : graph.nodes) {
-    const bool attends = node.is<Library>() && node.as<Library>()->callee->groups_heads();
+    const bool attends = node.is<Library>() && callee_of(node)->groups_heads;
     const Node* keys = attends ? repeating_view(graph, producers, node.operands[1]) : nullptr;
     const Node* values = attends ? repeating_view(graph, producers, node.operands[2]) : nullptr;
     if (keys != nullptr && values != nullptr &&

@@ -22,7 +22,7 @@ std::vector<Usage> usage_of(const Schedule& schedule, const Graph& graph) {
     for (const ValueId id : *list) usage[places[id].root].is_held = true;
   }
   for (const Node& node : graph.nodes) {
-    if (!node.is<Input, Library>()) continue;
+    if (!node.is<Input, Constant, Library>()) continue;
     for (const ValueId id : node.results) usage[id].is_held = true;
     if (std::ranges::none_of(node.results, [&](ValueId id) { return graph[id].is_alias; }))
       continue;

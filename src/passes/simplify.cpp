@@ -24,6 +24,9 @@ std::vector<Expr> fingerprint(const Graph& graph, Node node) {
   append(result.packing.order);
   for_each_expr(node.op, [&](Expr e) { key.push_back(e); });
   std::visit(Overloaded{[&](const Map& op) { key.emplace_back(static_cast<int64_t>(op.op)); },
+                        [&](const Constant& op) {
+                          key.emplace_back(reinterpret_cast<intptr_t>(op.bytes.get()));
+                        },
                         [&](const Concat& op) { key.emplace_back(op.dim); },
                         [&](const Gather& op) { append(op.dims); },
                         [&](const Scatter& op) {

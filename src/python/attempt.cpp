@@ -86,18 +86,18 @@ class Attempt {
       }
     }
 
-    const runtime::Mode mode = runtime::Mode::current();
+    const aten::Mode mode = aten::Mode::current();
     const object result = observer_.run(recorder_, outside_, function, arguments, keywords);
     if (!result) std::rethrow_exception(observer_.failure);
     changed_settings_.require_restored();
-    if (runtime::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
+    if (aten::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
     Effects effects(outside_, result, observer_.user_backwards().states());
     outside_.seal();
 
     Captured captured;
     std::vector<size_t> positions;
     {
-      const runtime::Tensors tensors = effects.take_tensors();
+      const Tensors tensors = effects.take_tensors();
       const py::gil_scoped_release for_autograd;
       captured.trace = recorder_.finish(tensors, effects.take_numbers(), positions);
     }
@@ -148,14 +148,14 @@ class Attempt {
 
   const Invocation& call_;
   const CaptureSettings& settings_;
-  runtime::Mode mode_ = runtime::Mode::current();
+  aten::Mode mode_ = aten::Mode::current();
   Isolation isolation_;
   ChangedSettings changed_settings_;
   DTensors dtensors_{settings_.outside.history.shardings};
   Observer observer_;
   capture::Recorder recorder_;
   Outside outside_;
-  runtime::GatheredViews gathered_views_;
+  GatheredViews gathered_views_;
 };
 
 Captured capture_with_retries(const Invocation& call, const CaptureSettings& settings) {
@@ -177,7 +177,7 @@ Captured capture_with_retries(const Invocation& call, const CaptureSettings& set
 }  // namespace
 
 Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
-  const runtime::Mode mode = runtime::Mode::current();
+  const aten::Mode mode = aten::Mode::current();
   if (const char* obstacle = mode.obstacle()) {
     return {
         Outcome::Refused, settings.home + ": " + obstacle,

@@ -2,6 +2,7 @@
 
 #include <forward_list>
 
+#include "explain/misses.h"
 #include "python/cpython/lock.h"
 #include "python/subclasses/jagged.h"
 
@@ -44,13 +45,13 @@ std::string CacheEntry::describe_miss(const Miss& miss, runtime::Inputs inputs,
                                       const runtime::Frame& frame) const {
   const Label label =
       miss.input >= 0 ? guards.label(tensor_sources[miss.input]) : Label{.where = home};
-  const auto [where, text] = executable->describe(miss, inputs, frame, label.name);
+  const auto [where, text] = explain::describe_miss(*executable, miss, inputs, frame, label.name);
   return (where.empty() ? label.where : where) + ": " + text;
 }
 
 /// Tests all but the tensors.
 std::optional<CacheEntry::Mismatch> CacheEntry::match(const Invocation& call,
-                                                      const runtime::Mode& current, bool explains,
+                                                      const aten::Mode& current, bool explains,
                                                       Values& values) const {
   const auto because = [&](Mismatch mismatch, const auto& why) {
     if (explains) mismatch.why = why();
@@ -102,7 +103,7 @@ bool CacheEntry::is_state_intact(const Invocation& call, const Values& before) c
 }
 
 std::optional<CacheEntry::Mismatch> CacheEntry::run(
-    const Invocation& call, const runtime::Mode& current, handle read_marks, bool explains,
+    const Invocation& call, const aten::Mode& current, handle read_marks, bool explains,
     object& result, std::optional<runtime::Findings>& findings) const {
   Values values;
   if (auto mismatch = match(call, current, explains, values)) return mismatch;
@@ -116,7 +117,7 @@ std::optional<CacheEntry::Mismatch> CacheEntry::run_on(
   for (const int source : tensor_sources) running.keep(values[source]);
   for (const int source : effects.sources()) running.keep(values[source]);
   for (const auto& [nested, dense] : nested_sources) running.keep(values[nested]);
-  runtime::Dims numbers;
+  Dims numbers;
   for (const int source : number_sources) {
     PyObject* number = values[source];
     if (first_after_operator) running.keep(number);

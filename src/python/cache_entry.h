@@ -9,7 +9,7 @@ namespace pliant::python {
 
 struct CacheEntry {
   std::string home;  // the function's file and line
-  runtime::Mode mode;
+  aten::Mode mode;
   size_t positional = 0;
   object keywords;  // their names, or null
   Guards guards;
@@ -45,8 +45,8 @@ struct CacheEntry {
   };
 
   /// Serves the call, or says why not: in words if it `explains`, or if it expects an error.
-  std::optional<Mismatch> run(const Invocation& call, const runtime::Mode& current,
-                              handle read_marks, bool explains, object& result,
+  std::optional<Mismatch> run(const Invocation& call, const aten::Mode& current, handle read_marks,
+                              bool explains, object& result,
                               std::optional<runtime::Findings>& findings) const;
   /// As `run`, with these values of the sources, on which no guard is tested.
   std::optional<Mismatch> run_on(Values& values, const Invocation& call, handle read_marks,
@@ -54,7 +54,7 @@ struct CacheEntry {
                                  std::optional<runtime::Findings>& findings) const;
 
  private:
-  std::optional<Mismatch> match(const Invocation& call, const runtime::Mode& current, bool explains,
+  std::optional<Mismatch> match(const Invocation& call, const aten::Mode& current, bool explains,
                                 Values& values) const;
   [[nodiscard]] bool is_state_intact(const Invocation& call, const Values& before) const;
   [[nodiscard]] std::string describe_miss(const runtime::Miss& miss, runtime::Inputs inputs,

@@ -1,5 +1,6 @@
 // The Python object behind `pliant.compile`. It is written against the C API for its vectorcall
 // entry.
+#include "explain/html.h"
 #include "python/function.h"
 #include "python/observer/observer.h"
 

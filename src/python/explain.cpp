@@ -26,17 +26,17 @@ std::string list_guards(const Guards& guards) {
 
 }  // namespace
 
-runtime::Report::Trace describe_trace(const CacheEntry& entry, std::string title) {
-  runtime::Report::Trace trace{
+explain::Report::Trace describe_trace(const CacheEntry& entry, std::string title) {
+  explain::Report::Trace trace{
       std::move(title) + " (" + entry.mode.to_string() + ")",
       {{"captured because", entry.cause}, {"guards", list_guards(entry.guards)}}};
   if (entry.executable)
-    std::ranges::move(sections_of(*entry.executable), std::back_inserter(trace.sections));
+    std::ranges::move(explain::sections_of(*entry.executable), std::back_inserter(trace.sections));
   return trace;
 }
 
-runtime::Report Function::report() const {
-  runtime::Report report{
+explain::Report Function::report() const {
+  explain::Report report{
       options_.name,
       c10::str(counters_.calls, " calls, ", counters_.captures, " captures, ", counters_.compiles,
                " compiles, ", counters_.eager_calls, " eager calls"),

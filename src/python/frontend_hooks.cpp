@@ -25,7 +25,7 @@ void rethrow(const std::exception_ptr& thrown) {
 }
 
 [[maybe_unused]] const bool is_installed =
-    (runtime::frontend = {run_signal_handlers, rethrow}, true);
+    (transaction::frontend = {run_signal_handlers, rethrow}, true);
 
 }  // namespace
 }  // namespace pliant::python

@@ -1,9 +1,8 @@
 #include "python/function.h"
 
-#include "backend/cpu/pool.h"
-#include "distributed/exchange.h"
 #include "python/cpython/lock.h"
 #include "python/cpython/stance.h"
+#include "transaction/communicator.h"
 #include "transaction/transaction.h"
 
 namespace pliant::python {
@@ -25,7 +24,7 @@ std::unordered_set<Function*>& all_functions() {
 
 class Stopwatch {
  public:
-  explicit Stopwatch(runtime::CompileClock clock)
+  explicit Stopwatch(kernel::SharedCosts clock)
       : clock_(std::move(clock)), before_(clock_->seconds) {}
   Stopwatch(const Stopwatch&) = delete;
   Stopwatch& operator=(const Stopwatch&) = delete;
@@ -36,7 +35,7 @@ class Stopwatch {
   }
 
  private:
-  runtime::CompileClock clock_;
+  kernel::SharedCosts clock_;
   double before_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
@@ -84,17 +83,18 @@ void Function::reset_all() {
   for (Function* function : std::vector(all_functions().begin(), all_functions().end())) {
     if (all_functions().contains(function)) function->reset();
   }
-  runtime::empty_pool();
+  for (const backend::Backend* backend : backend::Backend::all()) backend->release_memory();
 }
 
 py::dict Function::stats() const {
-  const runtime::Plan* plan =
-      ran_last_ && ran_last_->executable ? &ran_last_->executable->forward() : nullptr;
+  const plan::Plan* plan = ran_last_ && ran_last_->executable
+                               ? &ran_last_->executable->forward().executor.plan()
+                               : nullptr;
   using py::literals::operator""_a;
   return py::dict("calls"_a = counters_.calls, "captures"_a = counters_.captures,
                   "compiles"_a = counters_.compiles, "eager_calls"_a = counters_.eager_calls,
-                  "kernels"_a = plan != nullptr ? plan->kernels() : 0,
-                  "library_calls"_a = plan != nullptr ? plan->library_calls() : 0,
+                  "kernels"_a = plan != nullptr ? plan->kernels : 0,
+                  "library_calls"_a = plan != nullptr ? plan->library_calls : 0,
                   "collectives"_a = counters_.collectives,
                   "cache_hits"_a = clock_->cache_hits.load(),
                   "compile_seconds"_a = clock_->seconds.load());
@@ -102,14 +102,15 @@ py::dict Function::stats() const {
 
 object Function::call(const Invocation& call) {
   ++counters_.calls;
-  const runtime::exchange::Call exchange(options_.bucket_bytes);
-  const runtime::JournalScope journal;
-  const auto count = c10::make_scope_exit([&] { counters_.collectives = exchange.transfers(); });
+  transaction::communicator->enter_call(options_.bucket_bytes);
+  const auto leave = c10::make_scope_exit(
+      [&] { counters_.collectives = transaction::communicator->leave_call(); });
+  const transaction::JournalScope journal;
   if (current_stance() == Stance::ForceEager) {
     warn({options_.home + ": the stance is force_eager"});
     return run_eagerly(call);
   }
-  const runtime::Mode mode = runtime::Mode::current();
+  const aten::Mode mode = aten::Mode::current();
   Search search = entries_.search(call, mode, hooks.read_marks,
                                   options_.fullgraph ? Effort::Pruned : Effort::Bounded);
   return search.verdict == Verdict::Missed ? call_slowly(call, mode) : conclude(call, search);
@@ -130,7 +131,7 @@ object Function::conclude(const Invocation& call, Search& search) {
   return fall_back(call, {.reason = search.why, .may_raise = raises, .in_parts = !raises});
 }
 
-object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) {
+object Function::call_slowly(const Invocation& call, const aten::Mode& mode) {
   if (!CaptureLock::can_take()) {
     warn({options_.home + ": it is called from a debugger, or by an import during a capture"});
     return run_eagerly(call);
@@ -170,8 +171,8 @@ object Function::call_slowly(const Invocation& call, const runtime::Mode& mode) 
 
 /// Another thread may have captured this very call. And a first call may set up state lazily, for
 /// real, so that its own guards fail: hence two tries.
-Search Function::search_or_capture(const Invocation& call, const runtime::Mode& mode,
-                                   bool may_capture, Captured& captured) {
+Search Function::search_or_capture(const Invocation& call, const aten::Mode& mode, bool may_capture,
+                                   Captured& captured) {
   const CaptureLock lock;
   if (!lock.is_held()) {
     captured = {Outcome::WarmUp,
@@ -256,14 +257,13 @@ void Function::install(Captured& captured) {
       digests.push_back(std::hash<std::string>()(captured.trace->sharded_text));
     {
       const py::gil_scoped_release release;
-      entry.executable.emplace(
-          std::move(*captured.trace),
-          runtime::CompileOptions{debug_options.verify, debug_options.reference, owner_.clock_});
+      entry.executable.emplace(std::move(*captured.trace),
+                               runtime::CompileOptions{debug_options, owner_.clock_});
       entry.branches = runtime::Branches(entry.executable->forward());
     }
     entry.keeps_gil =
         entry.effects.removes_items() &&
-        std::ranges::none_of(entry.executable->forward().graph().nodes, ir::communicates);
+        std::ranges::none_of(entry.executable->forward().graph.nodes, ir::communicates);
     if (entry.refusal.empty()) {
       const auto is_known = [&](size_t digest) { return owner_.graphs_.contains(digest); };
       if (std::ranges::none_of(digests, is_known)) ++owner_.counters_.compiles;

@@ -18,12 +18,6 @@ struct Hooks {
   handle identify;
 };
 
-/// For the tests. See runtime::CompileOptions.
-struct DebugOptions {
-  bool verify = false;
-  bool reference = false;
-};
-
 struct Counters {
   int64_t calls = 0;
   int64_t captures = 0;
@@ -54,12 +48,12 @@ class Function {
   [[nodiscard]] std::shared_ptr<Function> part_for(handle module);
 
   [[nodiscard]] py::dict stats() const;
-  [[nodiscard]] runtime::Report report() const;  // in explain.cpp
+  [[nodiscard]] explain::Report report() const;  // in explain.cpp
   void reset();
   static void reset_all();
 
   static inline Hooks hooks;
-  static inline DebugOptions debug_options;
+  static inline passes::Options debug_options;
   static inline bool compiling_is_allowed = true;
   /// For the tests: the calls of any function that have run eagerly, and have not raised.
   static inline int64_t eager_returns = 0;
@@ -87,8 +81,8 @@ class Function {
   };
 
   object conclude(const Invocation& call, Search& search);
-  object call_slowly(const Invocation& call, const runtime::Mode& mode);
-  Search search_or_capture(const Invocation& call, const runtime::Mode& mode, bool may_capture,
+  object call_slowly(const Invocation& call, const aten::Mode& mode);
+  Search search_or_capture(const Invocation& call, const aten::Mode& mode, bool may_capture,
                            Captured& captured);
   void drop_spent_entries(const std::string& why);
   Captured capture(const Invocation& call, const std::string& cause);
@@ -125,11 +119,11 @@ class Function {
   bool has_announced_limit_ = false;
   bool has_announced_ban_ = false;
   Counters counters_;
-  runtime::CompileClock clock_ = std::make_shared<jit::Costs>();
+  kernel::SharedCosts clock_ = std::make_shared<kernel::Costs>();
 };
 
 /// What `explain` shows of one trace.
-runtime::Report::Trace describe_trace(const CacheEntry& entry, std::string title);
+explain::Report::Trace describe_trace(const CacheEntry& entry, std::string title);
 
 /// Adds the Python class that wraps a Function.
 void define_compiled_function(py::module_& module);

@@ -1,5 +1,3 @@
-#include "backend/cpu/pool.h"
-#include "jit/jit.h"
 #include "python/function.h"
 #include "python/observer/observer.h"
 #include "python/subclasses/jagged.h"
@@ -8,6 +6,8 @@
 
 namespace pliant::python {
 namespace {
+
+using backend::Backend;
 
 py::list size_rules() {
   py::list list;
@@ -46,9 +46,11 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   }
   // For the tests and the benchmarks.
   module.def("size_rules", size_rules);
-  module.def("empty_pool", runtime::empty_pool);
+  module.def("empty_pool", [] {
+    for (const Backend* backend : Backend::all()) backend->release_memory();
+  });
   module.def("eager_returns", [] { return Function::eager_returns; });
-  module.def("kernels_compiled", jit::compiled_count);
+  module.def("kernels_compiled", [] { return Backend::of(c10::kCPU).compiled_count(); });
   module.def(
       "set_debug_options",
       [](bool verify, bool reference) { Function::debug_options = {verify, reference}; },

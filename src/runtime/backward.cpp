@@ -2,9 +2,9 @@
 
 #include <torch/csrc/autograd/anomaly_mode.h>
 
-#include "distributed/exchange.h"
 #include "runtime/autograd/answers.h"
 #include "runtime/autograd/stage_tape.h"
+#include "transaction/communicator.h"
 
 namespace pliant::runtime {
 namespace {
@@ -48,12 +48,13 @@ bool is_autocast(const ir::Graph& graph) {
   const at::ScalarType lower = at::autocast::get_autocast_dtype(at::kCPU);
   return std::ranges::any_of(graph.nodes, [&](const ir::Node& node) {
     if (node.is<ir::Matmul>()) {
-      const at::ScalarType type = to_torch(graph[node.results[0]].dtype);
+      const at::ScalarType type = aten::to_torch(graph[node.results[0]].dtype);
       return type != lower && type != at::kDouble;
     }
     if (!node.is<ir::Library>() || communicates(node)) return false;
-    const auto* call = dynamic_cast<const OperatorCall*>(node.as<ir::Library>()->callee.get());
-    return call == nullptr || call->op().hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
+    const auto* op = callee_of(node)->template as<ir::Operator>();
+    return op == nullptr ||
+           aten::find_operator(*op).hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
   });
 }
 
@@ -83,10 +84,10 @@ std::optional<Tensors> plain_tangents(const BackwardStage& stage, Tensors tangen
     const auto& grad_input = stage.grad_inputs[i];
     if (grad_input && grad_input->sharding) {
       tangent = grad_input->sharding->local_of(tangent);
-    } else if (is_wrapper(tangent)) {
+    } else if (aten::is_subclass(tangent)) {
       tangent = tangent.clone();  // which is a plain tensor if it only awaits a collective
     }
-    fit &= tangent.defined() && is_plain(tangent) && !has_tangent(tangent);
+    fit &= tangent.defined() && aten::is_plain(tangent) && !aten::has_tangent(tangent);
   }
   return fit ? std::optional(std::move(tangents)) : std::nullopt;
 }
@@ -94,20 +95,20 @@ std::optional<Tensors> plain_tangents(const BackwardStage& stage, Tensors tangen
 at::Tensor sharded_gradient(const Link& exit, const Edge& edge, const at::Tensor& local) {
   const auto shape = edge.function->input_metadata(edge.input_nr).shape_as_dim_vector();
   const at::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape);
-  return exit.sharding->wrap(local, sizes, dense_strides(sizes, exit.order));
+  return exit.sharding->wrap(local, sizes, aten::dense_strides(sizes, exit.order));
 }
 
 /// `tensors` go in the order of the plan's inputs, and each lives only until its last use.
-void run_plan(const Plan& plan, Frame& frame, Tensors tensors, at::IntArrayRef numbers) {
+void run_plan(const Executor& plan, Frame& frame, Tensors tensors, at::IntArrayRef numbers) {
   std::vector<const at::Tensor*> inputs;
   for (const at::Tensor& tensor : tensors) inputs.push_back(&tensor);
   std::optional<Miss> miss = plan.enter(frame, inputs, numbers);
   frame.take_inputs();
   tensors.clear();
-  if (!miss) miss = plan.run(frame);
+  if (!miss) miss = plan.run(frame, nullptr);
   if (miss && miss->error) std::rethrow_exception(miss->error);
   TORCH_CHECK(!miss, "pliant: the backward met sizes that it was not captured for",
-              miss->check != nullptr ? ": it needs " + to_string(miss->check->condition) : "");
+              miss->check != nullptr ? ": it needs " + miss->check->text : "");
 }
 
 /// Replaces edges among the nodes that lie behind some tensors and were made from `first` on.
@@ -149,7 +150,8 @@ struct Backward::Rebuilder {
       : subgraph(backward.subgraphs_[backward.stages_[stage].index]),
         player(backward.tape_.stages[stage], backward.interface_.given) {
     ir::Graph graph = recompute_saved(subgraph, recomputed);
-    if (!recomputed.empty()) plan.emplace(std::move(graph), backward.interface_, backward.options_);
+    if (!recomputed.empty())
+      compiled.emplace(std::move(graph), backward.interface_, backward.backend_, backward.options_);
   }
 
   [[nodiscard]] std::vector<Edge> rebuild(TapePlayer::Forward forward, const Tensors& kept,
@@ -157,11 +159,11 @@ struct Backward::Rebuilder {
     const DefaultState state;
     for (const ir::ValueId id : subgraph.saved) forward.values[id];
     for (size_t i = 0; i < kept.size(); ++i) forward.values[subgraph.kept[i].value] = kept[i];
-    if (plan) {
+    if (compiled) {
       Frame frame;
-      run_plan(*plan, frame, kept, forward.symbols);
+      run_plan(compiled->executor, frame, kept, forward.symbols);
       for (size_t i = 0; i < recomputed.size(); ++i)
-        forward.values[recomputed[i]] = plan->output(frame, i);
+        forward.values[recomputed[i]] = compiled->executor.output(frame, i);
     }
     return player.play(forward, exits);
   }
@@ -169,7 +171,7 @@ struct Backward::Rebuilder {
   const passes::BackwardGraph& subgraph;
   TapePlayer player;
   std::vector<ir::ValueId> recomputed;
-  std::optional<Plan> plan;
+  std::optional<CompiledGraph> compiled;
 };
 
 class Backward::Node final : public torch::autograd::Node {
@@ -182,8 +184,8 @@ class Backward::Node final : public torch::autograd::Node {
         numbers_(forward.numbers) {
     // An alias shares the version counter, and makes no cycle when an output is kept.
     for (const passes::Kept& kept : subgraph_.kept) {
-      kept_.push_back(kept.is_input ? alias_of(*inputs[kept.index])
-                                    : alias_of(forward.output(kept.index)));
+      kept_.push_back(kept.is_input ? aten::alias_of(*inputs[kept.index])
+                                    : aten::alias_of(forward.output(kept.index)));
       versions_.emplace_back(kept_.back());
       if (kept.is_input) inputs_.emplace_back(inputs[kept.index]->getIntrusivePtr());
     }
@@ -208,11 +210,14 @@ class Backward::Node final : public torch::autograd::Node {
   Tensors apply(Tensors&& tangents) override {
     if (std::ranges::none_of(tangents, &at::Tensor::defined)) return Tensors(num_outputs());
     // A rank that fell back runs eager's backward, outside any call. So nothing may be merged here.
-    const exchange::Call call(0);
-    exchange::commit();
+    transaction::communicator->enter_call(0);
+    const auto leave = c10::make_scope_exit([] { transaction::communicator->leave_call(); });
+    transaction::communicator->begin_last_attempt();
     const BackwardStage& stage = backward_->stages_[stage_];
     Tensors kept = take_kept();
-    TapePlayer::Forward forward{.symbols = *numbers_, .swapped = swapped_inputs(kept)};
+    TapePlayer::Forward forward{.symbols = *numbers_,
+                                .device = backward_->backend_.device(),
+                                .swapped = swapped_inputs(kept)};
     std::optional<Tensors> plain =
         can_use_plan(forward) ? plain_tangents(stage, tangents) : std::nullopt;
     if (!plain) return run_eagers_nodes(tangents, std::move(forward), kept);
@@ -328,11 +333,13 @@ class Backward::Node final : public torch::autograd::Node {
 };
 
 Backward::Backward(std::vector<passes::BackwardGraph> subgraphs, std::vector<BackwardStage> stages,
-                   Tape tape, std::vector<ir::Expr> forward_symbols, CompileOptions options)
+                   Tape tape, std::vector<ir::Expr> forward_symbols,
+                   const backend::Backend& backend, CompileOptions options)
     : subgraphs_(std::move(subgraphs)),
       stages_(std::move(stages)),
       tape_(std::move(tape)),
       interface_{.given = std::move(forward_symbols), .conforms = true},
+      backend_(backend),
       options_(std::move(options)),
       rebuilders_(stages_.size()) {
   // Now, while a failure can still become a fallback.
@@ -391,8 +398,8 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
       }
       const at::IntArrayRef sizes(size, grad_input->sizes.size());
       size += sizes.size();
-      const at::ScalarType type = to_torch(grad_input->dtype);
-      node->add_input_metadata(at::device(at::kCPU).dtype(type),
+      const at::ScalarType type = aten::to_torch(grad_input->dtype);
+      node->add_input_metadata(at::device(backend_.device()).dtype(type),
                                c10::fromIntArrayRefKnownNonNegative(sizes),
                                grad_input->sharding != nullptr, false, type);
     }
@@ -403,7 +410,7 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
 
 std::vector<Edge> Backward::custom_node(size_t stage, Inputs inputs, const Forward& forward,
                                         std::vector<Edge> exits) const {
-  TapePlayer::Forward run{.symbols = *forward.numbers};
+  TapePlayer::Forward run{.symbols = *forward.numbers, .device = backend_.device()};
   Tensors kept;
   for (const auto [is_input, index, value] : subgraphs_[stages_[stage].index].kept) {
     kept.push_back(is_input ? *inputs[index] : forward.output(index));
@@ -415,18 +422,17 @@ std::vector<Edge> Backward::custom_node(size_t stage, Inputs inputs, const Forwa
   return rebuilder(stage).rebuild(std::move(run), kept, exits);
 }
 
-const Plan& Backward::whole(size_t subgraph) const {
+const CompiledGraph& Backward::whole(size_t subgraph) const {
   return variant(subgraph, std::vector(subgraphs_[subgraph].tangents.size(), true),
                  std::vector(subgraphs_[subgraph].gradients.size(), true))
-      .plan;
+      .compiled;
 }
 
 const Backward::Variant& Backward::variant(size_t subgraph, const std::vector<bool>& present,
                                            const std::vector<bool>& wanted) const {
   const std::lock_guard lock(mutex_);
   return variants_
-      .try_emplace({subgraph, present, wanted}, subgraphs_[subgraph], present, wanted, interface_,
-                   options_)
+      .try_emplace({subgraph, present, wanted}, subgraphs_[subgraph], present, wanted, *this)
       .first->second;
 }
 
@@ -440,12 +446,12 @@ Tensors Backward::run(size_t subgraph, Tensors tensors, at::IntArrayRef numbers,
                       const std::vector<bool>& wanted) const {
   std::vector<bool> present(subgraphs_[subgraph].tangents.size());
   for (size_t i = 0; i < present.size(); ++i) present[i] = tensors[i].defined();
-  const auto& [yields, plan] = variant(subgraph, present, wanted);
+  const auto& [yields, compiled] = variant(subgraph, present, wanted);
   Frame frame;
-  run_plan(plan, frame, std::move(tensors), numbers);
+  run_plan(compiled.executor, frame, std::move(tensors), numbers);
   Tensors gradients(yields.size());
   for (size_t i = 0, next = 0; i < yields.size(); ++i) {
-    if (yields[i]) gradients[i] = plan.output(frame, next++);
+    if (yields[i]) gradients[i] = compiled.executor.output(frame, next++);
   }
   return gradients;
 }

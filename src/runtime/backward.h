@@ -2,19 +2,18 @@
 
 #include <map>
 
-#include "runtime/executor/executor.h"
+#include "runtime/executor/compile.h"
 #include "runtime/trace.h"
 
 namespace pliant::runtime {
-
-using Inputs = std::span<const at::Tensor* const>;
 
 /// The backward of a trace. Each subgraph has a plan for each pattern of present tangents and
 /// wanted gradients.
 class Backward : public std::enable_shared_from_this<Backward> {
  public:
   Backward(std::vector<passes::BackwardGraph> subgraphs, std::vector<BackwardStage> stages,
-           Tape tape, std::vector<ir::Expr> forward_symbols, CompileOptions options);
+           Tape tape, std::vector<ir::Expr> forward_symbols, const backend::Backend& backend,
+           CompileOptions options);
 
   /// What it needs to know of each forward: the symbols, and then the sizes of the gradient inputs.
   [[nodiscard]] std::vector<ir::Expr> numbers() const;
@@ -32,19 +31,19 @@ class Backward : public std::enable_shared_from_this<Backward> {
 
   [[nodiscard]] const std::vector<BackwardStage>& stages() const { return stages_; }
   /// A subgraph's plan for all tangents and all gradients.
-  [[nodiscard]] const Plan& whole(size_t subgraph) const;
+  [[nodiscard]] const CompiledGraph& whole(size_t subgraph) const;
 
  private:
   class Node;
   struct Rebuilder;
   struct Variant {
     Variant(const passes::BackwardGraph& subgraph, const std::vector<bool>& present,
-            std::vector<bool> wanted, const Plan::Interface& interface,
-            const CompileOptions& options)
+            std::vector<bool> wanted, const Backward& of)
         : yields(std::move(wanted)),
-          plan(specialize_backward(subgraph, present, yields), interface, options) {}
+          compiled(specialize_backward(subgraph, present, yields), of.interface_, of.backend_,
+                   of.options_) {}
     std::vector<bool> yields;
-    Plan plan;
+    CompiledGraph compiled;
   };
   const Variant& variant(size_t subgraph, const std::vector<bool>& present,
                          const std::vector<bool>& wanted) const;
@@ -61,7 +60,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
   std::vector<passes::BackwardGraph> subgraphs_;
   std::vector<BackwardStage> stages_;
   Tape tape_;
-  Plan::Interface interface_;
+  plan::Interface interface_;
+  const backend::Backend& backend_;
   CompileOptions options_;
   mutable std::mutex mutex_;
   mutable std::map<std::tuple<size_t, std::vector<bool>, std::vector<bool>>, Variant> variants_;

@@ -4,9 +4,7 @@
 // others would fail too.
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
-
-#include "runtime/executor/executor.h"
+#include "runtime/executor/compile.h"
 
 namespace pliant::runtime {
 
@@ -16,8 +14,8 @@ using Findings = ska::flat_hash_map<size_t, int64_t>;
 class Branches {
  public:
   Branches() = default;
-  /// The plan must outlive this.
-  explicit Branches(const Plan& plan);
+  /// The graph must outlive this.
+  explicit Branches(const CompiledGraph& compiled);
 
   [[nodiscard]] size_t size() const { return branches_.size(); }
   /// Whether the plan had done work when it missed. If so, adds what it had computed.
@@ -26,19 +24,17 @@ class Branches {
 
  private:
   struct Operand {
-    ir::Expr symbol;
     size_t name;
-    shape::Register place;
+    shape::Register in_plan, in_branch;
   };
   struct Branch {
-    const ir::Check* check;
+    const plan::Check* check;
     int last_producer = -1;  // of its symbols, in program order
     std::vector<Operand> operands;
     shape::Program program;
     shape::Register condition = 0;
   };
 
-  const Plan* plan_ = nullptr;
   std::vector<Branch> branches_;
 };
 

@@ -3,8 +3,8 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include "aten/aliasing.h"
-#include "distributed/exchange.h"
-#include "jit/loader.h"
+#include "aten/keys.h"
+#include "transaction/communicator.h"
 #include "transaction/transaction.h"
 
 namespace pliant::runtime {
@@ -37,9 +37,10 @@ at::Tensor as_inference(const at::Tensor& tensor) {
 // The plan reports the number results, then each output spec's geometry, then what the backward
 // needs.
 Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std::move(trace)) {
-  jit::require_loading();
+  const backend::Backend& backend = backend::Backend::of(trace_.device);
+  backend.require_usable();
   const passes::JointGraph joint = std::move(trace_.joint);
-  Plan::Interface interface{.given = trace_.number_inputs, .reports = trace_.number_results};
+  plan::Interface interface{.given = trace_.number_inputs, .reports = trace_.number_results};
   for (const Trace::Store& store : trace_.stores) {
     interface.written.push_back({store.input, store.output});
     written_.push_back(store.input);
@@ -53,21 +54,22 @@ Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std:
     report({spec.layout.offset});
   }
   if (trace_.stages.empty()) {
-    forward_.emplace(joint.graph, interface, options);
+    forward_.emplace(joint.graph, interface, backend, options);
     return;
   }
   std::vector<ir::Expr> symbols;
   for (size_t i = 0; i < joint.forward_symbols; ++i)
     symbols.push_back(joint.graph.scope->symbols()[i].expr);
   passes::Partition parts = passes::partition(joint);
-  backward_ = std::make_shared<Backward>(std::move(parts.subgraphs), std::move(trace_.stages),
-                                         std::move(trace_.tape), std::move(symbols), options);
+  backward_ =
+      std::make_shared<Backward>(std::move(parts.subgraphs), std::move(trace_.stages),
+                                 std::move(trace_.tape), std::move(symbols), backend, options);
   backward_reports_.begin = interface.reports.size();
   std::vector<ir::Expr> numbers = backward_->numbers();
   for (ir::Expr& e : numbers) e = joint.graph.scope->simplify(e);  // some symbols were abandoned
   report(numbers);
   backward_reports_.end = interface.reports.size();
-  forward_.emplace(std::move(parts.forward), interface, options);
+  forward_.emplace(std::move(parts.forward), interface, backend, options);
 }
 
 std::optional<Miss> Executable::admit(Inputs inputs) const {
@@ -75,17 +77,18 @@ std::optional<Miss> Executable::admit(Inputs inputs) const {
   for (size_t i = 0; i < inputs.size(); ++i) {
     const InputKind& kind = trace_.inputs[i];
     if (inputs[i]->key_set() != kind.keys || inputs[i]->requires_grad() != kind.requires_grad ||
-        has_tangent(*inputs[i]))
+        aten::has_tangent(*inputs[i]))
       return refuse(i);
   }
-  const auto clash = written_.empty() ? std::nullopt : find_overlap(inputs, written_);
+  const auto clash = written_.empty() ? std::nullopt : aten::find_overlap(inputs, written_);
   return clash ? std::optional(refuse(clash->second)) : std::nullopt;
 }
 
 std::optional<Miss> Executable::prepare_stores(Inputs inputs) const {
   for (const Trace::Store& store : trace_.stores) {
     const at::Tensor& input = *inputs[store.input];
-    if (has_elements(input)) std::ignore = input.mutable_data_ptr();  // it may be copy-on-write
+    if (aten::has_elements(input))
+      std::ignore = input.mutable_data_ptr();  // it may be copy-on-write
     if (store.history.kind == Link::Kind::None) continue;
     try {
       const at::AutoGradMode mode(true);
@@ -104,18 +107,18 @@ std::optional<Miss> Executable::prepare_stores(Inputs inputs) const {
 std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Frame& frame,
                                     Results& results) const {
   if (auto miss = admit(inputs)) return miss;
-  const Plan& plan = forward();
+  const Executor& executor = forward_->executor;
   std::optional<Miss> miss = prepare_stores(inputs);
-  if (auto unfit = plan.enter(frame, inputs, numbers)) return unfit;
+  if (auto unfit = executor.enter(frame, inputs, numbers)) return unfit;
   if (miss) return miss;
 
-  exchange::rewind();
+  transaction::communicator->begin_attempt();
   {
-    std::optional<Transaction> transaction;
-    if (plan.library_calls() > 0 || !written_.empty())
-      frame.transaction = &transaction.emplace(Transaction::Kind::Plan);
+    std::optional<transaction::Transaction> transaction;
+    if (executor.plan().library_calls > 0 || !written_.empty())
+      transaction.emplace(transaction::Transaction::Kind::Plan);
     try {
-      miss = plan.run(frame);
+      miss = executor.run(frame, transaction ? &*transaction : nullptr);
     } catch (...) {  // an interrupt, which may come after writes that are not undone
       bump_versions(inputs);
       throw;
@@ -128,24 +131,24 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
   const Nodes nodes = backward_ ? connect(inputs, frame, results) : Nodes();
   store(inputs, frame, nodes);
   for (size_t i = 0; i < trace_.number_results.size(); ++i)
-    results.numbers.push_back(plan.report(frame, i));
+    results.numbers.push_back(executor.report(frame, i));
   make_outputs(inputs, frame, nodes, results);
   return std::nullopt;
 }
 
 Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results& results) const {
-  const Plan& plan = forward();
+  const Executor& executor = forward_->executor;
   auto numbers = std::make_shared<std::vector<int64_t>>();
   for (size_t i = backward_reports_.begin; i < backward_reports_.end; ++i)
-    numbers->push_back(plan.report(frame, i));
+    numbers->push_back(executor.report(frame, i));
   std::vector<const Trace::Store*> views;
   for (const Trace::Store& store : trace_.stores) {
     if (is_left_to_torch(store, inputs)) views.push_back(&store);
   }
   const auto output = [&](size_t i) {
-    const at::Tensor tensor = plan.output(frame, i);
+    const at::Tensor tensor = executor.output(frame, i);
     const auto is_written_again = [&](const Trace::Store* store) { return store->output == i; };
-    return plan.is_in_place(i) && std::ranges::any_of(views, is_written_again)
+    return executor.plan().is_in_place(i) && std::ranges::any_of(views, is_written_again)
                ? tensor.variable_data().clone()
                : tensor;
   };
@@ -155,8 +158,9 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results
   const auto store_view = [&](const Trace::Store* store, const NodePtr& node) {
     const at::Tensor& input = *inputs[store->input];
     if (stored.insert(store).second) {
-      const at::Tensor contents =
-          alias_of(plan.is_in_place(store->output) ? input : plan.output(frame, store->output));
+      const at::Tensor contents = aten::alias_of(executor.plan().is_in_place(store->output)
+                                                     ? input
+                                                     : executor.output(frame, store->output));
       torch::autograd::impl::set_gradient_edge(contents, Edge(node, store->history.grad_input));
       const at::AutoGradMode mode(true);
       input.copy_(contents);
@@ -193,9 +197,9 @@ void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) co
     if (is_left_to_torch(store, inputs)) continue;
     const auto& [index, output, bumps_version, history] = store;
     const at::Tensor& input = *inputs[index];
-    if (!forward().is_in_place(output)) {
-      const BelowAutograd below;
-      input.copy_(forward().output(frame, output));
+    if (!forward_->executor.plan().is_in_place(output)) {
+      const aten::BelowAutograd below;
+      input.copy_(forward_->executor.output(frame, output));
     }
     if (history.kind != Link::Kind::None)
       torch::autograd::impl::rebase_history(input, Edge(nodes[history.index], history.grad_input));
@@ -204,21 +208,21 @@ void Executable::store(Inputs inputs, const Frame& frame, const Nodes& nodes) co
 
 void Executable::make_outputs(Inputs inputs, const Frame& frame, const Nodes& nodes,
                               Results& results) const {
-  const Plan& plan = forward();
+  const Executor& executor = forward_->executor;
   size_t next = trace_.number_results.size();
   const auto reported = [&](size_t count) {
     Dims values;
-    while (values.size() < count) values.push_back(plan.report(frame, next++));
+    while (values.size() < count) values.push_back(executor.report(frame, next++));
     return values;
   };
   const auto behind = [&](const OutputSpec& spec) {
     const bool is_input = spec.kind == Kind::Input || spec.kind == Kind::AliasOfInput;
-    return is_input ? *inputs[spec.index] : plan.output(frame, spec.index);
+    return is_input ? *inputs[spec.index] : executor.output(frame, spec.index);
   };
   for (const OutputSpec& spec : trace_.output_specs) {
     const Dims sizes = reported(spec.sizes.size());
     const Dims strides = reported(spec.sizes.size());
-    const int64_t offset = plan.report(frame, next++);
+    const int64_t offset = executor.report(frame, next++);
     at::Tensor tensor;
     if (spec.kind == Kind::View) {
       const OutputSpec& of = trace_.output_specs[spec.index];
@@ -235,7 +239,7 @@ void Executable::make_outputs(Inputs inputs, const Frame& frame, const Nodes& no
     } else if (spec.kind != Kind::Input) {
       tensor = behind(spec);
       if (spec.kind != Kind::Output)
-        tensor = alias_of(tensor, sizes, strides, tensor.storage_offset() + offset);
+        tensor = aten::alias_of(tensor, sizes, strides, tensor.storage_offset() + offset);
       if (spec.is_inference && !tensor.is_inference()) tensor = as_inference(tensor);
       if (const auto first = spec.counts_with; first && !tensor.is_inference()) {
         tensor.unsafeGetTensorImpl()->set_version_counter(

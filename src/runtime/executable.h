@@ -20,19 +20,14 @@ class Executable {
   [[nodiscard]] std::optional<Miss> run(Inputs inputs, at::IntArrayRef numbers, Frame& frame,
                                         Results& results) const;
 
-  /// The user's line, if the plan knows it, and then what was expected and what came. `name` is
-  /// that of the input at fault. In misses.cpp.
-  [[nodiscard]] std::pair<std::string, std::string> describe(const Miss& miss, Inputs inputs,
-                                                             const Frame& frame,
-                                                             const std::string& name) const;
-
   [[nodiscard]] bool gives_history_to(size_t input) const {
     return std::ranges::any_of(trace_.stores, [&](const Trace::Store& store) {
       return store.input == input && store.history.kind != Link::Kind::None;
     });
   }
 
-  [[nodiscard]] const Plan& forward() const { return *forward_; }
+  [[nodiscard]] const InputKind& kind_of(size_t input) const { return trace_.inputs[input]; }
+  [[nodiscard]] const CompiledGraph& forward() const { return *forward_; }
   [[nodiscard]] const Backward* backward() const { return backward_.get(); }
 
  private:
@@ -47,7 +42,7 @@ class Executable {
 
   Trace trace_;
   std::vector<size_t> written_;  // the inputs of its stores
-  std::optional<Plan> forward_;
+  std::optional<CompiledGraph> forward_;
   std::shared_ptr<const Backward> backward_;
   passes::JointGraph::Span backward_reports_;
 };

@@ -38,6 +38,7 @@ struct InputKind {
 };
 
 struct Trace {
+  c10::Device device;  // of all its tensors
   passes::JointGraph joint;
   std::string canonical_text;  // of the forward
   std::string sharded_text;    // the same before its sharded tensors are cut up, if it has any

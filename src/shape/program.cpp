@@ -8,19 +8,59 @@
 
 namespace pliant::shape {
 
-Register Program::fresh(int64_t value) {
-  initial_.push_back(value);
-  is_read_.push_back(false);
-  return static_cast<Register>(initial_.size() - 1);
+using Role = Program::Role;
+
+namespace {
+
+struct Operation {
+  const char* name;
+  int arity;
+};
+
+// From Kind::Sum on.
+constexpr auto kOperations = std::to_array<Operation>(
+    {{"multiply_add", 3}, {"multiply", 2},     {"floordiv", 2},   {"mod", 2},
+     {"min", 2},          {"max", 2},          {"broadcast", 2},  {"select", 3},
+     {"is_zero", 1},      {"non_negative", 1}, {"not", 1},        {"and", 2},
+     {"or", 2},           {"float_equal", 2},  {"float_less", 2}, {"float_less_equal", 2},
+     {"float", 1},        {"float_add", 2},    {"float_sub", 2},  {"float_mul", 2},
+     {"float_div", 2},    {"pow", 2},          {"neg", 1},        {"abs", 1},
+     {"sqrt", 1},         {"log", 1},          {"exp", 1},        {"sin", 1},
+     {"cos", 1},          {"floor", 1},        {"ceil", 1},       {"trunc", 1},
+     {"round", 1}});
+static_assert(kOperations.size() ==
+              static_cast<size_t>(Kind::Round) + 1 - static_cast<size_t>(Kind::Sum));
+
+}  // namespace
+
+std::string Program::print(Register reg) const {
+  if (roles[reg] == Role::Integer) return std::to_string(initial[reg]);
+  return roles[reg] == Role::Real ? to_string(Expr::constant(Type::Float, initial[reg]))
+                                  : "r" + std::to_string(reg);
 }
 
-Register Program::emit(Kind kind, Register a, Register b, Register c) {
-  return code_.emplace_back(Instruction{kind, fresh(0), a, b, c}).out;
+std::string Program::print(const Instruction& instruction) const {
+  const auto& [kind, out, a, b, c] = instruction;
+  const auto [name, arity] =
+      kOperations[static_cast<size_t>(kind) - static_cast<size_t>(Kind::Sum)];
+  return print(out) + " = " + name + "(" + print(a) + (arity > 1 ? ", " + print(b) : "") +
+         (arity > 2 ? ", " + print(c) : "") + ")";
 }
 
-Register Program::bind(Expr symbol) { return registers_[symbol] = fresh(0); }
+Register ProgramBuilder::fresh(Role role, int64_t value) {
+  program_.initial.push_back(value);
+  program_.roles.push_back(role);
+  program_.is_read.push_back(false);
+  return static_cast<Register>(program_.initial.size() - 1);
+}
 
-bool Program::can_evaluate(Expr e) const {
+Register ProgramBuilder::emit(Kind kind, Register a, Register b, Register c) {
+  return program_.code.emplace_back(Program::Instruction{kind, fresh(Role::Result), a, b, c}).out;
+}
+
+Register ProgramBuilder::bind(Expr symbol) { return registers_[symbol] = fresh(Role::Symbol); }
+
+bool ProgramBuilder::can_evaluate(Expr e) const {
   if (e.is_constant()) return true;
   // Symbols are mostly bound in order, so the newest tells soonest.
   bool bound = is_bound(e.term()->scope->symbols()[e.term()->newest_symbol].expr);
@@ -36,13 +76,13 @@ bool Program::can_evaluate(Expr e) const {
 }
 
 /// Of a constant, or of a term that has been emitted.
-Register Program::register_of(Expr e) {
+Register ProgramBuilder::register_of(Expr e) {
   const auto [it, is_new] = registers_.try_emplace(e);
-  if (is_new) it->second = fresh(e.hint());
+  if (is_new) it->second = fresh(e.type() == Type::Float ? Role::Real : Role::Integer, e.hint());
   return it->second;
 }
 
-Register Program::emit_sum(Expr e) {
+Register ProgramBuilder::emit_sum(Expr e) {
   constexpr size_t kShortSum = 8;
   constexpr size_t kSumsTried = 8;
   const Polynomial whole = Polynomial::of(e);
@@ -68,7 +108,7 @@ Register Program::emit_sum(Expr e) {
   return out;
 }
 
-Register Program::emit_term(Expr e) {
+Register ProgramBuilder::emit_term(Expr e) {
   if (e.kind() == Kind::Symbol)
     throw std::logic_error(to_string(e) + " is used before it is known");
   if (e.kind() == Kind::Sum) return emit_sum(e);
@@ -80,15 +120,15 @@ Register Program::emit_term(Expr e) {
   return out;
 }
 
-Register Program::add(Expr e) {
+Register ProgramBuilder::add(Expr e) {
   const auto is_done = [&](Expr x) { return x.is_constant() || registers_.contains(x); };
   walk(e, is_done, [&](Expr term) { registers_.emplace(term, emit_term(term)); });
   const Register result = register_of(e);
-  is_read_[result] = true;
+  program_.is_read[result] = true;
   return result;
 }
 
-std::vector<Register> Program::add(std::span<const Expr> list) {
+std::vector<Register> ProgramBuilder::add(std::span<const Expr> list) {
   std::vector<Register> result;
   result.reserve(list.size());
   for (const Expr e : list) result.push_back(add(e));
@@ -96,7 +136,7 @@ std::vector<Register> Program::add(std::span<const Expr> list) {
 }
 
 bool Program::run_narrow(int64_t* r, size_t begin, size_t end) const {
-  return std::ranges::all_of(std::span(code_).subspan(begin, end - begin), [r](Instruction step) {
+  return std::ranges::all_of(std::span(code).subspan(begin, end - begin), [r](Instruction step) {
     return compute(step.kind, r[step.a], r[step.b], r[step.c], r[step.out]);
   });
 }
@@ -104,11 +144,11 @@ bool Program::run_narrow(int64_t* r, size_t begin, size_t end) const {
 // From the start, since the upper bits are not kept between calls.
 bool Program::run_wide(int64_t* r, size_t end) const {
   r[kIsWide] = 1;
-  std::vector<__int128> wide(r, r + initial_.size());
-  for (const auto& [kind, out, a, b, c] : std::span(code_).first(end)) {
+  std::vector<__int128> wide(r, r + initial.size());
+  for (const auto& [kind, out, a, b, c] : std::span(code).first(end)) {
     if (!compute(kind, wide[a], wide[b], wide[c], wide[out])) return false;
     r[out] = static_cast<int64_t>(wide[out]);
-    if (is_read_[out] && r[out] != wide[out]) return false;
+    if (is_read[out] && r[out] != wide[out]) return false;
   }
   return true;
 }

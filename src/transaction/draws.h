@@ -1,29 +1,22 @@
-// Random draws in a transaction. All threads share the default generator, so it can be wound back
-// only over draws that nobody else's have followed. The others are made again from a copy.
+// Random draws in a transaction. All threads share a device's default generator, so it can be wound
+// back only over draws that nobody else's have followed. The others are made again from a copy.
 #pragma once
 
 #include "transaction/log.h"
 
-namespace pliant::runtime {
+namespace pliant::transaction {
 
-struct GeneratorState {
-  at::mt19937 engine;
-  std::optional<float> next_float_normal;
-  std::optional<double> next_double_normal;
-};
-
-/// One call of an operator that takes a generator.
+/// One call of an operator that takes a generator. A back end adds the generator's states.
 struct Draw {
+  Draw(c10::OperatorHandle op, int64_t elements) : op(std::move(op)), elements(elements) {}
+  virtual ~Draw() = default;
+
+  /// Winds the generator back to before this draw, unless another has followed it.
+  [[nodiscard]] virtual bool take_back() const = 0;
+
   c10::OperatorHandle op;
   int64_t elements;
-  GeneratorState before, after;
 };
-using Draws = Log<Draw>;
+using Draws = Log<std::unique_ptr<const Draw>>;
 
-/// From now on, a thread's draws from the default CPU generator go to its journal, if it has one.
-void journal_draws();
-
-/// Makes `first` the next draw again.
-void take_back(Draws& draws, size_t first);
-
-}  // namespace pliant::runtime
+}  // namespace pliant::transaction

@@ -3,7 +3,7 @@
 
 #include <exception>
 
-namespace pliant::runtime {
+namespace pliant::transaction {
 
 struct FrontendHooks {
   /// Called now and then between the steps of a long plan. It throws to end the call.
@@ -16,4 +16,4 @@ struct FrontendHooks {
 
 inline constinit FrontendHooks frontend;
 
-}  // namespace pliant::runtime
+}  // namespace pliant::transaction

@@ -2,7 +2,7 @@
 
 #include "aten/torch.h"
 
-namespace pliant::runtime {
+namespace pliant::transaction {
 
 /// The outcomes of one kind of effect, in the order of the program.
 template <class Entry>
@@ -32,23 +32,4 @@ struct Log {
   }
 };
 
-/// Has every call of an operator pass through a kernel just before its backend's, for good. That
-/// catches eager's calls too, which nothing else sees.
-template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* kKernel>
-void intercept(const c10::OperatorHandle& op) {
-  // Never destroyed: removing a kernel is not safe while another thread calls the operator.
-  static auto* const registrations = new std::vector<c10::RegistrationHandleRAII>;
-  registrations->push_back(c10::Dispatcher::singleton().registerImpl(
-      op.operator_name(), c10::DispatchKey::BackendSelect,
-      c10::KernelFunction::makeFromBoxedFunction<kKernel>(), std::nullopt, nullptr, "pliant"));
-}
-
-/// Goes on from such a kernel.
-inline void call_backend(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                         torch::jit::Stack* stack) {
-  op.redispatchBoxed(
-      keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect),
-      stack);
-}
-
-}  // namespace pliant::runtime
+}  // namespace pliant::transaction

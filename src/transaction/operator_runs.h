@@ -5,7 +5,7 @@
 #include "transaction/log.h"
 #include "transaction/undo.h"
 
-namespace pliant::runtime {
+namespace pliant::transaction {
 
 struct OperatorRun {
   c10::OperatorHandle op;
@@ -16,18 +16,15 @@ struct OperatorRun {
     std::variant<Snapshot, at::Tensor> contents;
   };
   std::vector<Write> writes;
-  torch::jit::Stack results;
+  Stack results;
   std::vector<std::pair<size_t, at::Tensor>> returned;  // the arguments that a result is a view of
   std::exception_ptr error;
   size_t collectives = 0;
 };
 using OperatorRuns = Log<OperatorRun>;
 
-/// Whether an operator is neither torch's own nor pliant's.
-bool is_custom(const c10::OperatorHandle& op);
-
 /// From now on, a thread's calls of a custom operator go to its journal, if it has one. Returns
-/// false if they cannot, since the operator chooses its backend by itself.
+/// false if they cannot, since the operator chooses its device by itself.
 [[nodiscard]] bool journal_runs_of(const c10::OperatorHandle& op);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::transaction

@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-namespace pliant::runtime {
+namespace pliant::transaction {
 namespace {
 
 thread_local Journal* current_journal = nullptr;
@@ -39,7 +39,10 @@ Transaction::~Transaction() {
 
 void Transaction::roll_back() {
   for (; !undo_.empty(); undo_.pop_back()) undo_.back().restore();
-  if (journal_.draws.entries.size() > first_draw_) take_back(journal_.draws, first_draw_);
+  Draws& draws = journal_.draws;
+  while (draws.entries.size() > first_draw_ && draws.entries.back()->take_back())
+    draws.entries.pop_back();
+  draws.next = first_draw_;
   journal_.operator_runs.next = first_run_;
 }
 
@@ -61,4 +64,4 @@ void Transaction::commit() {
   journal_.operator_runs.forget_since(first_run_);
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::transaction

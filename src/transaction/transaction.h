@@ -9,7 +9,7 @@
 #include "transaction/draws.h"
 #include "transaction/operator_runs.h"
 
-namespace pliant::runtime {
+namespace pliant::transaction {
 
 class Transaction;
 
@@ -84,4 +84,4 @@ class Transaction {
   std::vector<Snapshot> undo_;
 };
 
-}  // namespace pliant::runtime
+}  // namespace pliant::transaction

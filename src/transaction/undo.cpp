@@ -3,9 +3,10 @@
 #include <numeric>
 #include <ranges>
 
+#include "aten/keys.h"
 #include "aten/tensors.h"
 
-namespace pliant::runtime {
+namespace pliant::transaction {
 namespace {
 
 using Indices = std::vector<std::optional<at::Tensor>>;
@@ -13,9 +14,9 @@ using Indices = std::vector<std::optional<at::Tensor>>;
 /// The same memory as integers. Those compare by their bits, and every indexing kernel takes them.
 at::Tensor bits_of(const at::Tensor& tensor) {
   for (const at::ScalarType type : {at::kByte, at::kShort, at::kInt, at::kLong}) {
-    if (c10::elementSize(type) == tensor.itemsize()) return alias_of(tensor).view(type);
+    if (c10::elementSize(type) == tensor.itemsize()) return aten::alias_of(tensor).view(type);
   }
-  return alias_of(tensor);
+  return aten::alias_of(tensor);
 }
 
 /// Leaves out what `expand` repeats, since torch refuses to copy to that.
@@ -24,7 +25,7 @@ at::Tensor without_repeats(const at::Tensor& tensor) {
   for (size_t d = 0; d < sizes.size(); ++d) {
     if (tensor.strides()[d] == 0) sizes[d] = std::min<int64_t>(sizes[d], 1);
   }
-  return alias_of(tensor, sizes, tensor.strides(), tensor.storage_offset());
+  return aten::alias_of(tensor, sizes, tensor.strides(), tensor.storage_offset());
 }
 
 c10::List<std::optional<at::Tensor>> list_of(const Indices& indices) {
@@ -49,7 +50,7 @@ Indices indices_written(const std::string& name, c10::ArrayRef<c10::IValue> argu
   } else if (is_one_of({"scatter_", "scatter_add_", "scatter_reduce_"})) {
     const at::Tensor& index = arguments[2].toTensor();
     for (int64_t d = 0; d < index.dim(); ++d)
-      indices.emplace_back(d == dim() ? index : coordinate(index.sizes(), d));
+      indices.emplace_back(d == dim() ? index : coordinate(index.sizes(), d, index.device()));
   } else if (name == "embedding_renorm_") {
     indices = {arguments[1].toTensor()};
   } else if (name == "put_" && self.numel() > 0) {
@@ -64,12 +65,11 @@ Indices indices_written(const std::string& name, c10::ArrayRef<c10::IValue> argu
 
 }  // namespace
 
-at::Tensor coordinate(at::IntArrayRef sizes, size_t dim) {
+at::Tensor coordinate(at::IntArrayRef sizes, size_t dim, c10::Device device) {
+  const aten::BelowAutograd below;
   Dims shape(sizes.size(), 1);
   shape[dim] = sizes[dim];
-  at::Tensor result = allocate(shape, ir::contiguous_order(shape.size()), at::kLong);
-  std::iota(result.data_ptr<int64_t>(), result.data_ptr<int64_t>() + sizes[dim], 0);
-  return result;
+  return at::arange(sizes[dim], at::dtype(at::kLong).device(device)).view(shape);
 }
 
 Region region_written(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
@@ -78,7 +78,7 @@ Region region_written(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
   const std::string& name = op.schema().name();
   if (!name.starts_with(kAten) || !arguments[0].isTensor() || target.dim() == 0) return {target};
   try {
-    const BelowAutograd below;
+    const aten::BelowAutograd below;
     return {target, indices_written(name.substr(kAten.size()), arguments)};
   } catch (const c10::Error&) {
     return {target};  // the operator is about to give a better error
@@ -86,7 +86,7 @@ Region region_written(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
 }
 
 Snapshot::Snapshot(Region region) : region_(std::move(region)) {
-  const BelowAutograd below;
+  const aten::BelowAutograd below;
   region_.tensor = bits_of(region_.tensor);
   for (std::optional<at::Tensor>& index : region_.indices) {
     if (index && index->defined()) index = index->clone();  // the program may go on to change it
@@ -100,7 +100,7 @@ Snapshot::Snapshot(Region region) : region_(std::move(region)) {
 }
 
 void Snapshot::write_to(const at::Tensor& tensor) const {
-  const BelowAutograd below;
+  const aten::BelowAutograd below;
   if (region_.indices.empty()) {
     without_repeats(bits_of(tensor)).copy_(bits_);
   } else {
@@ -113,7 +113,7 @@ bool Snapshot::is_all_of(const at::Tensor& tensor) const {
 }
 
 Snapshot Snapshot::keep_changes() {
-  const BelowAutograd below;
+  const aten::BelowAutograd below;
   if (region_.tensor.dim() > 0 && bits_.sizes() == region_.tensor.sizes()) {
     const at::Tensor changed = region_.tensor != bits_;
     // Past this share, the indices would take more room than the elements that they leave out.
@@ -133,4 +133,4 @@ bool is_same_view(const at::Tensor& a, const at::Tensor& b) {
          a.strides() == b.strides();
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::transaction

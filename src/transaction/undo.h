@@ -4,7 +4,7 @@
 
 #include "aten/torch.h"
 
-namespace pliant::runtime {
+namespace pliant::transaction {
 
 /// Some elements of a tensor, as `at::index` selects them. With no indices, all of them.
 struct Region {
@@ -13,7 +13,7 @@ struct Region {
 };
 
 /// The coordinate along one dimension, as an index that broadcasts to `sizes`.
-at::Tensor coordinate(at::IntArrayRef sizes, size_t dim);
+at::Tensor coordinate(at::IntArrayRef sizes, size_t dim, c10::Device device);
 
 /// What an operator with these arguments may change of `target`, which is one of them.
 Region region_written(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments,
@@ -40,4 +40,4 @@ class Snapshot {
 /// Whether two tensors show the same elements in the same order.
 bool is_same_view(const at::Tensor& a, const at::Tensor& b);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::transaction

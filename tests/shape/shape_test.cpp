@@ -75,15 +75,17 @@ TEST_F(Shape, FloatsAreNotReassociated) {
 TEST_F(Shape, OverflowIsReportedWhenBuiltAndWhenRun) {
   EXPECT_THROW(a * (int64_t{1} << 62), Unrepresentable);
   Program program;
-  const Register input = program.bind(a);
-  program.add(a * a);
-  std::vector<int64_t> registers = program.initial();
+  ProgramBuilder builder(program);
+  const Register input = builder.bind(a);
+  builder.add(a * a);
+  std::vector<int64_t> registers = program.initial;
   registers[input] = int64_t{1} << 32;
-  EXPECT_FALSE(program.run(registers.data(), 0, program.size()));
+  EXPECT_FALSE(program.run(registers.data(), 0, program.code.size()));
 }
 
 TEST_F(Shape, ASymbolCannotBeUsedBeforeItIsBound) {
-  EXPECT_THROW(Program().add(a + 1), std::logic_error);
+  Program program;
+  EXPECT_THROW(ProgramBuilder(program).add(a + 1), std::logic_error);
 }
 
 TEST_F(Shape, PrintsAsPython) {
@@ -95,12 +97,13 @@ TEST_F(Shape, PrintsAsPython) {
 /// The value of `e` when the symbols have these values, or nothing if it does not fit.
 std::optional<int64_t> value_at(Expr e, const std::vector<std::pair<Expr, int64_t>>& point) {
   Program program;
-  for (const auto& [symbol, value] : point) program.bind(symbol);
-  const Register result = program.add(e);
-  std::vector<int64_t> registers = program.initial();
-  for (const auto& [symbol, value] : point) registers[program.add(symbol)] = value;
+  ProgramBuilder builder(program);
+  for (const auto& [symbol, value] : point) builder.bind(symbol);
+  const Register result = builder.add(e);
+  std::vector<int64_t> registers = program.initial;
+  for (const auto& [symbol, value] : point) registers[builder.add(symbol)] = value;
   // In steps, as a plan runs it.
-  for (size_t i = 0; i < program.size(); ++i) {
+  for (size_t i = 0; i < program.code.size(); ++i) {
     if (!program.run(registers.data(), i, i + 1)) return std::nullopt;
   }
   return registers[result];
@@ -154,21 +157,22 @@ TEST_F(Shape, TermsThatCancelDoNotOverflow) {
 TEST_F(Shape, RunningTotalsCostAStepEach) {
   constexpr int kLengths = 3000;
   Program program;
-  program.bind(a);
+  ProgramBuilder builder(program);
+  builder.bind(a);
   Expr total = 0;
   Register last = 0;
   for (int i = 0; i < kLengths; ++i) {
     const Expr length = size("length", 1);
-    program.bind(length);
+    builder.bind(length);
     EXPECT_EQ((total + length) - total, length);
     total = total + length;
-    last = program.add(total * 2);
+    last = builder.add(total * 2);
   }
-  EXPECT_LT(program.size(), 2 * kLengths);
-  std::vector<int64_t> registers = program.initial();
+  EXPECT_LT(program.code.size(), 2 * kLengths);
+  std::vector<int64_t> registers = program.initial;
   for (const Symbol& symbol : std::span(scope.symbols()).last(kLengths))
-    registers[program.add(symbol.expr)] = 5;
-  ASSERT_TRUE(program.run(registers.data(), 0, program.size()));
+    registers[builder.add(symbol.expr)] = 5;
+  ASSERT_TRUE(program.run(registers.data(), 0, program.code.size()));
   EXPECT_EQ(registers[last], 10 * kLengths);
 }
 
@@ -259,16 +263,17 @@ class Generator {
   void expect_meaning(Expr e, const Sample& sample,
                       const std::function<bool(const std::vector<int64_t>&)>& applies) {
     Program program;
+    ProgramBuilder builder(program);
     std::vector<Register> inputs;
-    for (const Expr symbol : symbols) inputs.push_back(program.bind(symbol));
-    const Register output = program.add(e);
+    for (const Expr symbol : symbols) inputs.push_back(builder.bind(symbol));
+    const Register output = builder.add(e);
     const Range range = scope.range(e);
     for (int point = 0; point < 40; ++point) {
-      std::vector<int64_t> registers = program.initial();
+      std::vector<int64_t> registers = program.initial;
       std::vector<int64_t> values;
       for (const Register input : inputs) values.push_back(registers[input] = value(values.size()));
       if (!applies(values)) continue;
-      ASSERT_TRUE(program.run(registers.data(), 0, program.size()));
+      ASSERT_TRUE(program.run(registers.data(), 0, program.code.size()));
       const auto wanted = static_cast<int64_t>(sample.meaning(values));
       ASSERT_EQ(registers[output], wanted)
           << to_string(e) << " at " << testing::PrintToString(values);

@@ -1,10 +1,13 @@
 #include "api/deferral/deferral.h"
 
+#include "aten/keys.h"
+#include "aten/operators.h"
+
 namespace pliant::api {
 namespace {
 
 // Of the keys above autograd and autocast, capture takes the only other that has no fallback.
-constexpr c10::DispatchKey kDeferred = c10::DispatchKey::TESTING_ONLY_GenericMode;
+constexpr c10::DispatchKey kDeferred = aten::kFrontendKey;
 
 thread_local Deferral* current = nullptr;
 
@@ -26,7 +29,7 @@ Deferral* Deferral::active() {
 }
 
 Flat Deferral::run(const detail::Function::Body& body, const Flat& arguments) {
-  if (const char* obstacle = runtime::Mode::current().obstacle()) {
+  if (const char* obstacle = aten::Mode::current().obstacle()) {
     call_.announce(obstacle);
     call_.note_eager_run();
     return body(arguments);
@@ -79,7 +82,7 @@ std::shared_ptr<Cell> Deferral::make_cell() {
 }
 
 at::Tensor Deferral::stand_in_for(const at::Tensor& real, bool is_shared) {
-  if (!real.defined() || !runtime::is_plain(real) || runtime::has_tangent(real)) return real;
+  if (!real.defined() || !aten::is_plain(real) || aten::has_tangent(real)) return real;
   const auto stand_in =
       c10::make_intrusive<StandIn>(make_cell(), Forecast{real.key_set(), real.dtype()});
   stand_in->cell()->fill(real);
@@ -156,7 +159,7 @@ void Deferral::take(const c10::OperatorHandle& op, Stack& stack) {
 Deferral::Operands Deferral::prepare(std::span<const c10::IValue> arguments) {
   Operands operands;
   for (const c10::IValue& argument : arguments)
-    runtime::for_each_tensor(argument, [&](const at::Tensor& x) { operands.tensors.push_back(x); });
+    aten::for_each_tensor(argument, [&](const at::Tensor& x) { operands.tensors.push_back(x); });
 
   bool ends_script = false;
   bool mixes_dtypes = false;
@@ -187,7 +190,7 @@ Deferral::Operands Deferral::prepare(std::span<const c10::IValue> arguments) {
 const Step::Op* Deferral::write_down(const c10::OperatorHandle& op,
                                      std::span<const c10::IValue> arguments) {
   if (is_past_limit_) return nullptr;
-  runtime::Mode mode = runtime::Mode::current();
+  aten::Mode mode = aten::Mode::current();
   mode.grad = false;
   if (const char* obstacle = mode.obstacle()) {
     call_.announce(obstacle);
@@ -230,7 +233,7 @@ void Deferral::run_now(const c10::OperatorHandle& op, Stack& stack, const Operan
   const c10::FunctionSchema& schema = op.schema();
   const auto to_real = [&](const c10::IValue& item) -> c10::IValue {
     if (const auto number = Number::of(item))
-      return runtime::to_scalar(number->value().type(), number->value().hint());
+      return aten::to_scalar(number->value().type(), number->value().hint());
     const StandIn* stand_in = item.isTensor() ? own(item.toTensor()) : nullptr;
     return stand_in != nullptr ? stand_in->real() : item;
   };

@@ -23,7 +23,7 @@ Stack without_values(std::span<const c10::IValue> arguments,
 
 }  // namespace
 
-Draft::Draft(const Deferral& owner, Scripts& scripts, Ledger::Call& call, const runtime::Mode& mode)
+Draft::Draft(const Deferral& owner, Scripts& scripts, Ledger::Call& call, const aten::Mode& mode)
     : owner_(owner), scripts_(scripts), call_(call), mode_(mode), last_(scripts.root(mode)) {}
 
 bool Draft::is_stale(const at::Tensor& real) const {
@@ -152,7 +152,7 @@ void Draft::run() {
 Flat Draft::run_script(const std::vector<ValueId>& results) {
   const at::ThreadLocalStateGuard state(thread_state_);
   // The ops are to see their inputs as they were: a function may freeze parameters for a while.
-  runtime::Tensors stale;
+  Tensors stale;
   std::ranges::copy_if(inputs_, std::back_inserter(stale),
                        [&](const auto& x) { return is_stale(x); });
   const auto toggle = [&] {

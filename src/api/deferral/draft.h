@@ -14,9 +14,9 @@ class Draft {
   struct PastLimit : std::exception {};
 
   /// It will run in this thread's present state. Only grad mode may differ from op to op.
-  Draft(const Deferral& owner, Scripts& scripts, Ledger::Call& call, const runtime::Mode& mode);
+  Draft(const Deferral& owner, Scripts& scripts, Ledger::Call& call, const aten::Mode& mode);
 
-  [[nodiscard]] const runtime::Mode& mode() const { return mode_; }
+  [[nodiscard]] const aten::Mode& mode() const { return mode_; }
   /// Whether a tensor is an input whose `requires_grad` has been changed since it was first used.
   [[nodiscard]] bool is_stale(const at::Tensor& real) const;
 
@@ -46,14 +46,14 @@ class Draft {
   const Deferral& owner_;
   Scripts& scripts_;
   Ledger::Call& call_;
-  runtime::Mode mode_;
+  aten::Mode mode_;
   at::ThreadLocalState thread_state_;
   const void* last_;  // the step that the next one follows, or the root
   StepKey key_;
   Script script_;
   ValueId values_ = 0;
   ValueId first_result_ = -1;  // of the last op, if there is one
-  runtime::Tensors inputs_;
+  Tensors inputs_;
   std::unordered_map<const c10::TensorImpl*, Input> known_inputs_;
   std::unordered_map<c10::intrusive_ptr<Number>, ValueId> known_numbers_;
   std::vector<std::weak_ptr<Cell>> waiting_;

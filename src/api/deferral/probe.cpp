@@ -1,6 +1,7 @@
 #include "api/deferral/probe.h"
 
 #include "api/pure/frontend.h"
+#include "aten/operators.h"
 
 namespace pliant::api {
 namespace {
@@ -41,7 +42,7 @@ bool run_and_undo(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 /// Likewise, but a write to an example stays, since later ops may need its values to be valid.
-bool try_out(const c10::OperatorHandle& op, Stack& stack, const runtime::Tensors& inputs) {
+bool try_out(const c10::OperatorHandle& op, Stack& stack, const Tensors& inputs) {
   const at::AutoGradMode no_history(false);
   const at::Tensor target = op.schema().is_mutable() ? stack[0].toTensor() : at::Tensor();
   const bool draws = run_and_undo(op, stack);
@@ -57,7 +58,7 @@ bool try_out(const c10::OperatorHandle& op, Stack& stack, const runtime::Tensors
 bool can_wait(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   if (!schema.name().starts_with("aten::") && !schema.name().starts_with("pliant::")) return false;
-  using runtime::is_written;
+  using aten::is_written;
   const auto is_tensor = [](const c10::Argument& result) {
     return result.type()->kind() == c10::TypeKind::TensorType;
   };
@@ -69,7 +70,7 @@ bool can_wait(const c10::OperatorHandle& op) {
          schema.name() != "aten::set_" && !schema.name().starts_with("aten::resize");
 }
 
-bool Probe::examine(Step::Op& next, const Script& script, const runtime::Tensors& inputs,
+bool Probe::examine(Step::Op& next, const Script& script, const Tensors& inputs,
                     std::span<const ValueId> live) {
   try {
     play(std::span(script).subspan(played_), inputs, examples_, live,

@@ -14,7 +14,7 @@ class Probe {
  public:
   /// Fills in what is known of the op that is to follow the script. Only the `live` results of the
   /// script are used again. Returns false if an op throws, as it may then do for real.
-  bool examine(Step::Op& next, const Script& script, const runtime::Tensors& inputs,
+  bool examine(Step::Op& next, const Script& script, const Tensors& inputs,
                std::span<const ValueId> live);
 
  private:

@@ -10,7 +10,7 @@ using capture::Recorder;
 c10::IValue to_argument(const Value& value) {
   if (const auto* tensor = std::get_if<at::Tensor>(&value)) return *tensor;
   const Expr number = std::get<Expr>(value);
-  if (number.is_constant()) return runtime::to_scalar(number.type(), number.hint());
+  if (number.is_constant()) return aten::to_scalar(number.type(), number.hint());
   const c10::SymNode node = Recorder::current()->node_of(number);
   return node->is_int() ? c10::IValue(c10::SymInt(node)) : c10::IValue(c10::SymFloat(node));
 }
@@ -50,8 +50,8 @@ Stack arguments_of(const Step::Op& op, const std::vector<Value>& values) {
   return stack;
 }
 
-void play(std::span<const Step* const> steps, const runtime::Tensors& inputs,
-          std::vector<Value>& values, std::span<const ValueId> kept, const Caller& call) {
+void play(std::span<const Step* const> steps, const Tensors& inputs, std::vector<Value>& values,
+          std::span<const ValueId> kept, const Caller& call) {
   const std::unordered_map<ValueId, size_t> last = last_uses(steps, kept);
   std::vector<std::vector<size_t>> dying(steps.size() + 1);
   const auto number = [&](ValueId id) { return std::get<Expr>(values[id]); };
@@ -130,7 +130,7 @@ bool StepKey::add(const c10::IValue& argument) {
   return true;
 }
 
-const void* Scripts::root(const runtime::Mode& mode) {
+const void* Scripts::root(const aten::Mode& mode) {
   const std::lock_guard lock(mutex_);
   const auto it = std::ranges::find(modes_, mode);
   return it != modes_.end() ? &*it : &modes_.emplace_back(mode);

@@ -11,7 +11,6 @@
 namespace pliant::api {
 
 using shape::Expr;
-using torch::jit::Stack;
 
 /// Values are numbered in the order that a script's steps make them.
 using ValueId = int;
@@ -84,8 +83,8 @@ using Caller = std::function<void(const c10::OperatorHandle&, Stack&)>;
 
 /// Runs steps on real or traced tensors, and appends what they make to `values`. An op's result is
 /// dropped after its last use, unless it is among the `kept`.
-void play(std::span<const Step* const> steps, const runtime::Tensors& inputs,
-          std::vector<Value>& values, std::span<const ValueId> kept, const Caller& call);
+void play(std::span<const Step* const> steps, const Tensors& inputs, std::vector<Value>& values,
+          std::span<const ValueId> kept, const Caller& call);
 
 /// The arguments of an op, with its holes filled.
 Stack arguments_of(const Step::Op& op, const std::vector<Value>& values);
@@ -122,13 +121,13 @@ class StepKey {
 class Scripts {
  public:
   /// What stands before the first step of each script that runs in this mode.
-  const void* root(const runtime::Mode& mode);
+  const void* root(const aten::Mode& mode);
   [[nodiscard]] const Step* find(const StepKey& key) const;
   const Step* add(const StepKey& key, Step step);
 
  private:
   mutable std::shared_mutex mutex_;
-  std::deque<runtime::Mode> modes_;
+  std::deque<aten::Mode> modes_;
   std::unordered_map<std::string, Step> steps_;
 };
 

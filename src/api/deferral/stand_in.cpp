@@ -179,7 +179,7 @@ void StandIn::show_history() {
     if (shows_history()) {
       autograd::impl::rebase_history(real_, edge);
     } else {  // an op may have returned its very operand, which keeps its own history
-      cell_->real = real_ = runtime::alias_of(real_);
+      cell_->real = real_ = aten::alias_of(real_);
       autograd::impl::set_gradient_edge(real_, edge);
     }
   } else if (own.requires_grad_ != own.shown_as_leaf) {

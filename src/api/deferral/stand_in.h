@@ -14,7 +14,7 @@ struct Cell {
   StandIn* stand_in = nullptr;   // while it lives
   ValueId id = -1;               // while its op waits
   at::Tensor real;               // from then until the call ends, or its shape is changed in place
-  std::optional<runtime::Dims> sizes;
+  std::optional<Dims> sizes;
 
   void fill(at::Tensor value);
   /// Runs the ops that wait, if its own is among them.

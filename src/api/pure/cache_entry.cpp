@@ -1,6 +1,7 @@
 #include "api/pure/cache_entry.h"
 
 #include "api/pure/frontend.h"
+#include "explain/misses.h"
 
 namespace pliant::api {
 
@@ -67,10 +68,10 @@ class Trace::Attempt final : public Frontend {
       trace_.arguments_.push_back(i);
     }
 
-    const runtime::Mode mode = runtime::Mode::current();
+    const aten::Mode mode = aten::Mode::current();
     Flat results = function.body(given);
     if (recorder_.failure) std::rethrow_exception(recorder_.failure);
-    if (runtime::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
+    if (aten::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
     for (at::Tensor& tensor : results.tensors) {
       if (capture::Traced::of(tensor) == nullptr) tensor = stand_in_for(tensor);
     }
@@ -115,7 +116,7 @@ Trace::Trace(const PureFunction& function, const Flat& arguments) : numbers_(arg
   try {
     // NOLINTNEXTLINE(concurrency-mt-unsafe)
     const bool verifies = std::getenv("_PLIANT_TEST_VERIFY") != nullptr;
-    executable_.emplace(std::move(*recorded), runtime::CompileOptions{.verify = verifies});
+    executable_.emplace(std::move(*recorded), runtime::CompileOptions{{.verify = verifies}});
   } catch (const std::exception& error) {
     if (refusal.empty()) refusal = "its graph cannot be compiled: " + summary_of(error);
   }
@@ -129,12 +130,12 @@ Trace::Outcome Trace::run(const Flat& arguments, Flat& results) const {
   const auto repeats = [&](const auto& pair) {
     return arguments.tensors[pair.first].is_same(arguments.tensors[pair.second]);
   };
-  if (runtime::Mode::current() != mode_ || arguments.numbers != numbers_ ||
+  if (aten::Mode::current() != mode_ || arguments.numbers != numbers_ ||
       !std::ranges::all_of(repeats_, repeats))
     return {};
   if (!executable_) return {Verdict::Refused, refusal};
 
-  runtime::Tensors held;
+  Tensors held;
   for (const auto& tensor : outside_) {
     if (!held.emplace_back(tensor.lock()).defined()) return {};
   }
@@ -146,7 +147,8 @@ Trace::Outcome Trace::run(const Flat& arguments, Flat& results) const {
   runtime::Results made;
   if (const auto miss = executable_->run(inputs, {}, frame, made)) {
     if (!miss->is_error()) return {};
-    return {Verdict::Failed, executable_->describe(*miss, inputs, frame, "a tensor").second};
+    return {Verdict::Failed,
+            explain::describe_miss(*executable_, *miss, inputs, frame, "a tensor").text};
   }
   if (!refusal.empty()) return {Verdict::Refused, refusal};
   results.numbers = result_numbers_;

@@ -44,7 +44,7 @@ struct Trace {
  private:
   class Attempt;
 
-  runtime::Mode mode_ = runtime::Mode::current();
+  aten::Mode mode_ = aten::Mode::current();
   std::vector<int64_t> numbers_;
   // Each input of the plan is an argument, or else a tensor that the function reached by itself.
   std::vector<std::pair<size_t, size_t>> repeats_;  // arguments that are an earlier one

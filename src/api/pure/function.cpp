@@ -1,6 +1,6 @@
 #include "api/pure/function.h"
 
-#include "distributed/exchange.h"
+#include "transaction/communicator.h"
 #include "transaction/transaction.h"
 
 namespace pliant::api {
@@ -8,8 +8,9 @@ namespace pliant::api {
 using Verdict = Trace::Outcome::Verdict;
 
 Flat Traces::call(const Flat& arguments, Ledger::Call& call) {
-  const runtime::exchange::Call exchange(0);
-  const runtime::JournalScope journal;
+  transaction::communicator->enter_call(0);
+  const auto leave = c10::make_scope_exit([] { transaction::communicator->leave_call(); });
+  const transaction::JournalScope journal;
   Flat results;
   const Trace::Outcome outcome = replay(arguments, results);
   if (outcome.verdict == Verdict::Served) return results;
@@ -53,7 +54,7 @@ Flat Traces::run_eagerly(const Flat& arguments, const Trace::Outcome& outcome,
                          Ledger::Call& call) const {
   if (outcome.verdict == Verdict::Refused) call.announce(outcome.reason);
   call.note_eager_run();
-  runtime::exchange::commit();
+  transaction::communicator->begin_last_attempt();
   Flat results = function_.body(arguments);
   // Only now, since eager may throw too, and then its error is the one to show.
   if (outcome.verdict == Verdict::Failed) call.announce(outcome.reason);

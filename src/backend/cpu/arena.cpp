@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
 
 constexpr size_t kStretch = size_t{1} << 30;
@@ -86,4 +86,4 @@ void Arena::trim(size_t limit) {
   }
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

@@ -5,7 +5,7 @@
 #include <map>
 #include <set>
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 
 /// Freed blocks merge with their neighbours and keep their pages, so one of any size can be cut
 /// from them without page faults. A block comes from the tightest gap that fits, so untouched pages
@@ -39,4 +39,4 @@ class Arena {
   size_t kept_ = 0;
 };
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

@@ -3,7 +3,7 @@
 #include "backend/cpu/attention_blocks.h"
 #include "backend/cpu/operands.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
 
 /// Checks the arguments of one call, and describes them as an Attention.
@@ -11,7 +11,7 @@ class AttentionCall {
  public:
   AttentionCall(bool jagged, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                 std::optional<double> scale, bool causal)
-      : jagged_(jagged), q_(q), k_(k), v_(v), type_(working_type(op(), {q, k, v})) {
+      : jagged_(jagged), q_(q), k_(k), v_(v), type_(ops::working_type(op(), {q, k, v})) {
     const int64_t rank = jagged ? 3 : 4;
     TORCH_CHECK(q.dim() == rank && k.dim() == rank && v.dim() == rank && leading(k) == leading(v) &&
                     q.size(-1) == k.size(-1) && (jagged || q.size(0) == k.size(0)),
@@ -33,8 +33,8 @@ class AttentionCall {
 
   AttentionCall& over_rows(const at::Tensor& q_offsets, const at::Tensor& k_offsets, double dropout,
                            const std::optional<at::Tensor>& kept) {
-    const std::vector<int64_t> queries = read_offsets(op(), q_offsets, q_.size(0));
-    const std::vector<int64_t> keys = read_offsets(op(), k_offsets, k_.size(0));
+    const std::vector<int64_t> queries = ops::read_offsets(op(), q_offsets, q_.size(0));
+    const std::vector<int64_t> keys = ops::read_offsets(op(), k_offsets, k_.size(0));
     TORCH_CHECK(queries.size() == keys.size(), op(), ": q has ", queries.size() - 1,
                 " rows, but k has ", keys.size() - 1);
     int64_t weights = 0;
@@ -125,7 +125,7 @@ class AttentionCall {
     return heads_of(held_.emplace_back(allocate_contiguous(x.sizes(), type_).copy_(x)));
   }
 
-  BelowAutograd below_;
+  aten::BelowAutograd below_;
   bool jagged_;
   const at::Tensor& q_;
   const at::Tensor& k_;
@@ -172,27 +172,11 @@ QkvGradients attention_backward(const at::Tensor& grad, const at::Tensor& q, con
       .backward(grad, out, logsumexp);
 }
 
-TORCH_LIBRARY_FRAGMENT(pliant, m) {
-  define_on_cpu(
-      m,
-      "_segment_attention(Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, "
-      "float? scale, bool causal, float dropout, Tensor? kept) -> (Tensor out, Tensor logsumexp)",
-      &segment_attention);
-  define_on_cpu(
-      m,
-      "_segment_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor out, "
-      "Tensor logsumexp, Tensor q_offsets, Tensor k_offsets, float? scale, bool causal, "
-      "float dropout, Tensor? kept) -> (Tensor, Tensor, Tensor)",
-      &segment_attention_backward);
-  define_on_cpu(m,
-                "_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool causal) "
-                "-> (Tensor out, Tensor logsumexp)",
-                &attention);
-  define_on_cpu(
-      m,
-      "_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, "
-      "Tensor logsumexp, float? scale, bool causal) -> (Tensor, Tensor, Tensor)",
-      &attention_backward);
+TORCH_LIBRARY_IMPL(pliant, CPU, m) {  // NOLINT: torch's registration macro
+  m.impl("_attention", attention);
+  m.impl("_attention_backward", attention_backward);
+  m.impl("_segment_attention", segment_attention);
+  m.impl("_segment_attention_backward", segment_attention_backward);
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

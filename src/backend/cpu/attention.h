@@ -4,7 +4,7 @@
 
 #include "aten/torch.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 
 using AttentionResults = std::tuple<at::Tensor, at::Tensor>;  // out and logsumexp
 using QkvGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
@@ -34,4 +34,4 @@ QkvGradients attention_backward(const at::Tensor& grad, const at::Tensor& q, con
                                 const at::Tensor& out, const at::Tensor& logsumexp,
                                 std::optional<double> scale, bool causal);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

@@ -8,7 +8,7 @@
 #include "backend/cpu/pool.h"
 #include "kernel/softmax.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
 
 constexpr int64_t kMostQueries = 96;
@@ -89,7 +89,7 @@ class Softmax {
   static constexpr int64_t kSize = sizeof(T);
   static constexpr ir::DType kDType = kDTypeOf<T>;
   static BodyCode code(kernel::Body body) {
-    return {std::move(body), std::make_shared<jit::Costs>()};
+    return {std::move(body), std::make_shared<kernel::Costs>()};
   }
 
   int64_t lanes_ = kernel::Tiling(jit::registers(), kDType).lanes;
@@ -387,4 +387,4 @@ template void attend<double>(const Attention&);
 template void attend_backward<float>(const Attention&, const AttentionGradients&);
 template void attend_backward<double>(const Attention&, const AttentionGradients&);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

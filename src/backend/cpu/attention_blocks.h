@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 
 /// Where the contiguous vector of each token and head lies. Strides count elements.
 struct Heads {
@@ -53,4 +53,4 @@ void attend(const Attention& attention);
 template <class T>
 void attend_backward(const Attention& attention, const AttentionGradients& gradients);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

@@ -5,7 +5,7 @@
 #include "aten/torch.h"
 #include "backend/cpu/loops.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 
 int64_t threads_for(double work) {
   constexpr double kWorkPerThread = 1 << 17;
@@ -34,4 +34,4 @@ void run_shares(std::span<const double> costs, int64_t shares, int64_t threads,
   });
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

@@ -5,7 +5,7 @@
 #include <functional>
 #include <span>
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 
 /// How many threads this much work repays, counted in multiply-adds.
 int64_t threads_for(double work);
@@ -18,4 +18,4 @@ using ShareTask = std::function<void(int64_t share, int64_t first, int64_t last)
 void run_shares(std::span<const double> costs, int64_t shares, int64_t threads,
                 const ShareTask& task);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

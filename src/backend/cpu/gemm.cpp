@@ -10,7 +10,7 @@
 
 #include "jit/jit.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
 
 using kernel::kDotWidth;
@@ -376,4 +376,4 @@ void multiply(const Product<T>& product) {
 template void multiply(const Product<float>&);
 template void multiply(const Product<double>&);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

@@ -6,7 +6,7 @@
 
 #include "ir/scalar_ops.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 
 template <class T>
 constexpr ir::DType kDTypeOf = std::is_same_v<T, float> ? ir::DType::F32 : ir::DType::F64;
@@ -49,4 +49,4 @@ struct Product {
 template <class T>
 void multiply(const Product<T>& product);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

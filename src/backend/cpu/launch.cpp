@@ -5,7 +5,7 @@
 #include "aten/tensors.h"
 #include "backend/cpu/pool.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
 
 // A block of rows has about this many elements in its widest loop nest, so that it stays in L1.
@@ -13,92 +13,52 @@ constexpr int64_t kBlockElements = 2048;
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kBoundless = int64_t{1} << 56;  // elements
 
-/// The steps along the innermost loop in the call that was captured, or what they are likely to be
-/// if that loop was too short to tell.
-Steps expected_steps(const passes::LoopNest& nest, const BodyCode& code) {
-  Steps steps{};
-  for (size_t s = 0; s < nest.cursors.size(); ++s) {
-    int64_t stride = 1;
-    if (!nest.extents.empty()) {
-      const ir::Expr e = nest.cursors[s].address.strides.back();
-      stride = nest.extents.back().hint() > 1
-                   ? e.hint()
-                   : static_cast<int64_t>(std::min(ir::magnitude(e), 2.0));
-    }
-    steps[s] = stride * code.cursors()[s].unit;
-  }
-  return steps;
+/// An input that a kernel writes has been made unique, if it was copy-on-write.
+char* data_of(const backend::Slot& slot) {
+  return static_cast<char*>(const_cast<void*>(slot.tensor().unsafeGetTensorImpl()->data()));
 }
 
 }  // namespace
 
-Launch::Launch(const passes::Kernel& kernel, const ir::Graph& graph, shape::Program& program,
-               const std::function<int(ir::ValueId)>& slot_of, const CompileClock& clock)
-    : shared_(kernel.shared), in_place_(kernel.in_place.has_value()) {
-  std::unordered_map<ir::ValueId, std::optional<ir::PointOp>> accumulates;
-  for (const passes::LoopNest& from : kernel.nests) {
-    LoopNest& nest = nests_.emplace_back(LoopNest{std::make_unique<BodyCode>(from.body, clock),
-                                                  program.add(from.extents),
-                                                  program.add(product(from.extents)),
-                                                  {},
-                                                  program.add(from.scalars)});
-    for (const auto& [buffer, address] : from.cursors) {
-      if (const auto op = nest.code->cursors()[nest.cursors.size()].accumulates)
-        accumulates[buffer] = op;
-      Cursor& cursor = nest.cursors.emplace_back(
-          Cursor{.offset = program.add(address.offset), .strides = program.add(address.strides)});
-      if (const auto it = std::ranges::find(kernel.scratch, buffer, &passes::Scratch::value);
-          it != kernel.scratch.end()) {
-        cursor.scratch = static_cast<int>(it - kernel.scratch.begin());
-      } else if (buffer != ir::kNoValue) {
-        cursor.slot = slot_of(buffer);
-      }
-    }
-    std::ignore = nest.code->select(expected_steps(from, *nest.code).data());
-  }
-  for (const auto& [id, dead] : kernel.results) {
-    results_.push_back({{graph[id].dtype, accumulates[id]},
-                        slot_of(id),
-                        dead == ir::kNoValue ? -1 : slot_of(dead),
-                        program.add(graph[id].sizes),
-                        graph[id].packing.order});
-  }
-  for (const auto& [id, row_elements] : kernel.scratch) {
-    scratch_.push_back({{graph[id].dtype, accumulates[id]}, program.add(row_elements)});
+KernelLauncher::KernelLauncher(const plan::Launch& step, const kernel::SharedCosts& costs)
+    : step_(step) {
+  for (const plan::Launch::LoopNest& nest : step.nests) {
+    nests_.push_back({nest, std::make_unique<BodyCode>(nest.body, costs)});
+    std::ignore = nests_.back().code->select(nest.expected);
   }
 }
 
-void Launch::allocate_results(Frame& frame) const {
-  for (const Result& result : results_) {
-    Slot& slot = frame.slots[result.slot];
-    if (result.takes_over >= 0) {
+void KernelLauncher::allocate_results(Frame& frame) const {
+  for (const plan::Launch::Result& result : step_.results) {
+    backend::Slot& slot = frame.slots[result.slot];
+    if (result.takes_over != plan::kNone) {
       slot = frame.slots[result.takes_over];
       continue;
     }
-    slot.own(allocate(values_of(result.sizes, frame.registers.data()), result.order,
-                      to_torch(result.dtype)));
+    slot.own(allocate(frame.values_of(result.sizes), result.order, aten::to_torch(result.dtype)));
     if (result.accumulates)
-      kernel::reset(*result.accumulates, result.dtype, slot.data, slot.owned.numel());
+      kernel::reset(*result.accumulates, result.dtype, data_of(slot), slot.owned.numel());
   }
 }
 
-void Launch::locate(const LoopNest& nest, const Frame& frame, Pointers& cursors) {
+void KernelLauncher::locate(const LoopNest& nest, const Frame& frame, Pointers& cursors) {
   for (size_t s = 0; s < nest.cursors.size(); ++s) {
     const Cursor& cursor = nest.cursors[s];
     const auto base =
-        reinterpret_cast<intptr_t>(cursor.slot >= 0 ? frame.slots[cursor.slot].data : nullptr);
+        reinterpret_cast<intptr_t>(cursor.slot >= 0 ? data_of(frame.slots[cursor.slot]) : nullptr);
     // NOLINTNEXTLINE(performance-no-int-to-ptr): an index cursor is a number in a pointer's place
     cursors[s] = reinterpret_cast<char*>(base + frame.registers[cursor.offset] *
                                                     nest.code->cursors()[s].unit);
   }
 }
 
-void Launch::fill_steps(const LoopNest& nest, size_t loop, const int64_t* r, Steps& steps) {
+void KernelLauncher::fill_steps(const LoopNest& nest, size_t loop, const int64_t* r, Steps& steps) {
   for (size_t s = 0; s < nest.cursors.size(); ++s)
     steps[s] = r[nest.cursors[s].strides[loop]] * nest.code->cursors()[s].unit;
 }
 
-void Launch::push_loops(const LoopNest& nest, size_t outermost, const int64_t* r, Loops& loops) {
+void KernelLauncher::push_loops(const LoopNest& nest, size_t outermost, const int64_t* r,
+                                Loops& loops) {
   for (size_t loop = nest.extents.size(); loop-- > outermost;) {
     fill_steps(nest, loop, r, loops.next_steps());
     loops.push(r[nest.extents[loop]]);
@@ -108,16 +68,16 @@ void Launch::push_loops(const LoopNest& nest, size_t outermost, const int64_t* r
 /// One run of a kernel with several loop nests. The inner shared loops merge into rows, as far as
 /// the cursors allow; an item of work is a block of those rows at one index of the outer shared
 /// loops.
-class Launch::Blocks {
+class KernelLauncher::Blocks {
  public:
-  Blocks(const Launch& launch, const Frame& frame, int threads)
+  Blocks(const KernelLauncher& launch, const Frame& frame, int threads)
       : launch_(launch),
         r_(frame.registers.data()),
-        extents_(values_of(launch.nests_[0].extents, r_)),
-        outer_(launch.shared_ - 1),
+        extents_(aten::values_of(launch.nests_[0].extents, r_)),
+        outer_(launch.step_.shared - 1),
         row_loop_(outer_),
         rows_(extents_[outer_]) {
-    extents_.resize(launch.shared_);
+    extents_.resize(launch.step_.shared);
     all_rows_ = c10::multiply_integers(extents_);
     if (all_rows_ == 0) return;
     merge_rows();
@@ -128,7 +88,7 @@ class Launch::Blocks {
     // With too few rows to share out, the threads share each loop nest of each row.
     threads_in_nest_ = all_rows_ < 4L * threads ? threads : 1;
     threads_ = threads / threads_in_nest_;
-    for (const Scratch& scratch : launch.scratch_) {
+    for (const Scratch& scratch : launch.step_.scratch) {
       const int64_t size = block_ * r_[scratch.row_elements] * bytes(scratch.dtype);
       scratch_at_.push_back(scratch_at_.back() + (size + kCacheLine - 1) / kCacheLine * kCacheLine);
     }
@@ -155,7 +115,7 @@ class Launch::Blocks {
   struct Prepared {
     Prepared(const LoopNest& nest, const int64_t* r)
         : nest(nest),
-          scalars(values_of(nest.scalars, r)),
+          scalars(aten::values_of(nest.scalars, r)),
           loops(*nest.code, scalars.data(), r[nest.elements]) {}
     const LoopNest& nest;
     Dims scalars;
@@ -186,10 +146,10 @@ class Launch::Blocks {
     for (size_t s = 0; s < nest.cursors.size(); ++s) {
       const Cursor& cursor = nest.cursors[s];
       prepared.row_steps[s] =
-          r_[cursor.strides[cursor.scratch >= 0 ? launch_.shared_ - 1 : row_loop_]] *
+          r_[cursor.strides[cursor.scratch >= 0 ? launch_.step_.shared - 1 : row_loop_]] *
           nest.code->cursors()[s].unit;
     }
-    push_loops(nest, launch_.shared_, r_, prepared.loops);
+    push_loops(nest, launch_.step_.shared, r_, prepared.loops);
     prepared.loops.next_steps() = prepared.row_steps;
     prepared.loops.push(block_);
     prepared.loops.seal();
@@ -200,8 +160,8 @@ class Launch::Blocks {
     std::array<int64_t, ir::kMaxRank> index;
     for (size_t loop = outer_; loop-- > 0; outer /= extents_[loop])
       index[loop] = outer % extents_[loop];
-    for (size_t k = 0; k < launch_.scratch_.size(); ++k) {
-      const Scratch& buffer = launch_.scratch_[k];
+    for (size_t k = 0; k < launch_.step_.scratch.size(); ++k) {
+      const Scratch& buffer = launch_.step_.scratch[k];
       if (buffer.accumulates)
         kernel::reset(*buffer.accumulates, buffer.dtype, scratch + scratch_at_[k],
                       rows * r_[buffer.row_elements]);
@@ -229,7 +189,7 @@ class Launch::Blocks {
     }
   }
 
-  const Launch& launch_;
+  const KernelLauncher& launch_;
   const int64_t* r_;
   Dims extents_;     // of the shared loops
   size_t outer_;     // how many of those did not merge into the rows
@@ -243,12 +203,13 @@ class Launch::Blocks {
   std::deque<Prepared> nests_;
 };
 
-void Launch::run(Frame& frame) const {
+void KernelLauncher::run(Frame& frame) const {
   allocate_results(frame);
   compute(frame);
 }
 
-void Launch::run_after(Frame& frame, const std::function<bool(const Finish&)>& produce) const {
+void KernelLauncher::run_after(Frame& frame,
+                               const std::function<bool(const Finish&)>& produce) const {
   allocate_results(frame);
   const int64_t* r = frame.registers.data();
   const LoopNest& nest = nests_[0];
@@ -268,7 +229,7 @@ void Launch::run_after(Frame& frame, const std::function<bool(const Finish&)>& p
 
   Finish finish;
   Pointers start;
-  const Dims scalars = values_of(nest.scalars, r);
+  const Dims scalars = aten::values_of(nest.scalars, r);
   if (rows_merge) {
     locate(nest, frame, start);
     finish = [&, function = nest.code->select(column_steps.data())](const Patch& patch) {
@@ -282,7 +243,7 @@ void Launch::run_after(Frame& frame, const std::function<bool(const Finish&)>& p
   if (!produce(finish) || !finish) compute(frame);
 }
 
-void Launch::compute(Frame& frame) const {
+void KernelLauncher::compute(Frame& frame) const {
   const int64_t* r = frame.registers.data();
   double work = 0;
   for (const LoopNest& nest : nests_)
@@ -293,12 +254,12 @@ void Launch::compute(Frame& frame) const {
     threads = at::in_parallel_region() ? 1 : at::get_num_threads();
   }
   if (work == 0) return;
-  if (shared_ > 0) {
+  if (step_.shared > 0) {
     Blocks(*this, frame, threads).run();
     return;
   }
   const LoopNest& nest = nests_[0];
-  const Dims scalars = values_of(nest.scalars, r);
+  const Dims scalars = aten::values_of(nest.scalars, r);
   Loops loops(*nest.code, scalars.data(), r[nest.elements]);
   push_loops(nest, 0, r, loops);
   loops.seal();
@@ -310,7 +271,7 @@ void Launch::compute(Frame& frame) const {
   const Cursor& written = nest.cursors.back();
   loops.run_on_threads(
       cursors, threads,
-      in_place_ ? kBoundless : frame.slots[written.slot].tensor().numel() - r[written.offset]);
+      step_.in_place ? kBoundless : frame.slots[written.slot].tensor().numel() - r[written.offset]);
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

@@ -2,7 +2,7 @@
 
 #include "backend/cpu/pool.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
 
 using kernel::Stride;
@@ -23,8 +23,8 @@ constexpr int64_t kTurnedRows = 512;
 
 }  // namespace
 
-BodyCode::BodyCode(kernel::Body body, CompileClock clock)
-    : body_(std::move(body)), cost_(kernel::cost(body_)), clock_(std::move(clock)) {
+BodyCode::BodyCode(kernel::Body body, kernel::SharedCosts costs)
+    : body_(std::move(body)), cost_(kernel::cost(body_)), costs_(std::move(costs)) {
   for (const kernel::Instruction& step : body_) {
     if (!step.has_cursor()) continue;
     cursors_.push_back({step.dtype, step.code == Code::Index ? 1 : bytes(step.dtype),
@@ -40,8 +40,7 @@ kernel::Function BodyCode::select(const int64_t* steps) const {
                        ? Stride::Unit
                        : (steps[s] == 0 ? Stride::Still : Stride::Strided));
   }
-  const kernel::Function function = find(variant);
-  return function != nullptr ? function : compile(variant);
+  return select(variant);
 }
 
 kernel::Function BodyCode::find(kernel::Variant variant) const {
@@ -61,7 +60,7 @@ kernel::Function BodyCode::compile(kernel::Variant variant) const {
   }
   if (const kernel::Function function = find(variant)) return function;
   const Entry& entry = entries_.emplace_front(
-      Entry{variant, jit::compile(body_, variant, clock_.get()), newest_.load()});
+      Entry{variant, jit::compile(body_, variant, costs_.get()), newest_.load()});
   newest_.store(&entry, std::memory_order_release);
   return entry.code->function;
 }
@@ -224,4 +223,4 @@ void Loops::run_on_threads(const Pointers& cursors, int threads, int64_t reach) 
   }
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

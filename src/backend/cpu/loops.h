@@ -9,10 +9,7 @@
 #include "ir/graph.h"
 #include "jit/jit.h"
 
-namespace pliant::runtime {
-
-/// Adds up the costs of compiling for one function, whichever thread bears them.
-using CompileClock = std::shared_ptr<jit::Costs>;
+namespace pliant::cpu {
 
 /// A body and the machine code made for it so far.
 class BodyCode {
@@ -24,13 +21,17 @@ class BodyCode {
     bool scatters;
   };
 
-  BodyCode(kernel::Body body, CompileClock clock);
+  BodyCode(kernel::Body body, kernel::SharedCosts costs);
 
   [[nodiscard]] const std::vector<Cursor>& cursors() const { return cursors_; }
   [[nodiscard]] int cost() const { return cost_; }
 
   /// The code for these steps along the innermost loop, compiled now if it is new.
   [[nodiscard]] kernel::Function select(const int64_t* steps) const;
+  [[nodiscard]] kernel::Function select(kernel::Variant variant) const {
+    const kernel::Function function = find(variant);
+    return function != nullptr ? function : compile(variant);
+  }
   /// For a single column, where the steps do not matter.
   [[nodiscard]] kernel::Function any() const {
     return newest_.load(std::memory_order_acquire)->code->function;
@@ -49,7 +50,7 @@ class BodyCode {
   kernel::Body body_;
   std::vector<Cursor> cursors_;
   int cost_;
-  CompileClock clock_;
+  kernel::SharedCosts costs_;
   mutable std::mutex mutex_;  // held to add an entry; finding one needs no lock
   mutable std::forward_list<Entry> entries_;
   mutable std::atomic<const Entry*> newest_ = nullptr;
@@ -102,4 +103,4 @@ class Loops {
   std::array<Steps, ir::kMaxRank + 2> steps_;
 };
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

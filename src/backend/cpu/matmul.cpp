@@ -5,7 +5,7 @@
 #include "backend/cpu/loops.h"
 #include "backend/cpu/operands.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
 
 /// The product of the first matrices of these tensors.
@@ -191,8 +191,8 @@ void library_matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& 
 
 bool prefers_generated(const at::Tensor& a, const at::Tensor& b) {
   const at::ScalarType type = a.scalar_type();
-  if ((type != at::kFloat && type != at::kDouble) || b.scalar_type() != type || !is_plain(a) ||
-      !is_plain(b))
+  if ((type != at::kFloat && type != at::kDouble) || b.scalar_type() != type ||
+      !aten::is_plain(a) || !aten::is_plain(b) || !b.is_cpu())
     return false;
   // A vendor's library is as fast where packing no longer counts, and ATen has a plain loop for
   // batches of matrices that are smaller than a tile.
@@ -219,7 +219,7 @@ at::Tensor allocate_product(const at::Tensor& a, const at::Tensor& b) {
 
 bool multiply_into(const at::Tensor& a, at::TensorList right, at::TensorList results,
                    const Finish& finish) {
-  const BelowAutograd below;
+  const aten::BelowAutograd below;
   const auto is_generated = [&](const at::Tensor& b) { return prefers_generated(a, b); };
   if (right[0].dim() == 2 && std::ranges::all_of(right, is_generated)) {
     with_working_type(a.scalar_type(),
@@ -251,9 +251,9 @@ at::Tensor segment_matmul(const at::Tensor& x, const at::Tensor& offsets, const 
       x.dim() == 2 && w.dim() == 3 && x.size(1) == w.size(1) && offsets.numel() == w.size(0) + 1,
       kOp, ": expected [tokens, k], [rows + 1] and [rows, k, n], but got ", x.sizes(), ", ",
       offsets.sizes(), " and ", w.sizes());
-  const BelowAutograd below;
-  const std::vector<int64_t> starts = read_offsets(kOp, offsets, x.size(0));
-  const at::ScalarType type = working_type(kOp, {x, w});
+  const aten::BelowAutograd below;
+  const std::vector<int64_t> starts = ops::read_offsets(kOp, offsets, x.size(0));
+  const at::ScalarType type = ops::working_type(kOp, {x, w});
   const at::Tensor a = as_type(x, type);
   const at::Tensor b = as_type(w, type);
   const at::Tensor result = allocate_contiguous({x.size(0), w.size(2)}, type);
@@ -275,9 +275,9 @@ at::Tensor segment_outer(const at::Tensor& a, const at::Tensor& b, const at::Ten
   constexpr const char* kOp = "segment_outer";
   TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(0) == b.size(0), kOp,
               ": expected [tokens, m] and [tokens, n], but got ", a.sizes(), " and ", b.sizes());
-  const BelowAutograd below;
-  const std::vector<int64_t> starts = read_offsets(kOp, offsets, a.size(0));
-  const at::ScalarType type = working_type(kOp, {a, b});
+  const aten::BelowAutograd below;
+  const std::vector<int64_t> starts = ops::read_offsets(kOp, offsets, a.size(0));
+  const at::ScalarType type = ops::working_type(kOp, {a, b});
   const at::Tensor left = as_type(a, type).t();
   const at::Tensor right = as_type(b, type);
   const at::Tensor result = allocate_contiguous({offsets.numel() - 1, a.size(1), b.size(1)}, type);
@@ -295,11 +295,10 @@ at::Tensor segment_outer(const at::Tensor& a, const at::Tensor& b, const at::Ten
   return as_type(result, a.scalar_type());
 }
 
-TORCH_LIBRARY_FRAGMENT(pliant, m) {
-  define_on_cpu(m, "_matmul(Tensor a, Tensor b) -> Tensor", &matmul);
-  define_on_cpu(m, "_segment_matmul(Tensor x, Tensor offsets, Tensor w) -> Tensor",
-                &segment_matmul);
-  define_on_cpu(m, "_segment_outer(Tensor a, Tensor b, Tensor offsets) -> Tensor", &segment_outer);
+TORCH_LIBRARY_IMPL(pliant, CPU, m) {  // NOLINT: torch's registration macro
+  m.impl("_matmul", matmul);
+  m.impl("_segment_matmul", segment_matmul);
+  m.impl("_segment_outer", segment_outer);
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

@@ -4,7 +4,7 @@
 
 #include "aten/torch.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 
 /// [..., k] x [k, n], or [..., m, k] x [..., k, n] with equal batch sizes, in any dtype.
 at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
@@ -29,4 +29,4 @@ at::Tensor segment_matmul(const at::Tensor& x, const at::Tensor& offsets, const 
 /// [tokens, m] and [tokens, n] give [rows, m, n]: the outer products, summed over each row.
 at::Tensor segment_outer(const at::Tensor& a, const at::Tensor& b, const at::Tensor& offsets);
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

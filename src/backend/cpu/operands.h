@@ -1,20 +1,11 @@
 // What the matmul and attention operators share in receiving their arguments.
 #pragma once
 
-#include "aten/tensors.h"
+#include "aten/keys.h"
+#include "backend/cpu/pool.h"
+#include "ops/checks.h"
 
-namespace pliant::runtime {
-
-void define_on_cpu(torch::Library& library, const char* schema, auto* kernel) {
-  library.def(schema, torch::dispatch(c10::DispatchKey::CPU, kernel));
-}
-
-/// The entries of int64 offsets, verified to run from 0 to `total` without decreasing.
-std::vector<int64_t> read_offsets(const char* op, const at::Tensor& offsets, int64_t total);
-
-/// The type that these operands are computed in: float32, or float64 if that is theirs. Raises
-/// unless they have one floating-point type.
-at::ScalarType working_type(const char* op, at::TensorList operands);
+namespace pliant::cpu {
 
 inline at::Tensor as_type(const at::Tensor& tensor, at::ScalarType type) {
   return tensor.scalar_type() == type ? tensor : tensor.to(type);
@@ -36,4 +27,4 @@ void with_working_type(at::ScalarType type, const Action& action) {
   type == at::kDouble ? action(double{}) : action(float{});
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

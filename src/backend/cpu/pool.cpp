@@ -6,7 +6,7 @@
 
 #include "backend/cpu/arena.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
 
 constexpr size_t kAlignment = 64;
@@ -95,4 +95,18 @@ class Pool final : public c10::Allocator {
 c10::Allocator& pool() { return Pool::instance(); }
 void empty_pool() { Pool::instance().empty(); }
 
-}  // namespace pliant::runtime
+at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type) {
+  const Dims strides = aten::dense_strides(sizes, order);
+  auto bytes = static_cast<int64_t>(c10::elementSize(type));
+  TORCH_CHECK(!__builtin_mul_overflow(bytes, c10::multiply_integers(sizes), &bytes),
+              "Storage size calculation overflowed with sizes=", sizes);
+  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), bytes,
+                                                       &pool(), true);
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(std::move(storage)), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      c10::scalarTypeToTypeMeta(type));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+  return tensor;
+}
+
+}  // namespace pliant::cpu

@@ -2,13 +2,13 @@
 
 #include <ranges>
 
+#include "aten/arguments.h"
 #include "capture/autograd/taping.h"
 #include "runtime/autograd/rerun.h"
 
 namespace pliant::capture {
 namespace {
 
-using runtime::Differentiated;
 using torch::autograd::edge_list;
 
 class FormulaBackward final : public torch::autograd::Node {
@@ -57,7 +57,7 @@ void differentiate_as(Recorder& recorder, const char* name, Stack arguments,
                       const at::Tensor& output, const Tensors& saved, Formula formula) {
   Tensors inputs;
   for (const c10::IValue& argument : arguments)
-    runtime::for_each_tensor(argument, [&](const at::Tensor& x) { inputs.push_back(x); });
+    aten::for_each_tensor(argument, [&](const at::Tensor& x) { inputs.push_back(x); });
   if (std::ranges::none_of(inputs, needs_gradient)) return;
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
   recorder.taping().record(OpCall(recorder, op, std::move(arguments)), [&] {
@@ -112,13 +112,11 @@ class RerunFormula {
   RerunFormula(const OpCall& call, const Stack& results, const Tensors& outputs)
       : recorder_(call.recorder) {
     const LibraryArguments split(call, false);
-    Differentiated op{
-        .call = std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written),
-        .operands = split.tensors.size(),
-        .numbers = split.numbers.size()};
+    ir::Gradient op{
+        .op = split.op, .operands = split.tensors.size(), .numbers = split.numbers.size()};
     Tensors tensors = split.tensors;
     if (has_one_kernel(call.op)) {
-      op.answer = arrange_results(call.op, results, [&](const at::Tensor& result) {
+      op.answer = aten::arrange_results(results, [&](const at::Tensor& result) {
         tensors.push_back(result);
         return tensors.size() - 1;
       });
@@ -126,14 +124,17 @@ class RerunFormula {
     std::vector<std::vector<int64_t>> hints;
     std::vector<bool> needs;
     for (const at::Tensor& tensor : tensors) {
-      op.tensors.push_back({tensor.scalar_type(), static_cast<size_t>(tensor.dim())});
-      const runtime::Dims sizes = hints_of(sizes_.emplace_back(recorder_.sizes_of(tensor)));
+      op.tensors.push_back(
+          {aten::from_torch(tensor.scalar_type()).value(), static_cast<size_t>(tensor.dim())});
+      const Dims sizes = hints_of(sizes_.emplace_back(recorder_.sizes_of(tensor)));
       hints.emplace_back(sizes.begin(), sizes.end());
       needs.push_back(needs_gradient(tensor));
     }
     numbers_ = split.numbers;
     if (op.answer)
-      run_for_real(recorder_, [&] { op.find_saved(hints, needs, hints_of(numbers_)); });
+      run_for_real(recorder_, [&] {
+        runtime::find_saved(op, hints, needs, hints_of(numbers_), recorder_.backend().device());
+      });
 
     for (size_t i = 0; i < tensors.size(); ++i) {
       if (!op.tensors[i].is_saved) {
@@ -150,7 +151,7 @@ class RerunFormula {
       if (outputs[i].defined()) positions_.push_back(i);
     }
     edges = torch::autograd::collect_next_edges(split.tensors);
-    op_ = std::make_shared<const Differentiated>(std::move(op));
+    op_ = std::move(op);
   }
 
   Tensors operator()(const Tensors& gradients, const Tensors& unpacked,
@@ -176,12 +177,13 @@ class RerunFormula {
     for (size_t i = 0; i < wanted.size(); ++i) {
       if (wanted[i]) inputs.push_back(i);
     }
-    const at::ScalarType autocast = autocast_dtype();
+    ir::Gradient call = op_;
+    call.inputs = inputs;
+    call.outputs = present;
+    call.autocast = aten::from_torch(autocast_dtype());
     Tensors found;
-    run_for_real(recorder_, [&] {
-      found = runtime::Rerun(op_, inputs, present, autocast)
-                  .gradients(examples, hints_of(numbers_), false);
-    });
+    run_for_real(recorder_,
+                 [&] { found = runtime::take_gradients(call, examples, hints_of(numbers_)); });
 
     std::vector<size_t> reached;
     std::vector<std::optional<Sizes>> sizes;
@@ -194,17 +196,21 @@ class RerunFormula {
       reached.push_back(i);
       sizes.emplace_back(sizes_[i]);
       run_for_real(recorder_, [&] {
-        results.push_back(found[k].defined()
-                              ? runtime::Rerun::packed(found[k])
-                              : at::empty(hints_of(sizes_[i]), op_->tensors[i].dtype));
+        results.push_back(
+            found[k].defined()
+                ? runtime::packed(found[k])
+                : at::empty(hints_of(sizes_[i]),
+                            examples.back().options().dtype(aten::to_torch(op_.tensors[i].dtype))));
       });
     }
-    guard_empty_operands(recorder_.facts(), std::span(sizes_).first(op_->operands),
+    guard_empty_operands(recorder_.facts(), std::span(sizes_).first(op_.operands),
                          operands.back().sizes(), reached.size() < inputs.size());
-    const std::vector<Val> roots = record_routine(
-        recorder_, "gradient",
-        {std::make_shared<runtime::Rerun>(op_, reached, present, autocast), numbers_}, operands,
-        results, sizes);
+    call.inputs = reached;
+    const char* why = call.answer ? "it is torch's own derivative"
+                                  : "its derivative is taken by running torch's op again";
+    const std::vector<Val> roots =
+        record_routine(recorder_, "gradient", ir::Library({std::move(call), why}, numbers_),
+                       operands, results, sizes);
     Tensors all(wanted.size());
     for (size_t k = 0; k < reached.size(); ++k)
       all[reached[k]] = recorder_.make_tensor(recorder_.window_on(roots[k]), results[k]);
@@ -223,7 +229,7 @@ class RerunFormula {
     ir::ValueId memory;
   };
 
-  [[nodiscard]] const std::string& name() const { return op_->call->op().schema().name(); }
+  [[nodiscard]] const std::string& name() const { return op_.op.name; }
 
   /// Gives the results a history that ends the capture if a backward comes to it.
   void refuse_derivative(const Tensors& gradients, const Tensors& results) const {
@@ -235,7 +241,7 @@ class RerunFormula {
   }
 
   Recorder& recorder_;
-  std::shared_ptr<const Differentiated> op_;
+  ir::Gradient op_;           // with no inputs or outputs chosen
   std::vector<Sizes> sizes_;  // of its tensors
   Sizes numbers_;
   std::vector<Operand> operands_;

@@ -15,7 +15,7 @@ namespace {
 
 BackwardStage::GradInput grad_input_of(Recorder& recorder, const Edge& edge) {
   const torch::autograd::InputMetadata& takes = edge.function->input_metadata(edge.input_nr);
-  BackwardStage::GradInput grad_input{runtime::from_torch(takes.dtype().toScalarType()).value()};
+  BackwardStage::GradInput grad_input{aten::from_torch(takes.dtype().toScalarType()).value()};
   for (const c10::SymInt& size : takes.shape_as_dim_vector())
     grad_input.sizes.push_back(recorder.expr_of(size));
   return grad_input;
@@ -259,9 +259,9 @@ class Stages::Cutter {
     tangents.push_back(tangent.id);
     at::Tensor ones;
     run_for_real(recorder_, [&] {
-      ones =
-          runtime::allocate(hints_of(grad_input.sizes), order, runtime::to_torch(grad_input.dtype))
-              .fill_(1);
+      ones = recorder_.backend()
+                 .allocate(hints_of(grad_input.sizes), order, aten::to_torch(grad_input.dtype))
+                 .fill_(1);
     });
     return recorder_.make_tensor(recorder_.window_on(tangent), ones);
   }

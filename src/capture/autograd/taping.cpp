@@ -1,25 +1,18 @@
 #include "capture/autograd/taping.h"
 
+#include "aten/arguments.h"
+#include "aten/operator_call.h"
 #include "capture/record/sharded.h"
 #include "distributed/collectives.h"
-#include "runtime/autograd/answers.h"
 #include "runtime/autograd/stage_tape.h"
 
 namespace pliant::capture {
 
-using runtime::Argument;
 using runtime::TapedOp;
 using torch::autograd::Node;
 using Kind = TapedOp::Kind;
 
 namespace {
-
-Tensors tensors_in(const Stack& values) {
-  Tensors tensors;
-  for (const c10::IValue& value : values)
-    runtime::for_each_tensor(value, [&](const at::Tensor& x) { tensors.push_back(x); });
-  return tensors;
-}
 
 at::Tensor local_of(const at::Tensor& traced) {
   const Traced& impl = *Traced::of(traced);
@@ -36,7 +29,7 @@ at::Tensor base_of(const at::Tensor& tensor) {
 }
 
 bool sends(const c10::OperatorHandle& op) {
-  return is_collective(op) && !op.schema().name().ends_with("::wait_tensor");
+  return aten::is_collective(op) && !op.schema().name().ends_with("::wait_tensor");
 }
 
 Kind kind_of(const c10::OperatorHandle& op) {
@@ -55,12 +48,11 @@ std::string custom_refusal(const c10::OperatorHandle& op, std::span<const ir::No
     return "it needs the gradient of " + name + ", which has no autograd registered";
   std::unordered_set<ir::ValueId> own;
   for (const ir::Node& node : nodes) {
-    const auto* library = node.as<ir::Library>();
-    if (library == nullptr) continue;
-    const auto* call = dynamic_cast<const runtime::OperatorCall*>(library->callee.get());
-    if (call != nullptr && call->op() == op && own.empty()) {
+    if (!node.is<ir::Library>()) continue;
+    const auto* call = callee_of(node)->as<ir::Operator>();
+    if (call != nullptr && aten::find_operator(*call) == op && own.empty()) {
       own.insert(node.results.begin(), node.results.end());
-    } else if (library->callee->draws_random_numbers() || communicates(node)) {
+    } else if (draws_random_numbers(node) || communicates(node)) {
       return "the autograd kernel of " + name + " has effects of its own";
     }
   }
@@ -75,32 +67,14 @@ std::string custom_refusal(const c10::OperatorHandle& op, std::span<const ir::No
 bool has_one_kernel(const c10::OperatorHandle& op) {
   // These only work out the sizes for another overload.
   const c10::FunctionSchema& schema = op.schema();
-  return !decomposes(op) ||
+  return !aten::decomposes(op) ||
          (schema.name().find("upsample_") != std::string::npos && schema.overload_name() == "vec");
 }
 
 bool has_custom_derivative(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   return !schema.name().starts_with("aten::") && !schema.name().starts_with("pliant::") &&
-         !is_collective(op) && !schema.hasAnyAliasInfo();
-}
-
-std::shared_ptr<const runtime::OperatorCall> arrange_results(
-    const c10::OperatorHandle& op, const Stack& results,
-    const std::function<size_t(const at::Tensor&)>& position) {
-  const auto hole = [&](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().defined()
-               ? Argument{.kind = Argument::Kind::Tensor, .index = position(value.toTensor())}
-               : Argument{.constant = value};
-  };
-  std::vector<Argument> holes;
-  for (const c10::IValue& value : results) {
-    Argument& result = holes.emplace_back(
-        value.isTensorList() ? Argument{.kind = Argument::Kind::Tensors} : hole(value));
-    if (value.isTensorList())
-      std::ranges::transform(value.toListRef(), std::back_inserter(result.items), hole);
-  }
-  return std::make_shared<runtime::OperatorCall>(op, std::move(holes), std::vector<size_t>());
+         !aten::is_collective(op) && !schema.hasAnyAliasInfo();
 }
 
 /// An op that may turn out to make a node. Its operands are described before it changes them.
@@ -137,8 +111,7 @@ class Taping::Draft {
   }
 
   void answer(const c10::OperatorHandle& called, const Stack& results) {
-    op.answers.push_back({runtime::Answers::name_of(called),
-                          arrange_results(called, results, [&](const at::Tensor& result) {
+    op.answers.push_back({called, aten::arrange_results(results, [&](const at::Tensor& result) {
                             const std::optional<size_t> position = position_of(result);
                             return position ? *position : add(result);
                           })});
@@ -242,7 +215,7 @@ std::vector<ir::ValueId> Taping::take_saved(size_t count) {
 
 Stack Taping::record(const OpCall& call, const std::function<Stack()>& run) {
   const bool is_programs = calls_.empty() && !call.facts.in_backward();
-  const Tensors operands = tensors_in(call.arguments());
+  const Tensors operands = aten::tensors_in(call.arguments());
   if (call.facts.traces_backward()) {
     for (const at::Tensor& operand : operands) note_saved(operand);
   }
@@ -254,25 +227,26 @@ Stack Taping::record(const OpCall& call, const std::function<Stack()>& run) {
   std::optional<LibraryArguments> split;
   if (is_programs || is_differentiable) split.emplace(call, false);
   std::optional<Draft> draft;
-  if (is_differentiable) draft.emplace(*this, split->tensors, split->written, split->numbers);
+  if (is_differentiable) draft.emplace(*this, split->tensors, split->op.written, split->numbers);
   const size_t first_node = call.builder.graph().nodes.size();
 
   Stack results = run();
   if (const auto action = std::exchange(calls_.back().on_return, nullptr)) action(results);
-  if (is_programs) transcript_.add_op(call.op, *split, results);
-  if (draft && draft->finish(tensors_in(results))) {
+  if (is_programs) transcript_.add_op(*split, results);
+  if (draft && draft->finish(aten::tensors_in(results))) {
     TapedOp& op = draft->op;
     op.kind = kind_of(call.op);
-    op.call = std::make_shared<runtime::OperatorCall>(call.op, split->arguments, split->written);
+    op.call = split->op;
     // Before a write, autograd copies what it has to save of the target.
     for (const auto& [inner, result] : calls_.back().inner) {
-      if (!split->written.empty() && !sends(inner)) draft->answer(inner, {result});
+      if (!split->op.written.empty() && !sends(inner)) draft->answer(inner, {result});
     }
     if (op.kind == Kind::Answered) draft->answer(call.op, results);
     Maker maker{.is_custom = has_custom_derivative(call.op)};
     if (maker.is_custom)
-      maker.refusal = custom_refusal(
-          call.op, std::span(call.builder.graph().nodes).subspan(first_node), tensors_in(results));
+      maker.refusal =
+          custom_refusal(call.op, std::span(call.builder.graph().nodes).subspan(first_node),
+                         aten::tensors_in(results));
     draft->commit(std::move(maker));
   }
 

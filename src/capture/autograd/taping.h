@@ -21,16 +21,11 @@ bool has_custom_derivative(const c10::OperatorHandle& op);
 /// Whether an op comes beneath autograd as one call of the same name, which gives its results.
 bool has_one_kernel(const c10::OperatorHandle& op);
 
-/// An op's results as its kernel returns them, with a hole for each tensor, which `position` names.
-std::shared_ptr<const runtime::OperatorCall> arrange_results(
-    const c10::OperatorHandle& op, const Stack& results,
-    const std::function<size_t(const at::Tensor&)>& position);
-
 class Taping {
  public:
   void add_input(const at::Tensor& traced, size_t /*index*/) { transcript_.add_input(traced); }
-  void add_constant(const at::Tensor& traced, at::Tensor value) {
-    transcript_.add_constant(traced, std::move(value));
+  void add_constant(const at::Tensor& traced, std::shared_ptr<const ir::Bytes> bytes) {
+    transcript_.add_constant(traced, std::move(bytes));
   }
   /// Runs an op, and puts it on the tape if it makes a node itself.
   Stack record(const OpCall& call, const std::function<Stack()>& run);

@@ -1,5 +1,7 @@
 #include "capture/calls/library.h"
 
+#include "aten/arguments.h"
+#include "aten/operator_call.h"
 #include "capture/autograd/taping.h"
 #include "capture/calls/result_sizes.h"
 #include "capture/record/memory_format.h"
@@ -7,38 +9,29 @@
 namespace pliant::capture {
 namespace {
 
-using runtime::Argument;
-using Kind = Argument::Kind;
+using ir::Argument;
 using Prediction = std::vector<std::optional<Sizes>>;  // for the first few results
 
-Argument split(const OpCall& call, const c10::IValue& value, bool is_written,
-               LibraryArguments& into) {
-  const auto number = [&](Kind kind) {
-    const Expr e = into.numbers.emplace_back(call.number_of(value));
-    return Argument{.kind = kind, .index = into.numbers.size() - 1, .type = e.type()};
-  };
-  if (value.isSymInt() || value.isSymFloat() || value.isSymBool()) return number(Kind::Number);
-  if (value.isTensor() && value.toTensor().defined()) {
-    if (Traced::of(value.toTensor()) == nullptr)
-      return value.toTensor().is_complex() ? Argument{.constant = value}
-                                           : number(Kind::WrappedNumber);
-    if (is_written) into.written.push_back(into.tensors.size());
+Argument make_hole(const OpCall& call, const c10::IValue& value, bool is_written,
+                   LibraryArguments& into) {
+  if (value.isTensor() && Traced::of(value.toTensor()) != nullptr) {
+    if (is_written) into.op.written.push_back(into.tensors.size());
     into.tensors.push_back(value.toTensor());
-    return {.kind = Kind::Tensor, .index = into.tensors.size() - 1};
+    return {Argument::Tensor{into.tensors.size() - 1}};
   }
-  if (!value.isList()) return {.constant = value};
-  Argument list;
-  for (const c10::IValue& item : value.toListRef())
-    list.items.push_back(split(call, item, is_written, into));
-  if (std::ranges::all_of(list.items,
-                          [](const Argument& item) { return item.kind == Kind::Constant; }) &&
-      !value.isSymIntList()) {
-    return {.constant = value};
+  if (value.isTensor() && value.toTensor().is_complex()) {
+    const at::Scalar wrapped = at::native::_local_scalar_dense_cpu(value.toTensor());
+    return {Argument::Complex{std::complex<double>(wrapped.toComplexDouble()), true}};
   }
-  list.kind = value.isSymIntList() ? Kind::Ints : Kind::Scalars;
-  if (value.isTensorList()) list.kind = Kind::Tensors;
-  if (value.isOptionalTensorList()) list.kind = Kind::OptionalTensors;
-  return list;
+  const Expr e = into.numbers.emplace_back(call.number_of(value));
+  return {Argument::Number{into.numbers.size() - 1, e.type(), value.isTensor()}};
+}
+
+bool draws_random_numbers(const OpCall& call) {
+  if (aten::is_custom(call.op)) return true;  // nothing says whether it does
+  if (!call.op.hasTag(at::Tag::nondeterministic_seeded)) return false;
+  const c10::IValue dropout = call.named("dropout_p");
+  return !dropout.isDouble() || dropout.toDouble() != 0;
 }
 
 }  // namespace
@@ -70,14 +63,26 @@ bool returns_only_tensors(const c10::FunctionSchema& schema) {
   });
 }
 
-LibraryArguments::LibraryArguments(const OpCall& call, bool reads) {
+LibraryArguments::LibraryArguments(const OpCall& call, bool reads)
+    : op{call.op.schema().name(), call.op.schema().overload_name()} {
   const std::vector<size_t> positions = call.written();
   for (size_t i = 0; i < call.arguments().size(); ++i) {
-    arguments.push_back(
-        split(call, call[i], std::ranges::find(positions, i) != positions.end(), *this));
+    op.arguments.push_back(aten::to_argument(call[i], [&](const c10::IValue& value) {
+      return make_hole(call, value, std::ranges::count(positions, i) > 0, *this);
+    }));
   }
   for (const at::Tensor& tensor : reads ? tensors : Tensors())
     operands.push_back(Traced::of(tensor)->read());
+}
+
+ir::Library LibraryArguments::library(const OpCall& call, const char* why) const {
+  if (std::ranges::any_of(op.arguments, &Argument::contains<Argument::Opaque>))
+    throw Refusal(call.name() + " is given an object with state");
+  ir::Callee callee{op, why, draws_random_numbers(call)};
+  if (call.has_opaque_dtype()) callee.why = "kernels do not compute in its dtype";
+  if (callee.draws_random_numbers) callee.why = "it draws from torch's generator";
+  if (aten::is_custom(call.op)) callee.why = "it is a custom operator";
+  return ir::Library(std::move(callee), numbers);
 }
 
 std::vector<Val> record_routine(Recorder& recorder, const std::string& name, ir::Library library,
@@ -108,16 +113,16 @@ void record_library_call(OpCall& call, const char* why) {
     if (std::ranges::any_of(call.examples(), is_view))
       recorder.write_back(*operand.window().memory);
   }
-  const LibraryArguments split(call);
+  LibraryArguments split(call);
   Tensors examples;
   Prediction sizes;
-  for (const size_t i : split.written) {
+  for (const size_t i : split.op.written) {
     const Traced& target = *Traced::of(split.tensors[i]);
     // A later version of a tensor with gaps may be dense, so a plan takes any layout here.
     const at::Tensor& example = target.example();
-    examples.push_back(runtime::alias_of(
-        example, example.sizes(),
-        runtime::dense_strides(example.sizes(), runtime::classify(example).order), 0));
+    examples.push_back(
+        aten::alias_of(example, example.sizes(),
+                       aten::dense_strides(example.sizes(), aten::classify(example).order), 0));
     sizes.emplace_back(split.operands[i].sizes());
     if (!std::ranges::equal(target.window().sizes, target.example().sizes(), {}, &Expr::hint)) {
       throw Refusal(call.name() + " resizes its output");
@@ -125,35 +130,30 @@ void record_library_call(OpCall& call, const char* why) {
   }
   // A result that is a written operand is not returned a second time.
   const auto written_as = [&](const at::Tensor& example) {
-    return std::ranges::find_if(split.written, [&](size_t i) {
+    return std::ranges::find_if(split.op.written, [&](size_t i) {
       return Traced::of(split.tensors[i])->example().is_same(example);
     });
   };
-  std::ranges::copy_if(call.examples(), std::back_inserter(examples),
-                       [&](const at::Tensor& x) { return written_as(x) == split.written.end(); });
+  std::ranges::copy_if(call.examples(), std::back_inserter(examples), [&](const at::Tensor& x) {
+    return written_as(x) == split.op.written.end();
+  });
   std::ranges::copy(predict_sizes(call), std::back_inserter(sizes));
 
-  const auto routine =
-      std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
-  routine->operand_orders = operand_orders(call, split.tensors);
-  routine->why = why;
-  if (call.has_opaque_dtype()) routine->why = "kernels do not compute in its dtype";
-  if (routine->draws_random_numbers()) routine->why = "it draws from torch's generator";
-  if (!call.op.schema().name().starts_with("aten::")) routine->why = "it is a custom operator";
-  if (runtime::is_custom(call.op)) {
+  split.op.operand_orders = operand_orders(call, split.tensors);
+  if (aten::is_custom(call.op)) {
     Tensors targets;
-    for (const size_t i : split.written) targets.push_back(split.tensors[i]);
-    routine->needs_undo = recorder.needs_undo(targets);
-    routine->site.emplace();
+    for (const size_t i : split.op.written) targets.push_back(split.tensors[i]);
+    split.op.needs_undo = recorder.needs_undo(targets);
+    split.op.site = aten::current_call_site();
   }
-  const std::vector<Val> results = record_routine(recorder, call.name(), {routine, split.numbers},
+  const std::vector<Val> results = record_routine(recorder, call.name(), split.library(call, why),
                                                   split.operands, examples, sizes);
   size_t next = 0;
-  for (const size_t i : split.written)
+  for (const size_t i : split.op.written)
     recorder.write(*Traced::of(split.tensors[i]), results[next++]);
   Tensors neighbours = split.tensors;
   for (const at::Tensor& example : call.examples()) {
-    if (const auto it = written_as(example); it != split.written.end()) {
+    if (const auto it = written_as(example); it != split.op.written.end()) {
       call.yield(split.tensors[*it]);
       continue;
     }
@@ -169,37 +169,32 @@ void record_library_call(OpCall& call, const char* why) {
       window.memory->pending = base.pending;
       recorder.settle(base);
     }
-    call.yield(neighbours.emplace_back(
-        recorder.make_tensor(std::move(window), runtime::alias_of(example))));
+    call.yield(
+        neighbours.emplace_back(recorder.make_tensor(std::move(window), aten::alias_of(example))));
   }
 }
 
 at::Tensor record_constant(Recorder& recorder, const at::Tensor& real) {
   const DType dtype = dtype_of(real);
-  Builder& builder = recorder.builder();
-  at::Tensor constant;
   at::Tensor example;
   at::Scalar only;
+  std::shared_ptr<const ir::Bytes> bytes;
   run_for_real(recorder, [&] {
-    constant = real.clone();
     example = real.clone();
     if (real.numel() == 1) only = real.item();
+    const at::Tensor on_host = example.cpu();
+    const auto* first = static_cast<const std::byte*>(on_host.const_data_ptr());
+    bytes = std::make_shared<const ir::Bytes>(first, first + on_host.nbytes());
   });
+  Builder& builder = recorder.builder();
   const Sizes sizes(real.sizes().begin(), real.sizes().end());
-  const auto tensor = [&](Val value) {
-    const at::Tensor traced = recorder.make_tensor(recorder.window_on(value), example);
-    recorder.taping().add_constant(traced, constant);
-    return traced;
-  };
-  if (real.numel() <= 1 && !is_opaque(dtype))
-    return tensor(builder.fill(recorder.expr_of(only), dtype, sizes));
-  const size_t digest = std::hash<std::string_view>()(
-      {static_cast<const char*>(constant.const_data_ptr()), constant.nbytes()});
-  const auto routine = std::make_shared<runtime::FunctionCall>(
-      c10::str("constant_", std::hex, digest),
-      [constant](Tensors&, at::IntArrayRef) { return Tensors{constant.clone()}; });
-  routine->why = "it copies a constant";
-  return tensor(record_routine(recorder, "constant", {routine}, {}, {example}, {sizes})[0]);
+  const Val value =
+      real.numel() <= 1 && !is_opaque(dtype)
+          ? builder.fill(recorder.expr_of(only), dtype, sizes)
+          : builder.add(ir::Constant{bytes}, {}, dtype, sizes, aten::classify(example).order);
+  at::Tensor traced = recorder.make_tensor(recorder.window_on(value), example);
+  recorder.taping().add_constant(traced, std::move(bytes));
+  return traced;
 }
 
 }  // namespace pliant::capture

@@ -10,10 +10,12 @@ struct LibraryArguments {
   /// With `reads`, the tensors' present values are taken as operands.
   explicit LibraryArguments(const OpCall& call, bool reads = true);
 
-  std::vector<runtime::Argument> arguments;
+  /// The call as a node's op. It says why the call is in no kernel, unless a better reason applies.
+  [[nodiscard]] ir::Library library(const OpCall& call, const char* why) const;
+
+  ir::Operator op;
   Tensors tensors;
   std::vector<Val> operands;  // of those tensors
-  std::vector<size_t> written;
   std::vector<Expr> numbers;
 };
 

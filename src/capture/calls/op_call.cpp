@@ -1,6 +1,6 @@
 #include "capture/calls/op_call.h"
 
-#include "transaction/operator_runs.h"
+#include "aten/operator_call.h"
 
 namespace pliant::capture {
 namespace {
@@ -33,7 +33,7 @@ Expr apart(const ir::Affine& a, const Sizes& a_sizes, const ir::Affine& b, const
 void run_for_real(Recorder& recorder, const std::function<void()>& action) {
   try {
     const Recorder::Pause pause;
-    const runtime::BelowAutograd below;
+    const aten::BelowAutograd below;
     action();
   } catch (...) {
     recorder.eager_fails = !recorder.failure && !recorder.facts().in_backward();
@@ -42,7 +42,7 @@ void run_for_real(Recorder& recorder, const std::function<void()>& action) {
 }
 
 c10::IValue to_argument(const Recorder& recorder, Expr number) {
-  if (number.is_constant()) return runtime::to_scalar(number.type(), number.hint());
+  if (number.is_constant()) return aten::to_scalar(number.type(), number.hint());
   const c10::SymNode node = recorder.node_of(number);
   return number.type() == shape::Type::Float ? c10::IValue(c10::SymFloat(node)) : c10::SymInt(node);
 }
@@ -157,9 +157,9 @@ ir::Order OpCall::format_order() const {
 bool OpCall::has_opaque_dtype() const {
   bool found = false;
   const auto visit = [&](const at::Tensor& tensor) {
-    found |= is_opaque(runtime::from_torch(tensor.scalar_type()).value_or(DType::F32));
+    found |= is_opaque(aten::from_torch(tensor.scalar_type()).value_or(DType::F32));
   };
-  for (const c10::IValue& argument : arguments_) runtime::for_each_tensor(argument, visit);
+  for (const c10::IValue& argument : arguments_) aten::for_each_tensor(argument, visit);
   std::ranges::for_each(examples_, visit);
   return found;
 }
@@ -171,7 +171,7 @@ std::vector<size_t> OpCall::written() const {
   if (name_ == "batch_norm_update_stats") return {1, 2};
   std::vector<size_t> positions;
   for (size_t i = 0; i < arguments_.size(); ++i) {
-    if (runtime::is_written(op.schema().arguments()[i])) positions.push_back(i);
+    if (aten::is_written(op.schema().arguments()[i])) positions.push_back(i);
   }
   return positions;
 }
@@ -193,20 +193,20 @@ c10::IValue OpCall::example_of(const c10::IValue& value) const {
     return value;
   }
   const Expr e = number_of(value);
-  const at::Scalar hint = runtime::to_scalar(e.type(), e.hint());
-  return value.isTensor() ? c10::IValue(runtime::wrap_number(hint)) : c10::IValue(hint);
+  const at::Scalar hint = aten::to_scalar(e.type(), e.hint());
+  return value.isTensor() ? c10::IValue(aten::wrap_number(hint)) : c10::IValue(hint);
 }
 
 void OpCall::run_example() {
   example_results_.clear();
   for (const c10::IValue& argument : arguments_) example_results_.push_back(example_of(argument));
-  const runtime::CallSite site;
+  const auto site = aten::is_custom(op) ? std::optional(aten::current_call_site()) : std::nullopt;
   run_for_real(recorder, [&] {
-    runtime::is_custom(op) ? site.call(op, example_results_) : op.callBoxed(example_results_);
+    site ? aten::call_from(*site, op, example_results_) : op.callBoxed(example_results_);
   });
   for (const c10::IValue& result : example_results_) {
-    runtime::for_each_tensor(result, [&](const at::Tensor& tensor) {
-      run_for_real(recorder, [&] { examples_.push_back(runtime::resolved(tensor)); });
+    aten::for_each_tensor(result, [&](const at::Tensor& tensor) {
+      run_for_real(recorder, [&] { examples_.push_back(aten::resolved(tensor)); });
       dtype_of(examples_.back());
     });
   }
@@ -234,7 +234,7 @@ void OpCall::separate_writes_from_reads() const {
   std::unordered_multimap<const Memory*, Item> sources;
   const auto for_each_item = [](const c10::IValue& argument, const auto& visit) {
     size_t position = 0;
-    runtime::for_each_tensor(argument, [&](const at::Tensor& x) {
+    aten::for_each_tensor(argument, [&](const at::Tensor& x) {
       if (const Traced* traced = Traced::of(x)) visit(position, *traced);
       ++position;
     });
@@ -308,7 +308,7 @@ void OpCall::derive_strides(Traced& result) {
         "t", "transpose", "permute", "diagonal", "unfold", "as_strided"};
     UnitStrides::Step joint{.is_row_major = !reordering.contains(name_)};
     for (const c10::IValue& argument : arguments_) {
-      runtime::for_each_tensor(argument, [&](const at::Tensor& operand) {
+      aten::for_each_tensor(argument, [&](const at::Tensor& operand) {
         if (operand.dim() < 2) return;
         const int source = joint.sources.emplace_back(Traced::of(operand)->window().unit_strides);
         joint.is_row_major = joint.is_row_major && history[source].is_row_major;

@@ -1,13 +1,10 @@
 // One call of an operator, as a rule sees it.
 #pragma once
 
-#include "aten/operator_call.h"
+#include "aten/operators.h"
 #include "capture/record/recorder.h"
 
 namespace pliant::capture {
-
-using runtime::Tensors;
-using torch::jit::Stack;
 
 class OpCall {
  public:
@@ -148,17 +145,12 @@ const typename Table::mapped_type* find_entry(const Table& table, const OpCall& 
   return it == table.end() ? nullptr : &it->second;
 }
 
-/// Whether the op returns a view of an argument.
-bool is_view_op(const c10::OperatorHandle& op);
-/// Whether torch defines the op only in terms of other ops.
-bool decomposes(const c10::OperatorHandle& op);
-
 const Rule* find_rule(const OpCall& call);
 
 /// Records the call below autograd, by its rule or as a library call.
 Stack record(OpCall& call);
 
-/// A real tensor as a constant of the graph, which each call gets a fresh copy of.
+/// A real tensor as a constant of the graph.
 at::Tensor record_constant(Recorder& recorder, const at::Tensor& real);
 
 /// Runs eager code for real, below autograd. If it throws, then eager fails too.

@@ -10,7 +10,7 @@ const at::Tensor& example_of(const at::Tensor& traced) { return Traced::of(trace
 Tensors tensors_in(c10::ArrayRef<c10::IValue> values) {
   Tensors tensors;
   for (const c10::IValue& value : values) {
-    runtime::for_each_tensor(value, [&](const at::Tensor& x) {
+    aten::for_each_tensor(value, [&](const at::Tensor& x) {
       if (Traced::of(x) != nullptr && !Traced::of(x)->is_sharded()) tensors.push_back(x);
     });
   }
@@ -25,7 +25,7 @@ Tensors targets_of(const OpCall& call) {
 
 /// Whether the values of an op's examples go anywhere but into other examples.
 bool shows_values(const OpCall& call) {
-  return runtime::is_custom(call.op) || call.op.hasTag(at::Tag::data_dependent_output) ||
+  return aten::is_custom(call.op) || call.op.hasTag(at::Tag::data_dependent_output) ||
          (call.op.hasTag(at::Tag::dynamic_output_shape) && call.name() != "index");
 }
 
@@ -33,7 +33,7 @@ bool shows_values(const OpCall& call) {
 /// eager would leave them, both now and in a plan.
 void prepare_custom_operator(const OpCall& call, const Tensors& targets) {
   Recorder& recorder = call.recorder;
-  if (!runtime::journal_runs_of(call.op))
+  if (!transaction::journal_runs_of(call.op))
     throw Refusal(call.op.schema().name() + " is a custom operator that takes no tensor");
   if (!call.facts.traces_backward()) {
     if (recorder.examples().has_copies()) throw Retry(&Assumptions::private_writes);
@@ -55,12 +55,12 @@ void prepare_input(const OpCall& call, const at::Tensor& target) {
   Recorder& recorder = call.recorder;
   Stack arguments;
   for (const c10::IValue& argument : call.arguments()) {
-    arguments.push_back(runtime::map_tensors(argument, [](const at::Tensor& x) {
+    arguments.push_back(aten::map_tensors(argument, [](const at::Tensor& x) {
       return Traced::of(x) != nullptr ? example_of(x) : x;
     }));
   }
   const Recorder::Pause pause;
-  runtime::Region region = runtime::region_written(call.op, arguments, example_of(target));
+  transaction::Region region = transaction::region_written(call.op, arguments, example_of(target));
   if (!recorder.assumptions().private_writes || !recorder.examples().copy_for_write(region))
     recorder.transaction().save(std::move(region));
 }
@@ -84,12 +84,12 @@ Stack run_on_examples(const OpCall& call, const std::function<Stack()>& run) {
     call.recorder.failure = nullptr;  // the zeros may be its only cause
     throw Retry(&Assumptions::unread_checkpoints);
   }
-  if (is_view_op(call.op)) return results;
+  if (aten::is_view_op(call.op)) return results;
   if (is_made_up) {
     for (const at::Tensor& x : tensors_in(results)) examples.add_made_up(example_of(x));
     for (const at::Tensor& x : targets_of(call)) examples.add_made_up(example_of(x));
   }
-  if (!runtime::is_custom(call.op)) {
+  if (!aten::is_custom(call.op)) {
     for (const at::Tensor& operand : operands) call.recorder.touch(memory_of(operand));
   }
   return results;
@@ -98,7 +98,7 @@ Stack run_on_examples(const OpCall& call, const std::function<Stack()>& run) {
 void prepare_effects(const OpCall& call) {
   const Tensors targets = targets_of(call);
   for (const at::Tensor& target : targets) call.recorder.prepare_write(*Traced::of(target));
-  if (runtime::is_custom(call.op)) return prepare_custom_operator(call, targets);
+  if (aten::is_custom(call.op)) return prepare_custom_operator(call, targets);
   for (const at::Tensor& target : targets) {
     if (memory_of(target).input >= 0) prepare_input(call, target);
   }

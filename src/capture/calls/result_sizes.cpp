@@ -114,7 +114,7 @@ Prediction top_k(const OpCall& call) {
 Prediction pointwise(const OpCall& call) {
   Sizes sizes;
   for (const c10::IValue& argument : call.arguments()) {
-    runtime::for_each_tensor(argument, [&](const at::Tensor& operand) {
+    aten::for_each_tensor(argument, [&](const at::Tensor& operand) {
       if (const Traced* traced = Traced::of(operand))
         sizes = call.facts.broadcast(sizes, traced->window().sizes);
     });

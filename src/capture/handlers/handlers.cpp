@@ -58,7 +58,7 @@ bool traces_derivative(const OpCall& call) {
   static const std::unordered_set<std::string> untraceable = {"prod", "scatter_reduce"};
   const c10::FunctionSchema& schema = call.op.schema();
   if (schema.hasAnyAliasInfo() || call.op.hasTag(at::Tag::nondeterministic_seeded) ||
-      decomposes(call.op))
+      aten::decomposes(call.op))
     return true;
   if (call.name() == "repeat") return std::ranges::all_of(call.numbers(1), &Expr::is_constant);
   return costly_to_rerun.contains(call.name()) ||
@@ -105,7 +105,7 @@ Stack pass_on(OpCall& call, c10::DispatchKeySet keys, bool& is_whole) {
 Tensors outputs_where(const Stack& results, bool (*is_differentiable)(const at::Tensor&)) {
   Tensors outputs;
   for (const c10::IValue& result : results)
-    runtime::for_each_tensor(result, [&](const at::Tensor& x) {
+    aten::for_each_tensor(result, [&](const at::Tensor& x) {
       outputs.push_back(is_differentiable(x) ? x : at::Tensor());
     });
   return outputs;
@@ -114,7 +114,7 @@ Tensors outputs_where(const Stack& results, bool (*is_differentiable)(const at::
 }  // namespace
 
 Stack library_call(OpCall& call) {
-  if (decomposes(call.op) && at::autocast::is_autocast_enabled(at::kCPU)) throw Decline();
+  if (aten::decomposes(call.op) && at::autocast::is_autocast_enabled(at::kCPU)) throw Decline();
   return uncast_library_call(call);
 }
 
@@ -148,7 +148,7 @@ Stack call_whole(OpCall& call, c10::DispatchKeySet keys) {
       return (*handler)(call);
     const bool broadcasts = op.hasTag(at::Tag::pointwise) || call.name() == "copy" ||
                             call.name() == "rsub" || call.name() == "masked_fill";
-    if (broadcasts && !is_opaque && !decomposes(op)) broadcast_for_autograd(call, arguments);
+    if (broadcasts && !is_opaque && !aten::decomposes(op)) broadcast_for_autograd(call, arguments);
   } catch (const Decline&) {
     arguments = call.arguments();
   }

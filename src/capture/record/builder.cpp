@@ -148,9 +148,7 @@ Builder::Mark Builder::mark() const {
 }
 
 bool Builder::draws_since(size_t position) const {
-  return std::ranges::any_of(std::span(graph_.nodes).subspan(position), [](const ir::Node& node) {
-    return node.is<ir::Library>() && node.as<ir::Library>()->callee->draws_random_numbers();
-  });
+  return std::ranges::any_of(std::span(graph_.nodes).subspan(position), ir::draws_random_numbers);
 }
 
 void Builder::abandon_since(const Mark& mark) {

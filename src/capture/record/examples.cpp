@@ -2,27 +2,17 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <malloc.h>
-#include <sys/mman.h>
+
+#include "backend/backend.h"
 
 namespace pliant::capture {
 namespace {
 
+using aten::storage_of;
+
 constexpr size_t kAlwaysCopied = size_t{16} << 20;
 constexpr size_t kTrimPeriod = size_t{16} << 20;
 constexpr size_t kSmallestReleased = size_t{16} << 10;
-
-c10::StorageImpl* storage_of(const at::Tensor& tensor) {
-  return tensor.storage().unsafeGetStorageImpl();
-}
-
-/// Takes no memory until it is written. Null if there is no room even for that.
-c10::DataPtr zero_pages(size_t bytes) {
-  void* const pages =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (pages == MAP_FAILED) return {};
-  return c10::InefficientStdFunctionContext::makeDataPtr(
-      pages, [bytes](void* freed) { munmap(freed, bytes); }, c10::kCPU);
-}
 
 }  // namespace
 
@@ -45,15 +35,15 @@ void Examples::move_to_copy(const at::Tensor& example) const {
     example.unsafeGetTensorImpl()->set_storage_keep_dtype(it->second);
 }
 
-bool Examples::copy_for_write(const runtime::Region& region) {
+bool Examples::copy_for_write(const transaction::Region& region) {
   const c10::Storage storage = region.tensor.storage();
   const auto [it, is_new] = copies_.try_emplace(storage.unsafeGetStorageImpl());
   const bool is_most = region.indices.empty() && 2 * region.tensor.nbytes() >= storage.nbytes();
   if (!is_new || (storage.nbytes() > kAlwaysCopied && !is_most))
     return static_cast<bool>(it->second);
-  const c10::Storage copy(c10::Storage::use_byte_size_t(), storage.nbytes(), c10::GetCPUAllocator(),
-                          true);
-  if (storage.nbytes() > 0) std::memcpy(copy.mutable_data(), storage.data(), storage.nbytes());
+  c10::Storage copy(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                    c10::GetAllocator(storage.device_type()), true);
+  at::storage_copy(copy, storage);
   it->second = copy;
   copies_.emplace(copy.unsafeGetStorageImpl(), copy);
   return has_copies_ = true;
@@ -73,7 +63,8 @@ void Examples::release(const std::vector<at::Tensor>& kept) {
   for (const WeakStorage& weak : std::exchange(releasable_, {})) {
     const c10::intrusive_ptr<c10::StorageImpl> storage = weak.lock();
     if (!storage || std::ranges::count(kept, storage.get(), storage_of) > 0) continue;
-    if (c10::DataPtr zeros = zero_pages(storage->nbytes())) {
+    if (c10::DataPtr zeros =
+            backend::Backend::of(storage->device()).lazy_zeros(storage->nbytes())) {
       storage->set_data_ptr_noswap(std::move(zeros));
       made_up_.emplace(storage.get(), weak);
     }

@@ -18,7 +18,7 @@ class Examples {
 
   /// Other threads may be using an input, so the capture writes to a copy of its storage. Returns
   /// false, and makes none, for a small part of a large one.
-  bool copy_for_write(const runtime::Region& region);
+  bool copy_for_write(const transaction::Region& region);
   /// Rules that out, for an input that has been written where it is.
   void keep_in_place(const at::Tensor& example);
   [[nodiscard]] bool has_copies() const { return has_copies_; }

@@ -26,7 +26,7 @@ Expr is_ambiguous(const Window& window) {
 /// Any of torch's kernels may ask for a format, but for those that are known not to.
 bool may_pick_format(const OpCall& call) {
   return call.op.schema().name().starts_with("aten::") && !call.op.hasTag(at::Tag::pointwise) &&
-         !call.is_in_place() && !is_view_op(call.op) && call.name() != "einsum" &&
+         !call.is_in_place() && !aten::is_view_op(call.op) && call.name() != "einsum" &&
          call.name() != "linear" && call.name().find("attention") == std::string::npos;
 }
 
@@ -55,7 +55,7 @@ std::vector<ir::Order> operand_orders(const OpCall& call, const Tensors& operand
   for (size_t i = 0; i < operands.size(); ++i) {
     const Traced& operand = *Traced::of(operands[i]);
     if (operands[i].dim() >= least_rank && operands[i].dim() <= 5 && guard_memory_format(operand))
-      orders[i] = runtime::stride_order(operand.example());
+      orders[i] = aten::stride_order(operand.example());
   }
   return orders;
 }

@@ -10,7 +10,7 @@ namespace pliant::capture {
 bool guard_memory_format(const Traced& tensor);
 
 /// For each operand of a library call, the order that its size-1 dimensions must be given before
-/// the call (`runtime::order_unit_strides`), or an empty one where that does not matter.
+/// the call (`aten::order_unit_strides`), or an empty one where that does not matter.
 std::vector<ir::Order> operand_orders(const OpCall& call, const Tensors& operands);
 
 }  // namespace pliant::capture

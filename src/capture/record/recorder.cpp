@@ -2,7 +2,7 @@
 
 #include "capture/autograd/stages.h"
 #include "capture/dispatch_hook.h"
-#include "distributed/exchange.h"
+#include "transaction/communicator.h"
 
 namespace pliant::capture {
 namespace {
@@ -11,7 +11,7 @@ using c10::DispatchKey;
 
 thread_local Recorder* current_recorder = nullptr;
 
-constexpr c10::DispatchKeySet kHookedKeys({kAboveAutograd, kBelowAutograd});
+constexpr c10::DispatchKeySet kHookedKeys({aten::kAboveAutograd, aten::kBelowAutograd});
 constexpr c10::DispatchKeySet kPython(DispatchKey::Python);
 
 c10::impl::LocalDispatchKeySet local_keys() { return c10::impl::tls_local_dispatch_key_set(); }
@@ -23,21 +23,21 @@ int autocast_depth() {
 
 }  // namespace
 
-runtime::Dims hints_of(const Sizes& list) {
-  runtime::Dims hints;
+Dims hints_of(const Sizes& list) {
+  Dims hints;
   for (const Expr e : list) hints.push_back(e.hint());
   return hints;
 }
 
 DType dtype_of(const at::Tensor& example) {
-  if (!example.is_cpu())
+  if (backend::Backend::find(example.device()) == nullptr)
     throw Refusal(
         c10::str("a tensor is on ", example.device(), ", and pliant compiles for the CPU"));
-  if (!runtime::is_plain(example))
+  if (!aten::is_plain(example))
     throw Refusal(c10::str("a tensor is not a plain dense one: it has ", example.key_set()));
   if (std::cmp_greater(example.dim(), ir::kMaxRank))
     throw Refusal(c10::str("a tensor has more than ", ir::kMaxRank, " dimensions"));
-  const auto dtype = runtime::from_torch(example.scalar_type());
+  const auto dtype = aten::from_torch(example.scalar_type());
   if (!dtype) throw Refusal(c10::str("a tensor has the dtype ", example.scalar_type()));
   return *dtype;
 }
@@ -64,8 +64,8 @@ Recorder::Recorder(const Frontend& frontend, Assumptions assumptions)
       autocast_depth_(autocast_depth()),
       outer_(std::exchange(current_recorder, this)) {
   add_capture();
-  runtime::journal_draws();
-  runtime::exchange::rewind();
+  backend_.journal_draws();
+  transaction::communicator->begin_attempt();
   // Otherwise the backward of a write to a view is written with as_strided.
   c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
 }
@@ -121,8 +121,9 @@ std::vector<c10::SymInt> Recorder::sym_ints(const Sizes& sizes) const {
 }
 
 Window Recorder::window_on(Val root) {
-  auto storage = c10::make_intrusive<c10::StorageImpl>(
-      c10::StorageImpl::use_byte_size_t(), 0, c10::DataPtr(nullptr, c10::kCPU), nullptr, false);
+  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), 0,
+                                                       c10::DataPtr(nullptr, backend_.device()),
+                                                       nullptr, false);
   storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
       "the memory of a tensor is read directly, which cannot be captured");
   return {std::make_shared<Memory>(Memory{.contents = root, .storage = std::move(storage)}),
@@ -146,7 +147,7 @@ at::Tensor Recorder::make_tensor(Window window, at::Tensor example) {
 ir::Value Recorder::describe(const at::Tensor& example, const std::string& name,
                              const std::vector<std::optional<Expr>>& sizes,
                              const std::function<shape::Origin(shape::Field, int)>& origin) {
-  ir::Value value{.dtype = dtype_of(example), .packing = runtime::classify(example)};
+  ir::Value value{.dtype = dtype_of(example), .packing = aten::classify(example)};
   const auto declare = [&](shape::Field field, const char* what, int dim, int64_t hint,
                            int64_t least) {
     return owner_->scope->declare(origin(field, dim), name + what + std::to_string(dim) + ")",
@@ -170,18 +171,18 @@ ir::Value Recorder::describe(const at::Tensor& example, const std::string& name,
 at::Tensor Recorder::add_input(const at::Tensor& real, const std::string& name,
                                std::span<const DimensionSpec> dims) {
   dtype_of(real);
-  return add_input(real, runtime::alias_of(real), name, dims);
+  return add_input(real, aten::alias_of(real), name, dims);
 }
 
 at::Tensor Recorder::add_wrapper(const at::Tensor& real, const at::Tensor& local,
                                  const std::string& name, std::span<const DimensionSpec> dims) {
   facts().is_distributed = true;
-  return add_input(real, runtime::alias_of(local, real.sizes(), real.strides(), 0), name, dims);
+  return add_input(real, aten::alias_of(local, real.sizes(), real.strides(), 0), name, dims);
 }
 
 at::Tensor Recorder::add_input(const at::Tensor& real, const at::Tensor& example,
                                const std::string& name, std::span<const DimensionSpec> dims) {
-  if (runtime::has_tangent(real)) throw Refusal(name + " has a forward-mode gradient", true);
+  if (aten::has_tangent(real)) throw Refusal(name + " has a forward-mode gradient", true);
   const int index = static_cast<int>(inputs_.size());
   std::vector<std::optional<Expr>> fixed(real.dim());
   for (size_t d = 0; d < fixed.size(); ++d) {
@@ -244,9 +245,9 @@ void Recorder::end_checkpoint(bool repeats_draws) {
     throw Refusal("a checkpoint draws random numbers, and does not preserve the generator");
 }
 
-void Recorder::release_examples(const runtime::Tensors& results) {
+void Recorder::release_examples(const Tensors& results) {
   if (in_checkpoint() || !assumptions_.unread_checkpoints || facts().is_distributed) return;
-  runtime::Tensors kept;
+  Tensors kept;
   for (const at::Tensor& result : results) {
     if (const Traced* traced = Traced::of(result)) kept.push_back(traced->example());
   }
@@ -329,11 +330,11 @@ void Recorder::touch(const Memory& memory) {
   if (memory.input >= 0) inputs_[memory.input].is_touched = true;
 }
 
-bool Recorder::needs_undo(const runtime::Tensors& targets) const {
+bool Recorder::needs_undo(const Tensors& targets) const {
   return std::ranges::any_of(targets, [&](const at::Tensor& target) {
     const int index = Traced::of(target)->window().memory->input;
     return index >= 0 && std::ranges::any_of(inputs_, [&](const Input& input) {
-             return input.is_touched && !runtime::is_wrapper(input.real) &&
+             return input.is_touched && !aten::is_subclass(input.real) &&
                     input.real.is_alias_of(inputs_[index].real);
            });
   });

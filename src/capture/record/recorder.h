@@ -2,6 +2,7 @@
 #pragma once
 
 #include "aten/tensors.h"
+#include "backend/backend.h"
 #include "capture/record/examples.h"
 #include "capture/record/traced.h"
 #include "runtime/trace.h"
@@ -86,7 +87,7 @@ class Recorder {
   c10::SymNode add_number(Expr value, const std::string& name);
 
   /// Ends the capture, and traces the backward. `positions` gets the output spec of each tensor.
-  runtime::Trace finish(const runtime::Tensors& escaping, std::vector<Expr> numbers,
+  runtime::Trace finish(const Tensors& escaping, std::vector<Expr> numbers,
                         std::vector<size_t>& positions);
   /// A trace with no results that holds only what is checked on entry so far.
   runtime::Trace entry_conditions();
@@ -103,7 +104,7 @@ class Recorder {
   void begin_checkpoint();
   void end_checkpoint(bool repeats_draws);
   /// After a checkpoint, frees what eager would: all that it has made but its results.
-  void release_examples(const runtime::Tensors& results);
+  void release_examples(const Tensors& results);
 
   [[nodiscard]] bool in_checkpoint() const { return !open_checkpoints_.empty(); }
 
@@ -111,7 +112,9 @@ class Recorder {
   void enter_inference_mode(bool enabled);
   void leave_inference_mode();
 
-  runtime::Transaction& transaction() { return transaction_; }
+  /// A capture has one device, and today that is always the CPU.
+  [[nodiscard]] const backend::Backend& backend() const { return backend_; }
+  transaction::Transaction& transaction() { return transaction_; }
   Examples& examples() { return examples_; }
   Stages& stages() { return *stages_; }
   Taping& taping() { return *taping_; }
@@ -148,7 +151,7 @@ class Recorder {
   /// Notes that an op has read or written this memory, and would do so again in another attempt.
   void touch(const Memory& memory);
   /// Whether what a custom operator writes to these must be undone for another attempt.
-  [[nodiscard]] bool needs_undo(const runtime::Tensors& targets) const;
+  [[nodiscard]] bool needs_undo(const Tensors& targets) const;
   /// Turns the guesses about this memory's aliases into guards.
   void settle(const Memory& memory);
 
@@ -176,6 +179,7 @@ class Recorder {
   runtime::Trace start_trace();
 
   const Frontend& frontend_;
+  const backend::Backend& backend_ = backend::Backend::of(c10::kCPU);
   Assumptions assumptions_;
   Builder builder_;
   std::shared_ptr<const Owner> owner_;
@@ -190,7 +194,7 @@ class Recorder {
   std::vector<Checkpoint> open_checkpoints_;
   std::vector<passes::JointGraph::Span> checkpoints_;
   Examples examples_;
-  runtime::Transaction transaction_{runtime::Transaction::Kind::Capture};
+  transaction::Transaction transaction_{transaction::Transaction::Kind::Capture};
   c10::impl::ForceDispatchKeyGuard keys_;
   c10::AutogradState autograd_;
   at::ScalarType autocast_dtype_;
@@ -201,7 +205,7 @@ class Recorder {
 };
 
 /// Their values in the call being captured.
-runtime::Dims hints_of(const Sizes& list);
+Dims hints_of(const Sizes& list);
 
 /// The dtype of a tensor that a plan can hold. Refuses any other tensor.
 DType dtype_of(const at::Tensor& example);

@@ -7,7 +7,7 @@ namespace pliant::capture {
 const Traced* find_sharded(at::ArrayRef<c10::IValue> arguments) {
   const Traced* found = nullptr;
   for (const c10::IValue& argument : arguments) {
-    runtime::for_each_tensor(argument, [&](const at::Tensor& tensor) {
+    aten::for_each_tensor(argument, [&](const at::Tensor& tensor) {
       const Traced* traced = Traced::of(tensor);
       if (found == nullptr && traced != nullptr && traced->is_sharded()) found = traced;
     });
@@ -18,7 +18,7 @@ const Traced* find_sharded(at::ArrayRef<c10::IValue> arguments) {
 at::Tensor make_sharded(Recorder& recorder, Shard shard, Sizes sizes, Sizes strides) {
   const at::Tensor& local = Traced::of(shard.local)->example();
   Window window = recorder.window_on(recorder.builder().fill(0, dtype_of(local)));
-  const at::Tensor shape = runtime::alias_of(local, hints_of(sizes), hints_of(strides), 0);
+  const at::Tensor shape = aten::alias_of(local, hints_of(sizes), hints_of(strides), 0);
   window.sizes = std::move(sizes);
   window.layout = {0, std::move(strides)};
   at::Tensor global = recorder.make_tensor(std::move(window), shape);

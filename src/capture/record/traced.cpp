@@ -37,7 +37,7 @@ Traced::Traced(std::shared_ptr<const Owner> owner, Window window, at::Tensor exa
       example_(std::move(example)) {
   // The Python key is never dispatched to. It makes torch treat the tensor as a subclass, which
   // keeps composite ops and derivative formulas from reading its data.
-  key_set_ = key_set_.add(kAboveAutograd).add(c10::DispatchKey::Python);
+  key_set_ = key_set_.add(aten::kAboveAutograd).add(c10::DispatchKey::Python);
   if (!is_inference()) set_version_counter(c10::VariableVersion(0));
   set_custom_sizes_strides(SizesStridesPolicy::CustomSizes);
   set_window(std::move(window));
@@ -66,7 +66,7 @@ Sizes Traced::declare_unit_strides() const {
   if (code.is_constant()) {
     code = owner_->scope->declare(shape::InputField{memory.input, shape::Field::Gap, -1},
                                   c10::str("unit_stride_code(input ", memory.input, ")"),
-                                  shape::Type::Int, runtime::unit_stride_code(example_));
+                                  shape::Type::Int, aten::unit_stride_code(example_));
   }
   return {eq(code, code.hint())};
 }
@@ -74,13 +74,13 @@ Sizes Traced::declare_unit_strides() const {
 void Traced::derive_strides(UnitStrides::Step step) {
   step.sizes = window_.sizes;
   step.is_row_major =
-      step.is_row_major && runtime::is_row_major(example_) &&
+      step.is_row_major && aten::is_row_major(example_) &&
       std::ranges::is_sorted(ir::pointwise_order(step.sizes, {window_.layout.strides}));
   window_.unit_strides = window_.memory->contents.builder->unit_strides().add(std::move(step));
 }
 
 void Traced::set_example_strides(at::IntArrayRef strides) {
-  example_ = runtime::alias_of(example_, example_.sizes(), strides, example_.storage_offset());
+  example_ = aten::alias_of(example_, example_.sizes(), strides, example_.storage_offset());
 }
 
 void Traced::make_sharded(const at::Tensor& traced, Shard shard) {
@@ -165,7 +165,7 @@ c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(
     const c10::VariableVersion& version, bool allow_change) const {
   if (recorder() == nullptr)
     return example().unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_change);
-  auto copy = c10::make_intrusive<Traced>(owner_, window_, runtime::alias_of(example_));
+  auto copy = c10::make_intrusive<Traced>(owner_, window_, aten::alias_of(example_));
   if (is_sharded()) make_sharded(at::Tensor(copy), shard_);
   if (!copy->is_inference()) copy->set_version_counter(version);
   copy->copy_of = taped_as >= 0 ? taped_as : copy_of;

@@ -1,14 +1,11 @@
 // The tensors that a program holds while it is captured.
 #pragma once
 
+#include "aten/keys.h"
 #include "capture/record/builder.h"
 #include "capture/record/sym_node.h"
 
 namespace pliant::capture {
-
-/// Capture enters the dispatcher twice. Above autograd it keeps some ops whole; below, it records.
-constexpr c10::DispatchKey kAboveAutograd = c10::DispatchKey::DeferredInit;
-constexpr c10::DispatchKey kBelowAutograd = c10::DispatchKey::Fake;
 
 /// `reshape` and `contiguous` copy unless they provably need not, though eager would return an
 /// alias at some sizes. That is a guess, and costs a guard only if the program could tell.

@@ -206,12 +206,10 @@ void nonzero(OpCall& call) {
       shape::Type::Int, call.example().size(0), {.low = 0});
   const Sizes sizes = {count, call.example().size(1)};
   const ir::Order order = {1, 0};
-  const auto routine =
-      std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
-  routine->why = "the size of its result depends on data";
-  call.yield(call.builder.add_external(ir::Library{routine}, split.operands,
-                                       {{DType::I64, sizes, {order}, sizes}})[0],
-             order);
+  const ir::Library library = split.library(call, "the size of its result depends on data");
+  call.yield(
+      call.builder.add_external(library, split.operands, {{DType::I64, sizes, {order}, sizes}})[0],
+      order);
 }
 
 }  // namespace

@@ -99,12 +99,12 @@ DType promoted(const OpCall& call) {
     if (!call.has(i)) continue;
     if (call.is_number(i)) {
       state =
-          at::native::update_result_type_state(runtime::to_scalar(call.number(i).type(), 0), state);
+          at::native::update_result_type_state(aten::to_scalar(call.number(i).type(), 0), state);
     } else {
       state = at::native::update_result_type_state(call.traced(i).example(), state);
     }
   }
-  const auto dtype = runtime::from_torch(at::native::result_type(state));
+  const auto dtype = aten::from_torch(at::native::result_type(state));
   if (!dtype) throw Decline();
   return *dtype;
 }

@@ -4,12 +4,12 @@
 namespace pliant::capture {
 namespace {
 
-using Dims = std::vector<int>;
+using Axes = std::vector<int>;
 
 Val widen(Val x) { return x.to(math_type(x.dtype())); }
-Val sum(Val x, const Dims& dims) { return x.builder->reduce(PointOp::Add, x, dims); }
+Val sum(Val x, const Axes& dims) { return x.builder->reduce(PointOp::Add, x, dims); }
 
-Expr count(Val x, const Dims& dims) {
+Expr count(Val x, const Axes& dims) {
   const Sizes sizes = x.sizes();
   Expr total = 1;
   for (const int d : dims) total = total * sizes[d];
@@ -17,12 +17,12 @@ Expr count(Val x, const Dims& dims) {
 }
 
 /// In float64, like the sum.
-Val mean(Val x, const Dims& dims) {
+Val mean(Val x, const Axes& dims) {
   const Val total = sum(x, dims);
   return total / total.like(count(x, dims));
 }
 
-Sizes without(const Sizes& sizes, const Dims& dims) {
+Sizes without(const Sizes& sizes, const Axes& dims) {
   Sizes left;
   for (size_t d = 0; d < sizes.size(); ++d) {
     if (std::ranges::find(dims, d) == dims.end()) left.push_back(sizes[d]);
@@ -49,7 +49,7 @@ struct Reduction {
 
   OpCall& call;
   Val x;
-  Dims dims;
+  Axes dims;
 };
 
 using R = const Reduction&;
@@ -151,9 +151,9 @@ void softmax_backward(R r, bool logarithm) {
 }
 
 /// The trailing dimensions that a layer norm works on, checked against argument `shape`.
-Dims normalized_dims(OpCall& call, Val x, size_t shape, std::initializer_list<size_t> parameters) {
+Axes normalized_dims(OpCall& call, Val x, size_t shape, std::initializer_list<size_t> parameters) {
   const Sizes wanted = call.numbers(shape);
-  Dims dims = ir::contiguous_order(x.rank());
+  Axes dims = ir::contiguous_order(x.rank());
   dims.erase(dims.begin(), dims.end() - static_cast<ptrdiff_t>(wanted.size()));
   for (size_t i = 0; i < dims.size(); ++i) {
     call.facts.require(eq(x.sizes()[dims[i]], wanted[i]));
@@ -167,7 +167,7 @@ Dims normalized_dims(OpCall& call, Val x, size_t shape, std::initializer_list<si
 
 void layer_norm(OpCall& call) {
   const Val x = widen(call.value(0));
-  const Dims dims = normalized_dims(call, x, 1, {2, 3});
+  const Axes dims = normalized_dims(call, x, 1, {2, 3});
   const Val centre = mean(x, dims).to(x.dtype());
   const Val deviation = x - centre;
   const Val scale =
@@ -181,8 +181,8 @@ void layer_norm(OpCall& call) {
 void layer_norm_backward(OpCall& call) {
   const Val x = widen(call.value(1));
   const auto operand = [&](size_t i) { return call.value(i).to(x.dtype()); };
-  const Dims dims = normalized_dims(call, x, 2, {5, 6});
-  const Dims rows = ir::contiguous_order(x.rank() - dims.size());
+  const Axes dims = normalized_dims(call, x, 2, {5, 6});
+  const Axes rows = ir::contiguous_order(x.rank() - dims.size());
   const Val normed = (x - operand(3)) * operand(4);
   const c10::List<bool> wanted = call[7].toBoolList();
   if (wanted[0]) {

@@ -40,9 +40,8 @@ Rule sized(const std::function<std::vector<Sizes>(const OpCall&)>& predict) {
                              ? ir::Order{0, 2, 1, 3}
                              : ir::contiguous_order(sizes.size())},
                         sizes});
-    const auto routine =
-        std::make_shared<runtime::OperatorCall>(call.op, split.arguments, split.written);
-    const std::vector<Val> results = call.builder.add_external(ir::Library{routine, split.numbers},
+    const ir::Callee callee{.what = split.op, .groups_heads = call.name() == "_attention"};
+    const std::vector<Val> results = call.builder.add_external(ir::Library(callee, split.numbers),
                                                                split.operands, std::move(values));
     for (size_t i = 0; i < results.size(); ++i)
       call.yield(call.recorder.make_tensor(call.recorder.window_on(results[i]), call.example(i)));
@@ -58,7 +57,7 @@ void add_segment_rules(Rules& rules) {
   using C = const OpCall&;
   rules["pliant::_check_rows"] = check_rows;
   rules["pliant::_mute_holes"] = [](OpCall& call) {
-    call.yield(call.value(0), runtime::classify(call.example()).order);
+    call.yield(call.value(0), aten::classify(call.example()).order);
   };
   rules["pliant::_token_rows"] = sized([](C c) { return Results{{c.number(1)}}; });
   rules["pliant::_segment_cumsum"] = sized([](C c) { return Results{c.value(0).sizes()}; });

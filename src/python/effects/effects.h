@@ -13,7 +13,7 @@ class Effects {
   Effects(Outside& outside, handle result, const std::vector<UserBackwards::State>& user_backwards);
 
   /// What the plan must produce. It lets go of them.
-  runtime::Tensors take_tensors() { return std::move(tensors_); }
+  Tensors take_tensors() { return std::move(tensors_); }
   std::vector<capture::Expr> take_numbers() { return std::move(numbers_); }
   /// Says where each of those tensors will be: among the plan's results, or at a source.
   void locate_tensors(const std::vector<size_t>& positions,
@@ -63,7 +63,7 @@ class Effects {
   std::vector<Step> steps_;
   int result_ = 0;
   std::vector<int> sources_;
-  runtime::Tensors tensors_;
+  Tensors tensors_;
   std::vector<capture::Expr> numbers_;
   std::vector<shape::Type> number_types_;
 };

@@ -34,8 +34,8 @@ object retain_grad(NativeCall& call) {
   return py::none();
 }
 
-runtime::Tensors traced_tensors(handle tuple) {
-  runtime::Tensors tensors;
+Tensors traced_tensors(handle tuple) {
+  Tensors tensors;
   for (const object& item : keys_of(tuple)) {
     if (!is_tensor(item) || capture::Traced::of(THPVariable_Unpack(item.ptr())) == nullptr)
       throw Refusal("it passes " + describe(item) + " to a backward");
@@ -49,7 +49,7 @@ runtime::Tensors traced_tensors(handle tuple) {
 object differentiate(NativeCall& call) {
   if (call.observer.user_backwards().has_hooks())
     throw Refusal("it adds a hook or retains a gradient, and then runs a backward");
-  const runtime::Tensors tangents = traced_tensors(call[1]);
+  const Tensors tangents = traced_tensors(call[1]);
   capture::InnerBackward backward(call.observer.recorder(), traced_tensors(call[0]),
                                   traced_tensors(call[4]));
   const auto is_input = [&](const at::Tensor& x) { return call.observer.recorder().is_input(x); };
@@ -65,7 +65,7 @@ object differentiate(NativeCall& call) {
       throw Refusal("its backward goes on into the history of an input");
     call.outside.guard_distinct(traced);
   }
-  runtime::Tensors gradients;
+  Tensors gradients;
   const bool retains = call[2].cast<bool>();
   const bool creates = call[3].cast<bool>();
   try {
@@ -85,8 +85,8 @@ object differentiate(NativeCall& call) {
 }
 
 /// The tensors in a result that is one, or is made of tuples, lists and dicts.
-runtime::Tensors tensors_within(const object& result) {
-  runtime::Tensors tensors;
+Tensors tensors_within(const object& result) {
+  Tensors tensors;
   std::unordered_set<PyObject*> seen;
   for (std::vector<object> pending = {result}; !pending.empty();) {
     const object value = std::move(pending.back());

@@ -1,4 +1,4 @@
-// The settings of torch that a program reads or changes through C functions. runtime/mode.h has
+// The settings of torch that a program reads or changes through C functions. aten/mode.h has
 // those that torch reads by itself.
 #pragma once
 

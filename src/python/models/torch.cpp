@@ -67,7 +67,7 @@ object new_tensor(NativeCall& call) {
 /// A call that starts without gradients is captured whatever would watch them.
 object set_grad_enabled(NativeCall& call) {
   const object result = call.run();
-  const runtime::Mode mode = runtime::Mode::current();
+  const aten::Mode mode = aten::Mode::current();
   if (mode.grad && mode.autograd_obstacle() != nullptr)
     throw capture::Refusal(mode.autograd_obstacle());
   return result;

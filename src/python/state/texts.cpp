@@ -117,7 +117,7 @@ class Copier {
         made_by(printed_class()(), py::make_tuple(as_printed, values, real ? value : history));
     const Untraced untraced;
     const Recorder::Pause pause;
-    return Copy{frozen, as_printed(steal(THPVariable_Wrap(runtime::alias_of(traced->example()))),
+    return Copy{frozen, as_printed(steal(THPVariable_Wrap(aten::alias_of(traced->example()))),
                                    real ? real : history)};
   }
 

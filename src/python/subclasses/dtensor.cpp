@@ -9,7 +9,6 @@ namespace {
 using capture::Recorder;
 using capture::Refusal;
 using capture::Sizes;
-using capture::Stack;
 using capture::Traced;
 
 thread_local DTensors* current = nullptr;
@@ -29,7 +28,7 @@ Shared share(handle value) {
 class InLayer {
   py::gil_scoped_acquire gil_;
   NumbersInTorch numbers_;
-  runtime::BelowAutograd below_;
+  aten::BelowAutograd below_;
 };
 
 object wrap(const at::Tensor& tensor) { return steal(THPVariable_Wrap(tensor)); }
@@ -127,7 +126,7 @@ class DTensorSharding final : public capture::Sharding {
       if (PyBool_Check(result.ptr())) {
         stack.emplace_back(result.cast<bool>());
       } else if (PyList_Check(result.ptr())) {
-        runtime::Tensors tensors;
+        Tensors tensors;
         std::ranges::transform(keys_of(result), std::back_inserter(tensors), unwrap);
         stack.emplace_back(std::move(tensors));
       } else {
@@ -194,7 +193,7 @@ object make_dtensor(handle local, handle layout, handle shape, handle stride) {
 /// Its ops are not recorded, and yet its sizes stay symbolic.
 object run_unrecorded(handle function) {
   const c10::impl::ExcludeDispatchKeyGuard guard(
-      c10::DispatchKeySet({capture::kAboveAutograd, capture::kBelowAutograd}));
+      c10::DispatchKeySet({aten::kAboveAutograd, aten::kBelowAutograd}));
   return function();
 }
 
@@ -232,7 +231,7 @@ bool same_mesh(handle a, handle b) {
 
 at::Tensor arrived(handle awaited) {
   const at::Tensor& wrapper = THPVariable_Unpack(awaited.ptr());
-  at::Tensor plain = runtime::alias_of(unwrap(awaited.attr("trigger_wait")()));
+  at::Tensor plain = aten::alias_of(unwrap(awaited.attr("trigger_wait")()));
   if (wrapper.requires_grad())
     torch::autograd::impl::set_gradient_edge(plain, torch::autograd::impl::gradient_edge(wrapper));
   return plain;
@@ -240,7 +239,7 @@ at::Tensor arrived(handle awaited) {
 
 at::Tensor local_input(const at::Tensor& dtensor, handle local) {
   at::Tensor part =
-      runtime::alias_of(type_of(local) == distributed.awaited ? arrived(local) : unwrap(local));
+      aten::alias_of(type_of(local) == distributed.awaited ? arrived(local) : unwrap(local));
   if (!part.is_inference() && !dtensor.is_inference())
     part.unsafeGetTensorImpl()->set_version_counter(
         dtensor.unsafeGetTensorImpl()->version_counter());

@@ -1,26 +1,22 @@
 #include "python/subclasses/gathered_views.h"
 
-#include "aten/operator_call.h"
+#include "aten/keys.h"
+#include "aten/operators.h"
+#include "aten/tensors.h"
 
-namespace pliant::runtime {
+namespace pliant::python {
 namespace {
 
 thread_local GatheredViews* innermost = nullptr;
 
-/// `is_alias_of` reads the data pointers, which traced tensors have not.
-const c10::StorageImpl* storage_of(const at::Tensor& x) {
-  return x.storage().unsafeGetStorageImpl();
-}
-
 int64_t version_or_zero(const at::Tensor& x) { return x.is_inference() ? 0 : x._version(); }
 
-std::vector<at::Tensor> written_arguments(const c10::FunctionSchema& schema,
-                                          const torch::jit::Stack& stack) {
+std::vector<at::Tensor> written_arguments(const c10::FunctionSchema& schema, const Stack& stack) {
   std::vector<at::Tensor> written;
   const auto values = torch::jit::last(stack, schema.arguments().size());
   for (size_t i = 0; i < values.size(); ++i) {
-    if (is_written(schema.arguments()[i]))
-      for_each_tensor(values[i], [&](const at::Tensor& x) { written.push_back(x); });
+    if (aten::is_written(schema.arguments()[i]))
+      aten::for_each_tensor(values[i], [&](const at::Tensor& x) { written.push_back(x); });
   }
   return written;
 }
@@ -38,11 +34,11 @@ void GatheredViews::Side::mark_unchanged() {
 
 GatheredViews::GatheredViews()
     : outer_(std::exchange(innermost, this)),
-      was_watching_(c10::impl::tls_is_dispatch_key_included(kWatchesWrites)) {}
+      was_watching_(c10::impl::tls_is_dispatch_key_included(aten::kFrontendKey)) {}
 
 GatheredViews::~GatheredViews() {
   innermost = outer_;
-  c10::impl::tls_set_dispatch_key_included(kWatchesWrites, was_watching_);
+  c10::impl::tls_set_dispatch_key_included(aten::kFrontendKey, was_watching_);
 }
 
 at::Tensor GatheredViews::make(const at::Tensor& source, int64_t dim, const at::Tensor& places) {
@@ -56,7 +52,7 @@ at::Tensor GatheredViews::make(const at::Tensor& source, int64_t dim, const at::
                                places,
                                at::GradMode::is_enabled(),
                                copy.grad_fn()});
-  c10::impl::tls_set_dispatch_key_included(kWatchesWrites, true);
+  c10::impl::tls_set_dispatch_key_included(aten::kFrontendKey, true);
   return view;
 }
 
@@ -64,7 +60,7 @@ void GatheredViews::note_write(const at::Tensor& target) {
   if (!target.has_storage()) return;
   for (View& view : views_) {
     for (Side* side : {&view.source, &view.copy})
-      side->is_written |= storage_of(side->tensor) == storage_of(target);
+      side->is_written |= aten::storage_of(side->tensor) == aten::storage_of(target);
   }
 }
 
@@ -89,7 +85,7 @@ void GatheredViews::pass_on(View& view) {
 }
 
 void GatheredViews::pass_on_all() {
-  const c10::impl::ExcludeDispatchKeyGuard unwatched(kWatchesWrites);
+  const c10::impl::ExcludeDispatchKeyGuard unwatched(aten::kFrontendKey);
   const auto has_changed = [](const View& view) {
     return view.copy.has_changed() || view.source.has_changed();
   };
@@ -106,18 +102,17 @@ void GatheredViews::synchronize() {
   if (innermost != nullptr && !innermost->views_.empty()) innermost->pass_on_all();
 }
 
-void GatheredViews::watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                          torch::jit::Stack* stack) {
+void GatheredViews::watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   synchronize();
   const std::vector<at::Tensor> written = written_arguments(op.schema(), *stack);
   {
-    const c10::impl::ExcludeDispatchKeyGuard unwatched(kWatchesWrites);
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kWatchesWrites),
-                       stack);
+    const c10::impl::ExcludeDispatchKeyGuard unwatched(aten::kFrontendKey);
+    op.redispatchBoxed(
+        keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, aten::kFrontendKey), stack);
   }
   if (written.empty() || innermost == nullptr) return;
   for (const at::Tensor& target : written) innermost->note_write(target);
   synchronize();
 }
 
-}  // namespace pliant::runtime
+}  // namespace pliant::python

@@ -4,11 +4,7 @@
 
 #include "aten/torch.h"
 
-namespace pliant::runtime {
-
-/// The key of that fallback: it lies above autograd, and torch leaves it free. Including it changes
-/// no op's meaning.
-constexpr c10::DispatchKey kWatchesWrites = c10::DispatchKey::TESTING_ONLY_GenericMode;
+namespace pliant::python {
 
 /// The views that this thread makes while it lives. Afterwards they are mere copies.
 class GatheredViews {
@@ -24,8 +20,7 @@ class GatheredViews {
   /// Passes on the writes that did not go through the dispatcher, as a plan's do not.
   static void synchronize();
 
-  static void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                    torch::jit::Stack* stack);
+  static void watch(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
 
  private:
   struct Side {
@@ -53,4 +48,4 @@ class GatheredViews {
   bool was_watching_;
 };
 
-}  // namespace pliant::runtime
+}  // namespace pliant::python

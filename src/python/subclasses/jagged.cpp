@@ -38,7 +38,7 @@ void define_jagged(py::module_& module) {
   module.def("call_in_layer", call_in_layer);
   module.def("fallback_arguments", LayerInFallback::arguments);
   module.def("fallback_state", LayerInFallback::state);
-  module.def("gathered_view", torch::wrap_pybind_function(runtime::GatheredViews::make));
+  module.def("gathered_view", torch::wrap_pybind_function(GatheredViews::make));
   module.def("revision", [](handle /*tensor*/) { return 0; });  // a fallback keeps nothing derived
   module.def("take_history", torch::wrap_pybind_function(take_history));
   module.def("values_of", values_with_history);
@@ -47,9 +47,9 @@ void define_jagged(py::module_& module) {
 void add_jagged_models(Models& models) {
   models["pliant._C.revision"] = revision;
   models["pliant._C.gathered_view"] = [](NativeCall& call) {
-    return steal(THPVariable_Wrap(runtime::GatheredViews::make(THPVariable_Unpack(call[0].ptr()),
-                                                               call[1].cast<int64_t>(),
-                                                               THPVariable_Unpack(call[2].ptr()))));
+    return steal(THPVariable_Wrap(GatheredViews::make(THPVariable_Unpack(call[0].ptr()),
+                                                      call[1].cast<int64_t>(),
+                                                      THPVariable_Unpack(call[2].ptr()))));
   };
 }
 
@@ -59,7 +59,7 @@ bool is_layer_object(handle value) {
 }
 
 object values_with_history(handle nested) {
-  runtime::GatheredViews::synchronize();
+  GatheredViews::synchronize();
   return steal(THPVariable_Wrap(values_of(THPVariable_Unpack(nested.ptr()))));
 }
 
@@ -73,7 +73,7 @@ LayerInFallback::LayerInFallback(const Invocation& call, const std::vector<std::
 
 LayerInFallback::~LayerInFallback() {  // NOLINT(bugprone-exception-escape): it set the same before
   try {
-    if (views_) runtime::GatheredViews::synchronize();
+    if (views_) GatheredViews::synchronize();
   } catch (const c10::Error& error) {
     TORCH_WARN("a write to a slice of a jagged tensor failed: ", error.what_without_backtrace());
   }
@@ -101,7 +101,7 @@ object LayerInFallback::arguments() {
 // Here, since the C++ interface has no jagged layer and puts the key to another use.
 // NOLINTBEGIN: torch's registration macros
 TORCH_LIBRARY_IMPL(_, TESTING_ONLY_GenericMode, m) {
-  m.fallback(torch::CppFunction::makeFromBoxedFunction<&runtime::GatheredViews::watch>());
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&GatheredViews::watch>());
 }
 // NOLINTEND
 

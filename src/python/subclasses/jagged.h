@@ -38,7 +38,7 @@ class LayerInFallback {
   const std::vector<std::string>& names_;
   LayerInFallback* outer_;
   object state_;
-  std::optional<runtime::GatheredViews> views_;  // the outermost has them
+  std::optional<GatheredViews> views_;  // the outermost has them
 };
 
 }  // namespace pliant::python

@@ -81,10 +81,10 @@ Tensor values_of(const Tensor& nested) {
   static const handle name = PyUnicode_InternFromString("_values");
   const object self = steal(THPVariable_Wrap(nested));
   const Tensor inner = THPVariable_Unpack(self.attr(name).ptr());
-  if (!runtime::is_plain(inner)) return at::_nested_get_values(nested);
-  if (inner.is_inference() || nested.is_inference()) return runtime::alias_of(inner);
+  if (!aten::is_plain(inner)) return at::_nested_get_values(nested);
+  if (inner.is_inference() || nested.is_inference()) return aten::alias_of(inner);
   const Tensor values =
-      autograd::as_view(nested, runtime::alias_of(inner), true, true, std::make_unique<ValuesOf>(),
+      autograd::as_view(nested, aten::alias_of(inner), true, true, std::make_unique<ValuesOf>(),
                         no_inverse, how_views_are_made());
   if (autograd::compute_requires_grad(nested)) derive(values, nested, nesting_like(self));
   return values;

@@ -33,7 +33,7 @@ Answers::Answers(std::deque<Answer> answers, bool skips_products)
 Answers::~Answers() { current_answers = outer_; }
 
 Answers* Answers::current() {
-  return c10::impl::tls_is_dispatch_key_included(kKey) ? current_answers : nullptr;
+  return c10::impl::tls_is_dispatch_key_included(aten::kBelowAutograd) ? current_answers : nullptr;
 }
 
 std::string Answers::name_of(const c10::OperatorHandle& op) {
@@ -45,15 +45,13 @@ std::string Answers::name_of(const c10::OperatorHandle& op) {
              : name;
 }
 
-void Answers::enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                    torch::jit::Stack& stack) const {
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAboveAutograd);
+void Answers::enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) const {
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, aten::kAboveAutograd);
   const bool has_answer = std::ranges::count(answers_, op.schema().name(), &Answer::name) > 0;
   op.redispatchBoxed(has_answer ? keys.remove(DispatchKey::Python) : keys, &stack);
 }
 
-void Answers::serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                    torch::jit::Stack& stack) {
+void Answers::serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
   const std::string& name = op.schema().name();
   const auto answer = std::ranges::find(answers_, name, &Answer::name);
   if (answer != answers_.end()) {
@@ -69,18 +67,20 @@ void Answers::serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   } else {
     TORCH_CHECK(!sends(name), "pliant: a backward would have to send the forward's ", name,
                 " a second time");
-    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), &stack);
+    op.redispatchBoxed(
+        keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, aten::kBelowAutograd), &stack);
   }
 }
 
-at::Tensor without_data(int64_t elements, at::ScalarType type) {
+at::Tensor without_data(int64_t elements, at::ScalarType type, c10::Device device) {
   auto storage = c10::make_intrusive<c10::StorageImpl>(
       c10::StorageImpl::use_byte_size_t(), elements * static_cast<int64_t>(c10::elementSize(type)),
-      c10::DataPtr(nullptr, c10::kCPU), nullptr, false);
+      c10::DataPtr(nullptr, device), nullptr, false);
   storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
       "pliant: this backward reads a value that the compiled forward has not saved");
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(std::move(storage)), c10::DispatchKeySet(DispatchKey::CPU),
+      c10::Storage(std::move(storage)),
+      c10::DispatchKeySet(c10::computeDispatchKey(type, at::kStrided, device)),
       c10::scalarTypeToTypeMeta(type));
   tensor.unsafeGetTensorImpl()->set_sizes_contiguous(elements);
   return tensor;

@@ -5,7 +5,7 @@
 
 #include <deque>
 
-#include "aten/operator_call.h"
+#include "aten/keys.h"
 
 namespace pliant::runtime {
 
@@ -23,12 +23,9 @@ class DefaultState {
 /// that has an answer returns that, and its kernel does not run.
 class Answers {
  public:
-  /// Capture enters the dispatcher at this key too. Its kernel calls `serve` if there are answers.
-  static constexpr c10::DispatchKey kKey = c10::DispatchKey::Fake;
-
   struct Answer {
     std::string name;
-    torch::jit::Stack results;
+    Stack results;
   };
   /// Each answer serves the first call of its op that is left. With `skips_products`, a matrix
   /// product gives uninitialised memory.
@@ -37,14 +34,13 @@ class Answers {
   Answers& operator=(const Answers&) = delete;
   ~Answers();
 
+  /// If there are answers, capture's kernels pass each op on to them: to `enter` above autograd,
+  /// and to `serve` below it.
   static Answers* current();
-  void serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+  void serve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);
 
-  /// And at this one, whose kernel calls `enter`.
-  static constexpr c10::DispatchKey kAboveAutograd = c10::DispatchKey::DeferredInit;
   /// Keeps an op that has an answer from tensor subclasses. They still see autograd's own ops.
-  void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-             torch::jit::Stack& stack) const;
+  void enter(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) const;
 
   /// The name under which an op arrives beneath autograd.
   static std::string name_of(const c10::OperatorHandle& op);
@@ -53,10 +49,11 @@ class Answers {
   std::deque<Answer> answers_;
   bool skips_products_;
   Answers* outer_;
-  c10::impl::IncludeDispatchKeyGuard keys_{c10::DispatchKeySet({kKey, kAboveAutograd})};
+  c10::impl::IncludeDispatchKeyGuard keys_{
+      c10::DispatchKeySet({aten::kBelowAutograd, aten::kAboveAutograd})};
 };
 
 /// A flat tensor of this many elements, with no memory. To read it is an error.
-at::Tensor without_data(int64_t elements, at::ScalarType type);
+at::Tensor without_data(int64_t elements, at::ScalarType type, c10::Device device);
 
 }  // namespace pliant::runtime

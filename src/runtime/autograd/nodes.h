@@ -1,7 +1,7 @@
 // Small autograd nodes, and a way to run part of a graph.
 #pragma once
 
-#include "aten/operator_call.h"
+#include "aten/torch.h"
 
 namespace pliant::runtime {
 

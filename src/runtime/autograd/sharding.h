@@ -19,8 +19,4 @@ class Sharding {
 
 using ShardingPtr = std::shared_ptr<const Sharding>;
 
-inline bool is_wrapper(const at::Tensor& tensor) {
-  return tensor.key_set().has(c10::DispatchKey::Python);
-}
-
 }  // namespace pliant::runtime

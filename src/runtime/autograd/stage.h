@@ -1,6 +1,7 @@
 // How the backward of a trace is cut into autograd nodes.
 #pragma once
 
+#include "ir/graph.h"
 #include "runtime/autograd/sharding.h"
 
 namespace pliant::runtime {

@@ -1,5 +1,8 @@
 #include "runtime/autograd/stage_tape.h"
 
+#include "aten/arguments.h"
+#include "aten/operator_call.h"
+#include "aten/operators.h"
 #include "aten/tensors.h"
 #include "runtime/autograd/answers.h"
 
@@ -7,7 +10,6 @@ namespace pliant::runtime {
 namespace {
 
 using torch::autograd::impl::gradient_edge;
-using torch::jit::Stack;
 using History = TapedOp::History;
 using Histories = std::unordered_map<History, Edge>;
 using Kind = TapedOp::Kind;
@@ -37,7 +39,7 @@ struct Layout {
   }
 
   [[nodiscard]] at::Tensor on(const at::Tensor& memory) const {
-    return alias_of(memory, sizes, strides, memory.storage_offset() + offset);
+    return aten::alias_of(memory, sizes, strides, memory.storage_offset() + offset);
   }
 };
 
@@ -48,8 +50,8 @@ at::Tensor copy_as(const Layout& layout, const at::Tensor& value) {
   for (size_t d = 0; d < distinct.size(); ++d) {
     if (layout.strides[d] == 0) distinct[d] = std::min<int64_t>(distinct[d], 1);
   }
-  alias_of(memory, distinct, layout.strides, 0)
-      .copy_(alias_of(value, distinct, value.strides(), value.storage_offset()));
+  aten::alias_of(memory, distinct, layout.strides, 0)
+      .copy_(aten::alias_of(value, distinct, value.strides(), value.storage_offset()));
   return memory;
 }
 
@@ -61,9 +63,7 @@ class OpPlayer {
 
   void play() {
     for (const TapedOp::Tensor& taped : op_.tensors) tensors_.push_back(make(taped));
-    Tensors results;
-    for (const c10::IValue& value : call())
-      for_each_tensor(value, [&](const at::Tensor& x) { results.push_back(x); });
+    const Tensors results = aten::tensors_in(call());
     require_support(results.size() == op_.results.size());
     for (size_t i = 0; i < results.size(); ++i) note_history(op_.results[i], results[i]);
     for (size_t i = 0; i < tensors_.size(); ++i) {
@@ -93,8 +93,8 @@ class OpPlayer {
       return is_usable ? value : copy_as(layout, value);
     }
     if (saved != forward_.values.end() || op_.kind == Kind::Product || op_.kind == Kind::Run)
-      return at::zeros({layout.extent()}, taped.dtype);
-    return without_data(layout.extent(), taped.dtype);
+      return at::zeros({layout.extent()}, at::dtype(taped.dtype).device(forward_.device));
+    return without_data(layout.extent(), taped.dtype, forward_.device);
   }
 
   [[nodiscard]] at::Tensor make(const TapedOp::Tensor& taped) const {
@@ -129,15 +129,16 @@ class OpPlayer {
 
   Stack call() {
     std::deque<Answers::Answer> list;
-    for (const auto& [name, results] : op_.answers)
-      list.push_back({name, results->arguments(tensors_, {})});
+    for (const auto& [op, results] : op_.answers)
+      list.push_back({Answers::name_of(op), aten::fill_results(op, results, tensors_)});
     Answers answers(std::move(list), op_.kind == Kind::Product);
     if (!op_.call) {
       const auto& [function, numbers] = op_.conversion;
       return {function(tensors_[0], at::IntArrayRef(numbers_).slice(0, numbers.size()))};
     }
-    Stack stack = op_.call->arguments(tensors_, numbers_);
-    op_.call->op().callBoxed(stack);
+    const aten::OperatorCall op(*op_.call);
+    Stack stack = op.arguments(tensors_, numbers_);
+    op.handle().callBoxed(stack);
     return stack;
   }
 
@@ -153,20 +154,22 @@ class OpPlayer {
 TapePlayer::TapePlayer(std::shared_ptr<const StageTape> tape, std::span<const ir::Expr> symbols)
     : tape_(std::move(tape)) {
   require_support(tape_->is_complete);
-  for (const ir::Expr symbol : symbols) symbols_.push_back(sizes_.bind(symbol));
-  for (const auto& op : tape_->ops) numbers_.push_back(sizes_.add(op->numbers));
+  shape::ProgramBuilder sizes(sizes_);
+  for (const ir::Expr symbol : symbols) symbols_.push_back(sizes.bind(symbol));
+  for (const auto& op : tape_->ops) numbers_.push_back(sizes.add(op->numbers));
 }
 
 std::vector<Edge> TapePlayer::play(const Forward& forward, std::span<const Edge> exits) const {
-  std::vector<int64_t> registers = sizes_.initial();
+  std::vector<int64_t> registers = sizes_.initial;
   for (size_t i = 0; i < symbols_.size(); ++i) registers[symbols_[i]] = forward.symbols[i];
-  TORCH_CHECK(sizes_.run(registers.data(), 0, sizes_.size()),
+  TORCH_CHECK(sizes_.run(registers.data(), 0, sizes_.code.size()),
               "pliant: a size does not fit 64 bits");
 
   Histories histories;
   for (size_t i = 0; i < exits.size(); ++i) histories.emplace(tape_->exits[i], exits[i]);
   for (size_t i = 0; i < numbers_.size(); ++i)
-    OpPlayer(*tape_->ops[i], values_of(numbers_[i], registers.data()), forward, histories).play();
+    OpPlayer(*tape_->ops[i], aten::values_of(numbers_[i], registers.data()), forward, histories)
+        .play();
   std::vector<Edge> grad_inputs;
   for (const History history : tape_->grad_inputs) grad_inputs.push_back(histories.at(history));
   return grad_inputs;

@@ -5,6 +5,7 @@
 // nodes save are needed. Each op gets tensors of its own, whose histories are given by number.
 #pragma once
 
+#include "ir/graph.h"
 #include "runtime/autograd/sharding.h"
 #include "runtime/autograd/tape.h"
 #include "shape/program.h"
@@ -36,8 +37,8 @@ struct TapedOp {
 
   /// The results of a kernel. Its holes are for `tensors`.
   struct Answer {
-    std::string name;
-    std::shared_ptr<const OperatorCall> results;
+    c10::OperatorHandle op;
+    std::vector<ir::Argument> results;
   };
 
   enum class Kind : uint8_t {
@@ -48,7 +49,7 @@ struct TapedOp {
   };
 
   Kind kind = Kind::Answered;
-  std::shared_ptr<const OperatorCall> call;  // null for a conversion
+  std::optional<ir::Operator> call;  // nothing for a conversion
   Tape::Conversion conversion;
   std::vector<Tensor> tensors;  // the operands, and then those of the answers
   std::vector<ir::Expr> numbers;
@@ -70,6 +71,7 @@ class TapePlayer {
   /// One run of the forward.
   struct Forward {
     at::IntArrayRef symbols;
+    c10::Device device;
     /// Those that eager saves. One is undefined if the backward is sure not to depend on it.
     std::unordered_map<ir::ValueId, at::Tensor> values;
     /// Inputs that have been given other `.data` since.

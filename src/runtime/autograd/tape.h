@@ -2,6 +2,7 @@
 // gradients, and has no derivative. Any other backward runs on those nodes.
 #pragma once
 
+#include "ir/layout.h"
 #include "runtime/autograd/nodes.h"
 
 namespace pliant::runtime {

@@ -1,34 +1,35 @@
 #include "runtime/executor/executor.h"
 
-#include "distributed/exchange.h"
+#include "aten/keys.h"
+#include "runtime/autograd/rerun.h"
+#include "runtime/executor/reference.h"
+#include "transaction/communicator.h"
 #include "transaction/frontend_hooks.h"
-#include "transaction/transaction.h"
 
 namespace pliant::runtime {
 namespace {
 
-int64_t read_number(const at::Tensor& tensor) {
-  const at::Scalar value = at::native::_local_scalar_dense_cpu(tensor);
-  return value.isFloatingPoint() ? std::bit_cast<int64_t>(value.toDouble()) : value.toLong();
-}
+using transaction::communicator;
+using transaction::Region;
 
-/// Charges a function for the tiles that are compiled while this lives.
-class TileClock {
+/// Charges a function for the shared code that its back end compiles while this lives.
+class SharedCodeClock {
  public:
-  explicit TileClock(const CompileClock& clock) : clock_(*clock) {}
-  TileClock(const TileClock&) = delete;
-  TileClock& operator=(const TileClock&) = delete;
-  ~TileClock() {
-    if (tiles_.seconds == seconds_) return;
-    clock_.seconds += tiles_.seconds - seconds_;
-    clock_.cache_hits += tiles_.cache_hits - hits_;
+  SharedCodeClock(const backend::Backend& backend, kernel::Costs& own)
+      : own_(own), shared_(backend.shared_costs()) {}
+  SharedCodeClock(const SharedCodeClock&) = delete;
+  SharedCodeClock& operator=(const SharedCodeClock&) = delete;
+  ~SharedCodeClock() {
+    if (shared_.seconds == seconds_) return;
+    own_.seconds += shared_.seconds - seconds_;
+    own_.cache_hits += shared_.cache_hits - hits_;
   }
 
  private:
-  jit::Costs& clock_;
-  const jit::Costs& tiles_ = jit::tile_costs();
-  double seconds_ = tiles_.seconds;
-  int64_t hits_ = tiles_.cache_hits;
+  kernel::Costs& own_;
+  const kernel::Costs& shared_;
+  double seconds_ = shared_.seconds;
+  int64_t hits_ = shared_.cache_hits;
 };
 
 /// Lets the front end handle its signals, as it does between eager's ops. That may mean a wait for
@@ -39,9 +40,9 @@ class InterruptTimer {
     constexpr std::chrono::milliseconds kPeriod(50);
     const Clock::time_point now = Clock::now();
     if (!last_) last_ = now;
-    if (now - *last_ < kPeriod || frontend.check_interrupt == nullptr) return;
-    const OutsideCall outside;
-    frontend.check_interrupt();
+    if (now - *last_ < kPeriod || transaction::frontend.check_interrupt == nullptr) return;
+    const transaction::OutsideCall outside;
+    transaction::frontend.check_interrupt();
     last_ = Clock::now();
   }
 
@@ -50,49 +51,89 @@ class InterruptTimer {
   std::optional<Clock::time_point> last_;
 };
 
+Region region_of(const plan::Target& target, const Frame& frame) {
+  Region region{frame.tensor_of(target.view)};
+  const Dims loops = frame.values_of(target.loops);
+  const c10::Device device = region.tensor.device();
+  for (const auto& index : target.indices) {
+    const int* loop = std::get_if<int>(&index);
+    if (loop == nullptr) {
+      region.indices.emplace_back(frame.tensor_of(std::get<plan::Operand>(index)));
+    } else if (*loop != plan::kNone) {
+      region.indices.emplace_back(transaction::coordinate(loops, *loop, device));
+    } else {
+      region.indices.emplace_back(transaction::coordinate({1}, 0, device)[0]);
+    }
+  }
+  return region;
+}
+
+int64_t bits_of(const at::Scalar& value) {
+  return value.isFloatingPoint() ? std::bit_cast<int64_t>(value.toDouble()) : value.toLong();
+}
+
+void free_slots(const plan::Step& step, Frame& frame) {
+  for (const int slot : step.dead) frame.slots[slot].owned.reset();
+}
+
 }  // namespace
 
-at::Tensor Plan::materialize(const Operand& operand, const Frame& frame) const {
-  const at::Tensor& base = frame.slots[operand.slot].tensor();
-  if (!operand.is_view) return base;
-  return alias_of(base, values_of(operand.sizes, frame.registers.data()),
-                  values_of(operand.strides, frame.registers.data()),
-                  base.storage_offset() + frame.registers[operand.offset]);
+Executor::Executor(plan::Plan plan, const backend::Backend& backend, kernel::SharedCosts costs)
+    : plan_(std::move(plan)),
+      backend_(backend),
+      costs_(std::move(costs)),
+      loaded_(plan_.steps.size()) {
+  const c10::InferenceMode ordinary_tensors(false);  // whichever mode this first run is in
+  for (const plan::Constant& constant : plan_.constants)
+    constants_.push_back(backend.load(constant));
+  for (size_t i = 0; i < loaded_.size(); ++i) {
+    const auto& work = plan_.steps[i].work;
+    if (const auto* launch = std::get_if<plan::Launch>(&work)) {
+      loaded_[i].launcher = backend.load(*launch, costs_);
+    } else if (const auto* product = std::get_if<plan::Product>(&work)) {
+      loaded_[i].launcher = backend.load(*product, costs_);
+    } else if (const auto* call = std::get_if<plan::LibraryCall>(&work)) {
+      if (const auto* op = call->callee->as<ir::Operator>()) loaded_[i].op.emplace(*op);
+    }
+  }
 }
 
-Arrival::Fit Plan::receive(const Received& into, const at::Tensor& tensor, Frame& frame) const {
-  Slot& slot = frame.slots[into.slot];
-  const Arrival::Fit fit = into.arrival.receive(tensor, frame.registers.data());
-  if (fit == Arrival::Fit::WrongLayout && conforms_) {
-    slot.own(into.arrival.conform(tensor));
-    return into.arrival.receive(slot.owned, frame.registers.data());
-  }
-  if (fit == Arrival::Fit::Yes) into.input >= 0 ? slot.borrow(tensor) : slot.own(tensor);
-  return fit;
+Fit Executor::conform(const plan::Binding& binding, const at::Tensor& tensor, Frame& frame) const {
+  const aten::BelowAutograd below;
+  backend::Slot& slot = frame.slots[binding.slot];
+  slot.own(backend_.allocate(tensor.sizes(), binding.order, tensor.scalar_type()).copy_(tensor));
+  return bind(binding, slot.owned, frame.registers.data());
 }
 
-std::optional<Miss> Plan::enter(Frame& frame, std::span<const at::Tensor* const> inputs,
-                                at::IntArrayRef given) const {
-  frame.registers.assign(sizes_.initial().begin(), sizes_.initial().end());
-  frame.slots.resize(slots_);
-  for (size_t i = 0; i < given_.size(); ++i) frame.registers[given_[i]] = given[i];
-  if (!sizes_.run(frame.registers.data(), 0, evaluated_before_inputs_))
-    return Miss{Miss::Cause::Overflow};
-  for (const Received& input : inputs_) {
-    const Arrival::Fit fit = receive(input, *inputs[input.input], frame);
-    if (fit != Arrival::Fit::Yes) return Miss{Miss::Cause::Input, input.input, fit};
-  }
+inline std::optional<Miss> Executor::test(const plan::Test& test, const Frame& frame) const {
+  if (frame.registers[test.condition] != 0) return std::nullopt;
+  return Miss{.cause = Miss::Cause::Check, .check = &plan_.checks[test.check]};
+}
+
+std::optional<Miss> Executor::enter(Frame& frame, Inputs inputs, at::IntArrayRef given) const {
+  frame.registers.assign(plan_.sizes.initial.begin(), plan_.sizes.initial.end());
+  frame.slots.resize(plan_.slots);
   int64_t* const r = frame.registers.data();
-  for (size_t i = 0; i < entry_steps_; ++i) {  // each is a test
-    const Step& step = steps_[i];
-    if (!sizes_.run(r, evaluated_by(i), step.evaluated)) return Miss{Miss::Cause::Overflow};
-    if (const Test& test = std::get<Test>(step.work); r[test.condition] == 0)
-      return Miss{.cause = Miss::Cause::Check, .check = test.check};
+  for (size_t i = 0; i < plan_.given.size(); ++i) r[plan_.given[i]] = given[i];
+  if (!plan_.sizes.run(r, 0, plan_.evaluated_before_inputs)) return Miss{Miss::Cause::Overflow};
+  for (size_t i = 0; i < constants_.size(); ++i)
+    frame.slots[plan_.constants[i].slot].borrowed = &constants_[i];
+  for (const auto& [index, binding] : plan_.inputs) {
+    frame.slots[binding.slot].borrowed = inputs[index];
+    Fit fit = bind(binding, *inputs[index], r);
+    if (fit == Fit::WrongLayout && plan_.conforms) fit = conform(binding, *inputs[index], frame);
+    if (fit != Fit::Yes) return Miss{Miss::Cause::Input, index, fit};
+  }
+  for (size_t i = 0; i < plan_.entry_steps; ++i) {
+    const plan::Step& step = plan_.steps[i];
+    if (!plan_.sizes.run(r, plan_.evaluated_by(i), step.evaluated))
+      return Miss{Miss::Cause::Overflow};
+    if (auto miss = test(std::get<plan::Test>(step.work), frame)) return miss;
   }
   return std::nullopt;
 }
 
-std::optional<Miss> Plan::run(Frame& frame) const {
+std::optional<Miss> Executor::run(Frame& frame, transaction::Transaction* transaction) const {
   constexpr uint64_t kFirstRuns = 8;
   constexpr uint64_t kPeriod = 64;
   // Threads may lose a count, which only moves a sample.
@@ -100,12 +141,12 @@ std::optional<Miss> Plan::run(Frame& frame) const {
   runs_.store(runs + 1, std::memory_order_relaxed);
   const bool is_watched = runs < kFirstRuns || runs % kPeriod == 0 ||
                           at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION).has_value();
-  const auto step = [&](size_t i) {
-    return is_watched ? watch_step(i, frame) : run_step(i, frame);
+  const auto step = [&, run = Run{frame, transaction}](size_t i) {
+    return is_watched ? watch_step(i, run) : run_step(i, run);
   };
   InterruptTimer timer;
-  size_t i = entry_steps_;
-  for (; i < point_of_no_return_; ++i) {
+  size_t i = plan_.entry_steps;
+  for (; i < plan_.point_of_no_return; ++i) {
     if (frame.is_long) timer.poll();
     try {
       if (auto miss = step(i)) return miss;
@@ -113,113 +154,97 @@ std::optional<Miss> Plan::run(Frame& frame) const {
       return Miss{.cause = Miss::Cause::Raised, .error = std::current_exception(), .step = i};
     }
   }
-  for (; i < steps_.size(); ++i) {
+  for (; i < plan_.steps.size(); ++i) {
     if (frame.is_long) timer.poll();
     if (auto miss = step(i)) return miss;  // only the first can, before it writes
   }
-  if (!sizes_.run(frame.registers.data(), evaluated_by(steps_.size()), sizes_.size()))
+  if (!plan_.sizes.run(frame.registers.data(), plan_.evaluated_by(i), plan_.sizes.code.size()))
     return Miss{Miss::Cause::Overflow};
   return std::nullopt;
 }
 
-std::optional<Miss> Plan::watch_step(size_t index, Frame& frame) const {
-  if (notes_[index].name.empty()) return run_step(index, frame);
-  RECORD_FUNCTION(notes_[index].name.c_str(), c10::ArrayRef<const c10::IValue>());
+std::optional<Miss> Executor::watch_step(size_t index, Run run) const {
+  const std::string& name = plan_.notes[index].name;
+  if (name.empty()) return run_step(index, run);
+  RECORD_FUNCTION(name.c_str(), c10::ArrayRef<const c10::IValue>());
   const auto start = std::chrono::steady_clock::now();
-  const double compiling = clock_->seconds;
-  std::optional<Miss> miss = run_step(index, frame);
+  const double compiling = costs_->seconds;
+  std::optional<Miss> miss = run_step(index, run);
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-  seconds_[index] = std::max(0.0, took.count() - (clock_->seconds - compiling));
+  loaded_[index].seconds = std::max(0.0, took.count() - (costs_->seconds - compiling));
   return miss;
 }
 
-std::optional<Miss> Plan::run_step(size_t index, Frame& frame) const {
-  int64_t* const r = frame.registers.data();
-  const Step& step = steps_[index];
-  if (!sizes_.run(r, evaluated_by(index), step.evaluated)) return Miss{Miss::Cause::Overflow};
-  if (const auto* test = std::get_if<Test>(&step.work)) {
-    if (r[test->condition] == 0) return Miss{.cause = Miss::Cause::Check, .check = test->check};
-  } else if (const auto* launch = std::get_if<Launch>(&step.work)) {
-    if (step.saves) frame.transaction->save(region_of(*step.saves, frame));
-    launch->run(frame);
-  } else if (const auto* read = std::get_if<Read>(&step.work)) {
-    r[read->into] = read_number(materialize(read->operand, frame));
-  } else if (const auto* products = std::get_if<Multiply>(&step.work)) {
-    multiply(*products, frame);
-  } else if (std::holds_alternative<Wait>(step.work)) {
-    exchange::wait();
-  } else if (auto miss = call(step, frame)) {
+std::optional<Miss> Executor::run_step(size_t index, Run run) const {
+  Frame& frame = run.frame;
+  const plan::Step& step = plan_.steps[index];
+  if (!plan_.sizes.run(frame.registers.data(), plan_.evaluated_by(index), step.evaluated))
+    return Miss{Miss::Cause::Overflow};
+  if (std::holds_alternative<plan::Launch>(step.work)) {
+    if (step.saves) run.transaction->save(region_of(*step.saves, frame));
+    loaded_[index].launcher->run(frame);
+  } else if (std::holds_alternative<plan::Product>(step.work)) {
+    const SharedCodeClock clock(backend_, *costs_);
+    loaded_[index].launcher->run(frame);
+  } else if (const auto* check = std::get_if<plan::Test>(&step.work)) {
+    if (auto miss = test(*check, frame)) return miss;
+  } else if (const auto* read = std::get_if<plan::Read>(&step.work)) {
+    frame.registers[read->into] = bits_of(backend_.read_number(frame.tensor_of(read->operand)));
+  } else if (std::holds_alternative<plan::Wait>(step.work)) {
+    communicator->wait();
+  } else if (auto miss = call_library(index, run)) {
     miss->step = index;
     return miss;
   }
-  for (const int slot : step.dead) frame.slots[slot].owned.reset();
+  free_slots(step, frame);
   return std::nullopt;
 }
 
-Region Plan::region_of(const Target& target, const Frame& frame) const {
-  Region region{materialize(target.view, frame)};
-  const Dims loops = values_of(target.loops, frame.registers.data());
-  for (const auto& index : target.indices) {
-    const int* loop = std::get_if<int>(&index);
-    if (loop == nullptr) {
-      region.indices.emplace_back(materialize(std::get<Operand>(index), frame));
-    } else {
-      region.indices.emplace_back(*loop >= 0 ? coordinate(loops, *loop) : coordinate({1}, 0)[0]);
-    }
+Tensors Executor::results_of(size_t index, Tensors operands, Run run) const {
+  const auto& call = std::get<plan::LibraryCall>(plan_.steps[index].work);
+  const Dims numbers = run.frame.values_of(call.numbers);
+  if (const std::optional<aten::OperatorCall>& op = loaded_[index].op) {
+    const auto save = [&op, &run](const Stack& arguments, const at::Tensor& target) {
+      run.transaction->save(transaction::region_written(op->handle(), arguments, target));
+    };
+    return op->run(std::move(operands), numbers, call.in_place, save);
   }
-  return region;
+  if (const auto* gradient = call.callee->as<ir::Gradient>())
+    return run_gradient(*gradient, operands, numbers);
+  if (const auto* communication = call.callee->as<ir::Communication>())
+    return {communicator->post(*communication, std::move(operands[0]), numbers)};
+  return {run_reference(*call.callee->as<ir::Reference>(), backend_, operands, numbers)};
 }
 
-void Plan::multiply(const Multiply& step, Frame& frame) const {
-  frame.starting_long_work();
-  const TileClock tiles(clock_);
-  const at::Tensor left = materialize(step.operands[0], frame);
-  c10::SmallVector<at::Tensor, 4> right;
-  c10::SmallVector<at::Tensor, 4> results;
-  for (size_t i = 0; i < step.results.size(); ++i) {
-    right.push_back(materialize(step.operands[i + 1], frame));
-    frame.slots[step.results[i]].own(results.emplace_back(allocate_product(left, right[i])));
-  }
-  const auto produce = [&](const Finish& finish) {
-    return multiply_into(left, right, results, finish);
-  };
-  if (step.epilogue) {
-    step.epilogue->run_after(frame, produce);
-  } else {
-    produce(nullptr);
-  }
-}
-
-std::optional<Miss> Plan::call(const Step& step, Frame& frame) const {
-  const Call& call = std::get<Call>(step.work);
+std::optional<Miss> Executor::call_library(size_t index, Run run) const {
+  Frame& frame = run.frame;
+  const plan::Step& step = plan_.steps[index];
+  const auto& call = std::get<plan::LibraryCall>(step.work);
   frame.starting_long_work();
   Tensors operands;
   operands.reserve(call.operands.size());
-  for (const Operand& operand : call.operands) operands.push_back(materialize(operand, frame));
-  // Released first, so that the routine may write in an operand that nothing else holds.
-  for (const int slot : step.dead) frame.slots[slot].owned.reset();
-  const TileClock tiles(clock_);
-  const BelowAutograd below;
-  const Dims numbers = values_of(call.numbers, frame.registers.data());
-  const Tensors results =
-      call.in_place.empty() ? call.routine->run(std::move(operands), numbers)
-                            : call.routine->run_in_place(
-                                  std::move(operands), numbers, call.in_place, [&](Region region) {
-                                    frame.transaction->save(std::move(region));
-                                  });
-  if (call.sends) exchange::send();
-  if (&step == last_custom_call_ && frame.is_state_intact && !frame.is_state_intact())
+  for (const plan::Operand& operand : call.operands) operands.push_back(frame.tensor_of(operand));
+  free_slots(step, frame);  // first, so that the callee may write in what nothing else holds
+  const SharedCodeClock clock(backend_, *costs_);
+  const aten::BelowAutograd below;
+  const Tensors results = results_of(index, std::move(operands), run);
+  if (call.sends) communicator->send();
+  if (call.is_last_custom && frame.is_state_intact && !frame.is_state_intact())
     return Miss{Miss::Cause::State};
   if (results.size() != call.results.size()) return Miss{Miss::Cause::Result};
+
+  const std::span<const size_t> written = call.callee->written();
   for (size_t i = 0; i < results.size(); ++i) {
-    const Received& into = call.results[i];
-    Arrival::Fit fit = receive(into, results[i], frame);
-    if (const std::span written = call.routine->written();
-        fit == Arrival::Fit::WrongLayout && i < written.size()) {
-      if (!call.in_place.empty() && call.in_place[written[i]]) continue;  // it is read there
-      fit = receive(into, into.arrival.conform(results[i]), frame);
+    const plan::Binding& binding = call.results[i];
+    frame.slots[binding.slot].own(results[i]);
+    Fit fit = bind(binding, results[i], frame.registers.data());
+    if (fit == Fit::WrongLayout) {
+      const bool is_version = i < written.size();
+      if (is_version && !call.in_place.empty() && call.in_place[written[i]])
+        continue;  // it is read in the input
+      if (is_version || plan_.conforms) fit = conform(binding, results[i], frame);
     }
-    if (fit != Arrival::Fit::Yes) return Miss{Miss::Cause::Result};
+    if (fit != Fit::Yes) return Miss{Miss::Cause::Result};
   }
   return std::nullopt;
 }

@@ -1,6 +1,5 @@
 #include "runtime/executor/reference.h"
 
-#include "aten/operator_call.h"
 #include "aten/tensors.h"
 #include "kernel/body.h"
 
@@ -10,7 +9,7 @@ namespace {
 using namespace ir;  // NOLINT(google-build-using-namespace)
 
 at::Tensor call(const std::string& name, const char* overload, const Tensors& operands) {
-  torch::jit::Stack stack(operands.begin(), operands.end());
+  Stack stack(operands.begin(), operands.end());
   c10::Dispatcher::singleton()
       .findSchemaOrThrow(("aten::" + name).c_str(), overload)
       .callBoxed(stack);
@@ -52,8 +51,8 @@ at::Tensor reduce(const Reduce& op, at::Tensor x) {
     if (op.op == PointOp::Add || op.op == PointOp::Mul) {
       x = op.op == PointOp::Add ? x.sum(dim, true) : x.prod(dim, true);
     } else if (x.size(dim) == 0) {
-      x = x.sum(dim, true);
-      kernel::reset(op.op, *from_torch(x.scalar_type()), x.data_ptr(), x.numel());
+      uint64_t identity = kernel::identity(op.op, *aten::from_torch(x.scalar_type()));
+      x = x.sum(dim, true).copy_(at::from_blob(&identity, {}, x.scalar_type()));
     } else {
       x = op.op == PointOp::Min ? x.amin(dim, true) : x.amax(dim, true);
     }
@@ -62,21 +61,21 @@ at::Tensor reduce(const Reduce& op, at::Tensor x) {
 }
 
 /// The values of an Affine, given as its offset and then its strides.
-at::Tensor iota(at::IntArrayRef affine, at::IntArrayRef sizes) {
+at::Tensor iota(at::IntArrayRef affine, at::IntArrayRef sizes, c10::Device device) {
   at::Tensor result = at::full(sizes, affine[0], at::kLong);
   for (size_t d = 0; d < sizes.size(); ++d) {
     Dims shape(sizes.size(), 1);
     shape[d] = sizes[d];
     result += at::arange(sizes[d]).view(shape) * affine[d + 1];
   }
-  return result;
+  return result.to(device);
 }
 
 at::Tensor gather(const std::vector<int>& dims, const Tensors& in, at::IntArrayRef map,
                   at::IntArrayRef sizes) {
   Tensors coordinates;
   for (size_t at = 0; at < map.size(); at += sizes.size() + 1)
-    coordinates.push_back(iota(map.slice(at), sizes));
+    coordinates.push_back(iota(map.slice(at), sizes, in[0].device()));
   for (size_t k = 0; k < dims.size(); ++k) coordinates[dims[k]] += in[k + 1];
   return in[0].index(c10::List<std::optional<at::Tensor>>(
       std::vector<std::optional<at::Tensor>>(coordinates.begin(), coordinates.end())));
@@ -84,11 +83,11 @@ at::Tensor gather(const std::vector<int>& dims, const Tensors& in, at::IntArrayR
 
 void scatter(const Scatter& op, const Tensors& in, at::IntArrayRef map, at::Tensor& out) {
   const at::IntArrayRef sizes = in[1].sizes();
-  at::Tensor position = at::zeros(sizes, at::kLong);
+  at::Tensor position = at::zeros(sizes, out.options().dtype(at::kLong));
   for (int64_t d = 0; d < out.dim(); ++d)
-    position += iota(map.slice(d * (sizes.size() + 1)), sizes) * out.stride(d);
+    position += iota(map.slice(d * (sizes.size() + 1)), sizes, out.device()) * out.stride(d);
   for (size_t k = 0; k < op.dims.size(); ++k) position += in[k + 2] * out.stride(op.dims[k]);
-  const at::Tensor flat = alias_of(out.copy_(in[0]), {out.numel()}, {1}, 0);
+  const at::Tensor flat = aten::alias_of(out.copy_(in[0]), {out.numel()}, {1}, 0);
   static const std::unordered_map<PointOp, const char*> names = {{PointOp::Add, "sum"},
                                                                  {PointOp::Mul, "prod"},
                                                                  {PointOp::Min, "amin"},
@@ -104,9 +103,9 @@ void compute(const Op& op, const Tensors& in, at::IntArrayRef numbers, at::Tenso
   std::visit(
       Overloaded{
           [&](const Fill& fill) {
-            out.copy_(c10::scalar_to_tensor(to_scalar(fill.value.type(), numbers[0])));
+            out.copy_(c10::scalar_to_tensor(aten::to_scalar(fill.value.type(), numbers[0])));
           },
-          [&](const Iota&) { out.copy_(iota(numbers, out.sizes())); },
+          [&](const Iota&) { out.copy_(iota(numbers, out.sizes(), out.device())); },
           [&](const Map& m) { out.copy_(map(m.op, in)); },
           [&](const Reduce& r) { out.copy_(reduce(r, in[0])); },
           [&](const Concat& concat) { out.copy_(at::cat(in, concat.dim)); },
@@ -116,7 +115,7 @@ void compute(const Op& op, const Tensors& in, at::IntArrayRef numbers, at::Tenso
             const at::Tensor base =
                 at::empty_strided(in[0].sizes(), in[0].strides(), in[0].options()).copy_(in[0]);
             const int64_t offset = in[1].storage_offset() - in[0].storage_offset();
-            alias_of(base, in[1].sizes(), in[1].strides(), offset).copy_(in[2]);
+            aten::alias_of(base, in[1].sizes(), in[1].strides(), offset).copy_(in[2]);
             out.copy_(base);
           },
           [](const auto&) {}},
@@ -125,32 +124,13 @@ void compute(const Op& op, const Tensors& in, at::IntArrayRef numbers, at::Tenso
 
 }  // namespace
 
-Graph lower_to_aten(const Graph& graph) {
-  Graph out = graph.without_nodes();
-  for (Node node : graph.nodes) {
-    // A tensor cannot have a negative stride.
-    const auto runs_backwards = [](const Affine& dim) {
-      return !std::ranges::all_of(dim.strides, [](Expr e) { return ge(e, 0).is_true(); });
-    };
-    if (const auto* view = node.as<View>();
-        view != nullptr && std::ranges::any_of(view->map.dims, runs_backwards))
-      node.op = Gather{view->map};
-    if (node.is<Fill, Iota, Map, Reduce, Concat, Gather, Scatter, Write>()) {
-      Value& value = out.values[node.results[0]];
-      value.declared = value.sizes;
-      std::vector<Expr> numbers = value.sizes;
-      for_each_expr(node.op, [&](Expr e) { numbers.push_back(e); });
-      const auto run = [op = node.op, value](Tensors& in, at::IntArrayRef given) {
-        at::Tensor result = allocate(given.slice(0, value.sizes.size()), value.packing.order,
-                                     to_torch(value.dtype));
-        compute(op, in, given.slice(value.sizes.size()), result);
-        return Tensors{result};
-      };
-      node.op = Library{std::make_shared<FunctionCall>("reference", run), std::move(numbers)};
-    }
-    out.nodes.push_back(std::move(node));
-  }
-  return out;
+at::Tensor run_reference(const Reference& call, const backend::Backend& backend,
+                         const Tensors& operands, at::IntArrayRef numbers) {
+  const size_t rank = call.order.size();
+  at::Tensor result =
+      backend.allocate(numbers.slice(0, rank), call.order, aten::to_torch(call.dtype));
+  compute(call.node->op, operands, numbers.slice(rank), result);
+  return result;
 }
 
 }  // namespace pliant::runtime

@@ -1,12 +1,11 @@
 #pragma once
 
-#include "ir/graph.h"
+#include "backend/backend.h"
 
 namespace pliant::runtime {
 
-/// Replaces each node that would be fused by a call that computes it with ATen. The plan that
-/// results is slow, and serves as an oracle: if it is right and the fused one is wrong, then
-/// capture is not at fault.
-[[nodiscard]] ir::Graph lower_to_aten(const ir::Graph& graph);
+/// Computes one node with ATen's ops. See passes/reference.h.
+at::Tensor run_reference(const ir::Reference& call, const backend::Backend& backend,
+                         const Tensors& operands, at::IntArrayRef numbers);
 
 }  // namespace pliant::runtime

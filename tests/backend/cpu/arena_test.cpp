@@ -8,7 +8,7 @@
 #include <random>
 #include <vector>
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
 
 constexpr size_t kMegabyte = size_t{1} << 20;
@@ -79,4 +79,4 @@ TEST(Arena, LiveBlocksKeepTheirContents) {
 }
 
 }  // namespace
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

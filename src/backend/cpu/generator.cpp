@@ -1,9 +1,16 @@
-#include "transaction/draws.h"
+#include "backend/cpu/generator.h"
 
+#include "aten/keys.h"
 #include "transaction/transaction.h"
 
-namespace pliant::runtime {
+namespace pliant::cpu {
 namespace {
+
+struct GeneratorState {
+  at::mt19937 engine;
+  std::optional<float> next_float_normal;
+  std::optional<double> next_double_normal;
+};
 
 at::CPUGeneratorImpl& default_generator() {
   return *at::detail::getDefaultCPUGenerator().get<at::CPUGeneratorImpl>();
@@ -27,45 +34,62 @@ bool operator==(const GeneratorState& a, const GeneratorState& b) {
          std::tie(y.seed_, y.left_, y.next_, y.state_, b.next_float_normal, b.next_double_normal);
 }
 
-void draw(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+struct Draw final : transaction::Draw {
+  using transaction::Draw::Draw;
+
+  [[nodiscard]] bool take_back() const override {
+    const std::lock_guard lock(default_generator().mutex_);
+    const bool is_last = state_of(default_generator()) == after;
+    if (is_last) set_state(default_generator(), before);
+    return is_last;
+  }
+
+  GeneratorState before, after;
+};
+
+void draw(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   thread_local const at::Generator copy = at::detail::createCPUGenerator();
   thread_local bool is_drawing = false;
 
-  Journal* const journal = Journal::current();
+  transaction::Journal* const journal = transaction::Journal::current();
   if (journal == nullptr || keys.highestBackendKey() != c10::BackendComponent::CPUBit ||
       (journal->transaction == nullptr && !journal->draws.has_next() && !is_drawing))
-    return call_backend(op, keys, stack);
+    return aten::call_device_kernel(op, keys, stack);
   const size_t count = op.schema().arguments().size();
   c10::IValue& generator =
       torch::jit::peek(*stack, *op.schema().argumentIndexWithName("generator"), count);
-  if (!generator.isNone()) return call_backend(op, keys, stack);
+  if (!generator.isNone()) return aten::call_device_kernel(op, keys, stack);
   if (is_drawing) {  // one of the op's parts, to which it has not passed its generator
     generator = copy;
-    return call_backend(op, keys, stack);
+    return aten::call_device_kernel(op, keys, stack);
   }
 
   // Held until after the lock, since to drop a tensor may take Python's.
-  const torch::jit::Stack arguments(stack->end() - count, stack->end());
+  const Stack arguments(stack->end() - count, stack->end());
   const int64_t elements = arguments[0].isTensor() ? arguments[0].toTensor().numel() : 0;
   const auto draw_from = [&](const GeneratorState& state) {
     set_state(*copy.get<at::CPUGeneratorImpl>(), state);
     generator = copy;
     is_drawing = true;
     const auto done = c10::make_scope_exit([] { is_drawing = false; });
-    call_backend(op, keys, stack);
+    aten::call_device_kernel(op, keys, stack);
     return state_of(*copy.get<at::CPUGeneratorImpl>());
   };
-  if (const Draw* earlier = journal->draws.repeat(
-          [&](const Draw& entry) { return entry.op == op && entry.elements == elements; })) {
-    draw_from(earlier->before);
+  if (const auto* earlier = journal->draws.repeat([&](const auto& entry) {
+        return dynamic_cast<const Draw*>(entry.get()) != nullptr && entry->op == op &&
+               entry->elements == elements;
+      })) {
+    draw_from(static_cast<const Draw&>(**earlier).before);
   } else if (journal->transaction == nullptr) {
-    call_backend(op, keys, stack);
+    aten::call_device_kernel(op, keys, stack);
   } else {
     // The op would lock the generator itself, too late to tell which numbers were its own.
     const std::lock_guard lock(default_generator().mutex_);
-    const GeneratorState before = state_of(default_generator());
-    set_state(default_generator(),
-              journal->draws.add({op, elements, before, draw_from(before)}).after);
+    auto made = std::make_unique<Draw>(op, elements);
+    made->before = state_of(default_generator());
+    made->after = draw_from(made->before);
+    set_state(default_generator(), made->after);
+    journal->draws.add(std::move(made));
   }
 }
 
@@ -80,18 +104,9 @@ void journal_draws() {
       const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
       if (op && op->schema().argumentIndexWithName("generator") &&
           !op->schema().argumentIndexWithName("device"))
-        intercept<&draw>(*op);
+        aten::intercept<&draw>(*op);
     }
   });
 }
 
-void take_back(Draws& draws, size_t first) {
-  const std::lock_guard lock(default_generator().mutex_);
-  for (; draws.entries.size() > first; draws.entries.pop_back()) {
-    if (state_of(default_generator()) != draws.entries.back().after) break;
-    set_state(default_generator(), draws.entries.back().before);
-  }
-  draws.next = first;
-}
-
-}  // namespace pliant::runtime
+}  // namespace pliant::cpu

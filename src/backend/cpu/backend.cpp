@@ -1,0 +1,92 @@
+// The back end for the processor that this process runs on.
+
+#include <sys/mman.h>
+
+#include "backend/cpu/generator.h"
+#include "backend/cpu/launch.h"
+#include "backend/cpu/pool.h"
+
+namespace pliant::cpu {
+namespace {
+
+using backend::Launcher;
+
+class ProductLauncher final : public Launcher {
+ public:
+  ProductLauncher(const plan::Product& step, const kernel::SharedCosts& costs) : step_(step) {
+    if (step.epilogue) epilogue_.emplace(*step.epilogue, costs);
+  }
+
+  void run(Frame& frame) const override {
+    frame.starting_long_work();
+    const at::Tensor left = frame.tensor_of(step_.operands[0]);
+    c10::SmallVector<at::Tensor, 4> right;
+    c10::SmallVector<at::Tensor, 4> results;
+    for (size_t i = 0; i < step_.results.size(); ++i) {
+      right.push_back(frame.tensor_of(step_.operands[i + 1]));
+      frame.slots[step_.results[i]].own(results.emplace_back(allocate_product(left, right[i])));
+    }
+    const auto produce = [&](const Finish& finish) {
+      return multiply_into(left, right, results, finish);
+    };
+    if (epilogue_) {
+      epilogue_->run_after(frame, produce);
+    } else {
+      produce(nullptr);
+    }
+  }
+
+ private:
+  const plan::Product& step_;
+  std::optional<KernelLauncher> epilogue_;
+};
+
+class CpuBackend final : public backend::Backend {
+ public:
+  [[nodiscard]] c10::Device device() const override { return c10::kCPU; }
+  [[nodiscard]] plan::Capabilities capabilities() const override { return {.epilogues = true}; }
+  void require_usable() const override { jit::require_loading(); }
+
+  [[nodiscard]] std::unique_ptr<Launcher> load(const plan::Launch& step,
+                                               const kernel::SharedCosts& costs) const override {
+    return std::make_unique<KernelLauncher>(step, costs);
+  }
+  [[nodiscard]] std::unique_ptr<Launcher> load(const plan::Product& step,
+                                               const kernel::SharedCosts& costs) const override {
+    return std::make_unique<ProductLauncher>(step, costs);
+  }
+  [[nodiscard]] at::Tensor load(const plan::Constant& constant) const override {
+    return at::from_blob(
+        const_cast<std::byte*>(constant.bytes->data()), constant.sizes,
+        aten::dense_strides(constant.sizes, constant.order), [kept = constant.bytes](void*) {},
+        aten::to_torch(constant.dtype));
+  }
+  [[nodiscard]] const kernel::Costs& shared_costs() const override { return jit::tile_costs(); }
+  [[nodiscard]] int64_t compiled_count() const override { return jit::compiled_count(); }
+
+  [[nodiscard]] at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order,
+                                    at::ScalarType type) const override {
+    return cpu::allocate(sizes, order, type);
+  }
+  [[nodiscard]] c10::DataPtr lazy_zeros(size_t bytes) const override {
+    void* const pages =
+        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pages == MAP_FAILED) return {};
+    return c10::InefficientStdFunctionContext::makeDataPtr(
+        pages, [bytes](void* freed) { munmap(freed, bytes); }, c10::kCPU);
+  }
+  void release_memory() const override { empty_pool(); }
+
+  [[nodiscard]] at::Scalar read_number(const at::Tensor& tensor) const override {
+    return at::native::_local_scalar_dense_cpu(tensor);
+  }
+
+  void journal_draws() const override { cpu::journal_draws(); }
+};
+
+constexpr CpuBackend kBackend;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only out of memory
+[[maybe_unused]] const bool is_added = (backend::Backend::add(kBackend), true);
+
+}  // namespace
+}  // namespace pliant::cpu

@@ -1,0 +1,67 @@
+#include "ops/checks.h"
+
+namespace pliant::ops {
+
+std::vector<int64_t> read_integers(const at::Tensor& list) {
+  const bool is_ready = list.is_cpu() && list.scalar_type() == at::kLong;
+  const at::Tensor wide = (is_ready ? list : list.to(at::kCPU, at::kLong)).contiguous();
+  return {wide.const_data_ptr<int64_t>(), wide.const_data_ptr<int64_t>() + wide.numel()};
+}
+
+std::vector<int64_t> read_offsets(const char* op, const at::Tensor& offsets, int64_t total) {
+  TORCH_CHECK(offsets.scalar_type() == at::kLong && offsets.dim() == 1 && offsets.numel() > 0, op,
+              ": expected int64 offsets of size [rows + 1], but got ", offsets.scalar_type(),
+              " of size ", offsets.sizes());
+  std::vector<int64_t> entries = read_integers(offsets);
+  for (size_t i = 1; i < entries.size(); ++i) {
+    TORCH_CHECK(entries[i - 1] <= entries[i], op, ": offsets decrease at row ", i - 1, ", from ",
+                entries[i - 1], " to ", entries[i]);
+  }
+  TORCH_CHECK(entries.front() == 0 && entries.back() == total, op, ": expected offsets from 0 to ",
+              total, ", but they run from ", entries.front(), " to ", entries.back());
+  return entries;
+}
+
+void check_rows(const at::Tensor& values, int64_t dim, const at::Tensor& offsets,
+                const std::optional<at::Tensor>& lengths) {
+  for (const auto& [name, list] :
+       {std::pair("offsets", offsets), {"lengths", lengths.value_or(offsets)}}) {
+    TORCH_CHECK(list.scalar_type() == at::kLong || list.scalar_type() == at::kInt, "the ", name,
+                " of a jagged tensor must be int32 or int64, not ", list.scalar_type());
+    TORCH_CHECK(list.dim() == 1, "the ", name, " of a jagged tensor must have one dimension, not ",
+                list.dim());
+  }
+  const int64_t rows = offsets.size(0) - 1;
+  TORCH_CHECK(
+      rows >= 0,
+      "the offsets of a jagged tensor need one entry more than it has rows, and there are none");
+  TORCH_CHECK(!lengths || lengths->size(0) == rows, "a jagged tensor has offsets for ", rows,
+              " rows, and lengths for ", lengths->size(0));
+  const int64_t tokens = values.size(dim);
+  const std::vector<int64_t> starts = read_integers(offsets);
+  const std::vector<int64_t> used = lengths ? read_integers(*lengths) : std::vector<int64_t>();
+  TORCH_CHECK(starts[0] >= 0 && starts[0] <= tokens, "row 0 of a jagged tensor starts at ",
+              starts[0], ", outside its ", tokens, " values");
+  for (int64_t row = 0; row < rows; ++row) {
+    const int64_t start = starts[row];
+    const int64_t end = starts[row + 1];
+    TORCH_CHECK(end >= start, "row ", row, " of a jagged tensor starts at ", start, " and ends at ",
+                end, ": offsets must not decrease");
+    TORCH_CHECK(end <= tokens, "row ", row, " of a jagged tensor ends at ", end, ", past its ",
+                tokens, " values");
+    TORCH_CHECK(!lengths || (used[row] >= 0 && used[row] <= end - start), "row ", row,
+                " of a jagged tensor has length ", used[row], ", but room for ", end - start);
+  }
+}
+
+at::ScalarType working_type(const char* op, at::TensorList operands) {
+  const at::ScalarType type = operands[0].scalar_type();
+  for (const at::Tensor& operand : operands) {
+    TORCH_CHECK(operand.scalar_type() == type, op, ": expected operands of one dtype, but got ",
+                type, " and ", operand.scalar_type());
+  }
+  TORCH_CHECK(at::isFloatingType(type), op, ": expected a floating-point dtype, but got ", type);
+  return type == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+}  // namespace pliant::ops
