@@ -1,11 +1,13 @@
-// The two places where capture enters torch's dispatcher.
-#include "capture/autograd/taping.h"
+#include "capture/dispatch.h"
+
+#include "capture/autograd/autograd.h"
+#include "capture/calls/constant.h"
 #include "capture/calls/library.h"
 #include "capture/calls/op_effects.h"
 #include "capture/dispatch_hook.h"
 #include "capture/handlers/handlers.h"
 #include "capture/record/sharded.h"
-#include "distributed/collectives.h"
+#include "capture/rules/rules.h"
 #include "runtime/autograd/answers.h"
 
 namespace pliant::capture {
@@ -24,7 +26,7 @@ at::Tensor admit(Recorder& recorder, const at::Tensor& tensor) {
     const bool is_number = tensor.dim() == 0 && !tensor.requires_grad() &&
                            tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj() == nullptr;
     at::Tensor stand_in =
-        is_number && (recorder.taping().is_inside_op() || recorder.facts().in_backward())
+        is_number && (recorder.autograd().taping.is_inside_op() || recorder.facts().in_backward())
             ? at::Tensor()
             : recorder.frontend().stand_in_for(tensor);
     if (stand_in.defined()) return stand_in;
@@ -81,7 +83,7 @@ void run_leaked(const c10::OperatorHandle& op, Stack& stack) {
 }
 
 Stack call_above_autograd(OpCall& call, c10::DispatchKeySet keys) {
-  if (aten::is_collective(call.op)) return call_collective(call);
+  if (aten::is_collective(call.op)) return call.recorder.distribution().call_collective(call);
   if (find_sharded(call.arguments()) == nullptr) return call_whole(call, keys);
   // How its result is spread depends on the very ops that torch takes it apart into.
   Stack stack = call.arguments();
@@ -91,7 +93,7 @@ Stack call_above_autograd(OpCall& call, c10::DispatchKeySet keys) {
 
 void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   if (const runtime::Answers* answers = runtime::Answers::current()) {
-    hook_op(op);
+    DispatchHook::cover(op);
     answers->enter(op, keys, *stack);
     return;
   }
@@ -100,13 +102,13 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
     run_leaked(op, *stack);
     return;
   }
-  hook_op(op);
-  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, aten::kAboveAutograd);
+  DispatchHook::cover(op);
+  keys = aten::keys_after(keys, aten::kAboveAutograd);
   noting_failure(*recorder, [&] {
     // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
     if (op.schema().name() != "aten::lift_fresh") {
       OpCall call(*recorder, op, admit_arguments(*recorder, op, *stack));
-      push(*stack, recorder->taping().record(call, [&] {
+      push(*stack, recorder->autograd().taping.record(call, [&] {
         return run_on_examples(call, [&] { return call_above_autograd(call, keys); });
       }));
     } else if (Traced::of(stack->back().toTensor()) == nullptr) {
@@ -117,15 +119,17 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
 
 }  // namespace
 
-void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  if (runtime::Answers* answers = runtime::Answers::current())
+    return answers->serve(op, keys, *stack);
   Recorder& recorder = *Recorder::current();
   noting_failure(recorder, [&] {
     const std::string& name = op.schema().name();
-    const Traced* global = find_sharded(torch::jit::last(*stack, op.schema().arguments().size()));
-    if (global != nullptr && name == "aten::_local_scalar_dense") {
-      stack->back() = at::Tensor(global->shard().local);
-    } else if (global != nullptr) {
-      push(*stack, global->shard().sharding->dispatch(op, admit_arguments(recorder, op, *stack)));
+    const Traced* sharded = find_sharded(torch::jit::last(*stack, op.schema().arguments().size()));
+    if (sharded != nullptr && name == "aten::_local_scalar_dense") {
+      stack->back() = at::Tensor(sharded->shard().local);
+    } else if (sharded != nullptr) {
+      push(*stack, sharded->shard().sharding->dispatch(op, admit_arguments(recorder, op, *stack)));
       return;
     }
     // Autograd takes such an op apart, but it is passed over in inference mode.
@@ -134,47 +138,8 @@ void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
       return;
     }
     OpCall call(recorder, op, admit_arguments(recorder, op, *stack));
-    push(*stack, name == "aten::_local_scalar_dense" ? read_item(call) : record(call));
+    push(*stack, name == "aten::_local_scalar_dense" ? read_item(call) : record_op(call));
   });
-}
-
-const Rule* find_rule(const OpCall& call) {
-  static const Rules rules = [] {
-    Rules all;
-    for (const auto add :
-         {add_pointwise_rules, add_reduction_rules, add_view_rules, add_movement_rules,
-          add_factory_rules, add_index_rules, add_loss_rules, add_segment_rules})
-      add(all);
-    return all;
-  }();
-  const auto ours = rules.find(call.op.schema().name());
-  return ours != rules.end() ? &ours->second : find_entry(rules, call);
-}
-
-Stack record(OpCall& call) {
-  const Rule* rule = spares_elements_of_input(call) ? nullptr : find_rule(call);
-  if (rule == nullptr) refuse_hidden_effects(call);
-  if (!call.op.hasTag(at::Tag::inplace_view)) {
-    prepare_effects(call);
-  } else if (call.recorder.is_input(call[0].toTensor())) {
-    throw Refusal(call.name() + "_ changes the shape of an input");
-  }
-  call.run_example();
-  if (!call.op.hasTag(at::Tag::inplace_view)) call.separate_writes_from_reads();
-  try {
-    if (rule != nullptr) {
-      if (call.has_opaque_dtype() && !aten::is_view_op(call.op) && !call.examples().empty())
-        throw Decline();
-      (*rule)(call);
-      return call.results();
-    }
-  } catch (const Decline&) {
-    call.forget_results();
-    refuse_hidden_effects(call);
-  }
-  record_library_call(call, find_rule(call) != nullptr ? "its rule does not cover these arguments"
-                                                       : "there is no rule for it");
-  return call.results();
 }
 
 // NOLINTBEGIN: torch's registration macros

@@ -1,11 +1,14 @@
-// The end of a capture: which tensors leave it and how, which inputs changed, and the backward.
+#include "capture/finish.h"
+
 #include "aten/aliasing.h"
-#include "capture/autograd/stages.h"
+#include "capture/autograd/autograd.h"
 #include "capture/calls/library.h"
 #include "capture/record/sharded.h"
+#include "capture/record/writes.h"
 #include "passes/simplify.h"
 
 namespace pliant::capture {
+namespace {
 
 using runtime::OutputSpec;
 using Kind = OutputSpec::Kind;
@@ -16,7 +19,7 @@ class Finisher {
       : recorder_(recorder), graph_(recorder.builder().graph()), trace_(trace) {}
 
   std::vector<size_t> specify_outputs(const Tensors& escaping) {
-    for (const Recorder::Input& input : recorder_.inputs_)
+    for (const Inputs::Tensor& input : recorder_.inputs().tensors())
       viewers_[memory_of(input.traced)].insert(Traced::of(input.traced));
     for (const at::Tensor& tensor : escaping) {
       viewers_[memory_of(tensor)].insert(Traced::of(tensor));
@@ -26,8 +29,8 @@ class Finisher {
     settle_visible_aliases();
     // A view whose base can be seen too must be a view of it again. Those come after all the rest.
     const auto is_view = [&](const at::Tensor& tensor) {
-      return tensor.is_view() && !Traced::of(tensor)->is_sharded() && !recorder_.is_input(tensor) &&
-             viewers_[memory_of(tensor)].size() > 1 &&
+      return tensor.is_view() && !Traced::of(tensor)->is_sharded() &&
+             !recorder_.inputs().contains(tensor) && viewers_[memory_of(tensor)].size() > 1 &&
              memory_of(at::Tensor(tensor._base())) == memory_of(tensor);
     };
     for (const at::Tensor& tensor : escaping)
@@ -39,19 +42,19 @@ class Finisher {
   }
 
   void store_inputs() {
-    const std::vector<Recorder::Input>& inputs = recorder_.inputs_;
+    const std::vector<Inputs::Tensor>& inputs = recorder_.inputs().tensors();
     std::vector<size_t> written;
     for (size_t i = 0; i < inputs.size(); ++i) {
       const at::Tensor& traced = inputs[i].traced;
       Memory& memory = *Traced::of(traced)->window().memory;
-      const bool has_history = !recorder_.stages().is_untouched(traced);
+      const bool has_history = !recorder_.autograd().stages.is_untouched(traced);
       if (has_history ? !memory.written
                       : traced.requires_grad() != inputs[i].real.requires_grad()) {
         throw Refusal("it changes the autograd history of an input");
       }
       if (!memory.written) continue;
       written.push_back(i);
-      if (inputs[i].resident.id != inputs[i].first.id) recorder_.write_back(memory);
+      if (inputs[i].resident.id != inputs[i].first.id) recorder_.inputs().write_back(memory);
       if (has_history) add_root(traced, true, trace_.stores.size());
       trace_.stores.push_back(
           {i, graph_.outputs.size(), !traced.is_inference() && traced._version() > 0});
@@ -65,7 +68,7 @@ class Finisher {
     // No later attempt repeats what happens here.
     const transaction::OutsideCall outside;
     const transaction::Transaction transaction(transaction::Transaction::Kind::Capture);
-    const std::vector<runtime::Link> links = recorder_.stages().trace(roots_, trace_);
+    const std::vector<runtime::Link> links = recorder_.autograd().stages.trace(roots_, trace_);
     for (size_t i = 0; i < links.size(); ++i) {
       const auto [is_store, position] = owners_[i];
       if (is_store && trace_.stages[links[i].index].is_hook)
@@ -82,7 +85,7 @@ class Finisher {
 
   void refuse_overlap(std::span<const size_t> written) const {
     std::vector<const at::Tensor*> inputs;
-    for (const Recorder::Input& input : recorder_.inputs_) inputs.push_back(&input.real);
+    for (const Inputs::Tensor& input : recorder_.inputs().tensors()) inputs.push_back(&input.real);
     const auto clash = aten::find_overlap(inputs, written);
     if (!clash) return;
     if (inputs[clash->first]->is_same(*inputs[clash->second]) &&
@@ -107,7 +110,9 @@ class Finisher {
     const Memory& memory = *memory_of(tensor);
     std::vector<std::pair<at::Tensor, std::optional<size_t>>>& known = counters_[&memory];
     if (known.empty())
-      known.emplace_back(memory.input >= 0 ? recorder_.input(memory.input) : tensor, std::nullopt);
+      known.emplace_back(
+          memory.input >= 0 ? recorder_.inputs().tensors()[memory.input].traced : tensor,
+          std::nullopt);
     for (const auto& [other, first] : known) {
       if (other.is_inference() || tensor.is_inference() || count_together(other, tensor))
         return first;
@@ -122,7 +127,7 @@ class Finisher {
 
   /// Whether a library call made this memory as a view of an input, and can do so again.
   [[nodiscard]] bool is_view_of_input(const Memory& memory) const {
-    return std::ranges::any_of(recorder_.inputs_, [&](const Recorder::Input& input) {
+    return std::ranges::any_of(recorder_.inputs().tensors(), [&](const Inputs::Tensor& input) {
       return memory_of(input.traced)->storage.unsafeGetStorageImpl() ==
              memory.storage.unsafeGetStorageImpl();
     });
@@ -138,7 +143,7 @@ class Finisher {
           (!alone || !graph_[memory->contents.id].packing.is_dense())) {
         throw Refusal("it returns a view made by as_strided, or a like op");
       }
-      if (!alone) recorder_.settle(*memory);
+      if (!alone) settle_aliases(recorder_, *memory);
     }
   }
 
@@ -168,7 +173,7 @@ class Finisher {
     if (const auto it = positions_.find(traced); it != positions_.end()) return it->second;
     const Window& window = traced->window();
     const Memory& memory = *window.memory;
-    if (recorder_.is_input(tensor)) {
+    if (recorder_.inputs().contains(tensor)) {
       return append(tensor, {Kind::Input, static_cast<size_t>(memory.input)});
     }
     if (tensor.requires_grad() && !tensor.grad_fn())
@@ -235,41 +240,44 @@ class Finisher {
   std::vector<std::pair<bool, size_t>> owners_;  // of each root: a store or else an output spec
 };
 
-runtime::Trace Recorder::start_trace() {
-  runtime::Trace trace{.device = backend_.device(), .number_inputs = numbers_};
-  for (const Input& input : inputs_)
+runtime::Trace start_trace(Recorder& recorder) {
+  runtime::Trace trace{.device = recorder.backend().device(),
+                       .number_inputs = recorder.inputs().numbers()};
+  for (const Inputs::Tensor& input : recorder.inputs().tensors())
     trace.inputs.push_back({input.real.key_set(), input.real.requires_grad()});
   return trace;
 }
 
-runtime::Trace Recorder::finish(const Tensors& escaping, std::vector<Expr> numbers,
-                                std::vector<size_t>& positions) {
-  runtime::Trace trace = start_trace();
+}  // namespace
+
+runtime::Trace finish(Recorder& recorder, const Tensors& escaping, std::vector<Expr> numbers,
+                      std::vector<size_t>& positions) {
+  runtime::Trace trace = start_trace(recorder);
   trace.number_results = std::move(numbers);
-  Finisher finisher(*this, trace);
+  Finisher finisher(recorder, trace);
   positions = finisher.specify_outputs(escaping);
   finisher.store_inputs();
-  builder_.test_failures();
-  const ir::Graph& graph = builder_.graph();
+  recorder.builder().test_failures();
+  const ir::Graph& graph = recorder.builder().graph();
   // Before the backward is traced, which may learn more about the sizes.
   trace.canonical_text = passes::canonical_text(graph);
   Tensors inputs;
-  for (const Input& input : inputs_) inputs.push_back(input.traced);
-  trace.sharded_text = taping_->sharded_text(inputs, escaping);
+  for (const Inputs::Tensor& input : recorder.inputs().tensors()) inputs.push_back(input.traced);
+  trace.sharded_text = recorder.distribution().text(inputs, escaping);
   trace.joint.forward_nodes = graph.nodes.size();
   trace.joint.forward_symbols = graph.scope->symbols().size();
-  trace.joint.checkpoints = checkpoints_;
+  trace.joint.checkpoints = recorder.checkpoints().spans();
   finisher.trace_backward();
   trace.joint.graph = graph;
   return trace;
 }
 
-runtime::Trace Recorder::entry_conditions() {
-  runtime::Trace trace = start_trace();
-  ir::Graph& graph = trace.joint.graph = builder_.graph();
+runtime::Trace entry_conditions(Recorder& recorder) {
+  runtime::Trace trace = start_trace(recorder);
+  ir::Graph& graph = trace.joint.graph = recorder.builder().graph();
   graph.outputs.clear();
   std::erase_if(graph.nodes, [](const ir::Node& node) { return !node.is<ir::Input>(); });
-  graph.nodes.resize(inputs_.size());  // any others are tangents
+  graph.nodes.resize(recorder.inputs().tensors().size());  // any others are tangents
   std::erase_if(graph.checks, [&](const ir::Check& check) {
     if (is_known_on_entry(check.condition)) return false;
     trace.omits_branches |= check.kind == ir::Check::Kind::Branch;

@@ -1,13 +1,14 @@
-#include "distributed/collectives.h"
+// Torch's functional collectives as nodes of the graph, with their derivatives.
 
 #include "capture/autograd/derivative.h"
 #include "capture/calls/library.h"
 #include "distributed/exchange.h"
+#include "distributed/transcript.h"
 
-namespace pliant::capture {
+namespace pliant::distributed {
 namespace {
 
-using ir::Collective;
+using namespace capture;  // NOLINT(google-build-using-namespace)
 using Kind = Collective::Kind;
 
 struct Communication {
@@ -17,7 +18,7 @@ struct Communication {
 };
 
 Sizes result_sizes(Facts& facts, const Communication& op, Sizes sizes) {
-  const int64_t ranks = distributed::Group::named(op.group).size;
+  const int64_t ranks = Group::named(op.group).size;
   const Kind kind = op.what.kind;
   if (kind == Kind::Broadcast && (op.what.argument < 0 || op.what.argument >= ranks))
     throw Decline();
@@ -53,7 +54,7 @@ Communication adjoint_of(Communication op) {
 }
 
 at::Tensor communicate(Recorder& recorder, const Communication& op, const at::Tensor& x) {
-  if (recorder.in_checkpoint())
+  if (recorder.checkpoints().is_open())
     throw Refusal("a checkpoint has a collective, which eager would send again in the backward");
   Facts& facts = recorder.facts();
   Traced& input = *Traced::of(x);
@@ -75,9 +76,8 @@ at::Tensor communicate(Recorder& recorder, const Communication& op, const at::Te
       example = at::ones(hints_of(sizes), input.example().options());
       return;
     }
-    example = distributed::exchange(op.what, distributed::Group::named(op.group), input.example(),
-                                    hints_of(op.splits))
-                  .clone();
+    example =
+        exchange(op.what, Group::named(op.group), input.example(), hints_of(op.splits)).clone();
   });
   const Val value = record_routine(
       recorder, "collective",
@@ -102,7 +102,7 @@ std::optional<Communication> parse(const OpCall& call) {
 
   Communication op{{kind->second}, call.named("group_name").toStringRef()};
   if (const c10::IValue size = call.named("group_size");
-      size.isInt() && size.toInt() != distributed::Group::named(op.group).size)
+      size.isInt() && size.toInt() != Group::named(op.group).size)
     return std::nullopt;
   if (const c10::IValue name = call.named("reduce_op"); name.isString()) {
     const std::optional<int64_t> reduction = Collective::reduction(name.toStringRef());
@@ -117,9 +117,7 @@ std::optional<Communication> parse(const OpCall& call) {
   return op;
 }
 
-}  // namespace
-
-Stack call_collective(OpCall& call) {
+Stack record_collective(OpCall& call) {
   if (call.name() == "wait_tensor") return {call[0]};  // a plan waits when it first reads
   const std::optional<Communication> op = parse(call);
   if (!op) throw Refusal(call.op.schema().name() + " is communication that cannot be captured");
@@ -129,4 +127,13 @@ Stack call_collective(OpCall& call) {
   return {x.copy_(communicate(call.recorder, *op, x))};
 }
 
-}  // namespace pliant::capture
+class DistributedCapture final : public Transcript {
+  Stack call_collective(OpCall& call) override { return record_collective(call); }
+};
+
+std::unique_ptr<Distribution> make_distribution() { return std::make_unique<DistributedCapture>(); }
+
+[[maybe_unused]] const bool is_installed = (Distribution::make = make_distribution, true);
+
+}  // namespace
+}  // namespace pliant::distributed

@@ -4,8 +4,11 @@
 #include "capture/record/sharded.h"
 #include "ir/printer.h"
 
-namespace pliant::capture {
+namespace pliant::distributed {
 namespace {
+
+using capture::Traced;
+using ir::Expr;
 
 std::string sharding_text(const at::Tensor& tensor) {
   const Traced& traced = *Traced::of(tensor);
@@ -89,4 +92,4 @@ std::string Transcript::text(const Tensors& inputs, const Tensors& results) {
   return is_complete ? text : std::string();
 }
 
-}  // namespace pliant::capture
+}  // namespace pliant::distributed

@@ -2,19 +2,20 @@
 // and so depends on how torch has chosen to spread each result. This does not.
 #pragma once
 
-#include "capture/calls/library.h"
+#include "capture/calls/distribution.h"
 
-namespace pliant::capture {
+namespace pliant::distributed {
 
-class Transcript {
+using capture::LibraryArguments;
+using ir::Sizes;
+
+class Transcript : public capture::Distribution {
  public:
-  void add_input(const at::Tensor& traced);
-  void add_constant(const at::Tensor& traced, std::shared_ptr<const ir::Bytes> bytes);
-  void add_op(const LibraryArguments& arguments, const Stack& results);
-  void add_conversion(const at::Tensor& operand, Sizes numbers, const at::Tensor& result);
-
-  /// Empty if the program has no sharded tensor, or has one that came by another way.
-  [[nodiscard]] std::string text(const Tensors& inputs, const Tensors& results);
+  void add_input(const at::Tensor& traced) override;
+  void add_constant(const at::Tensor& traced, std::shared_ptr<const ir::Bytes> bytes) override;
+  void add_op(const LibraryArguments& arguments, const Stack& results) override;
+  void add_conversion(const at::Tensor& operand, Sizes numbers, const at::Tensor& result) override;
+  [[nodiscard]] std::string text(const Tensors& inputs, const Tensors& results) override;
 
  private:
   struct Line {
@@ -33,4 +34,4 @@ class Transcript {
   bool converts_ = false;
 };
 
-}  // namespace pliant::capture
+}  // namespace pliant::distributed

@@ -1,5 +1,7 @@
 #include "python/attempt.h"
 
+#include "capture/capture.h"
+#include "capture/finish.h"
 #include "python/models/settings.h"
 #include "python/observer/observer.h"
 #include "python/subclasses/gathered_views.h"
@@ -39,7 +41,7 @@ class Attempt {
       : call_(call),
         settings_(settings),
         observer_(settings.home),
-        recorder_(observer_, assumptions),
+        capture_(observer_, assumptions),
         outside_(recorder_, settings.outside) {}
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
@@ -99,7 +101,7 @@ class Attempt {
     {
       const Tensors tensors = effects.take_tensors();
       const py::gil_scoped_release for_autograd;
-      captured.trace = recorder_.finish(tensors, effects.take_numbers(), positions);
+      captured.trace = capture::finish(recorder_, tensors, effects.take_numbers(), positions);
     }
     effects.locate_tensors(positions, captured.trace->output_specs, outside_.tensor_sources);
     captured.has_started = true;
@@ -127,7 +129,7 @@ class Attempt {
     if (is_repeatable) {
       outside_.seal();  // it may have failed because one tensor was taken for two
       captured.entry = make_entry();
-      captured.trace = recorder_.entry_conditions();
+      captured.trace = capture::entry_conditions(recorder_);
     }
     return captured;
   }
@@ -153,7 +155,8 @@ class Attempt {
   ChangedSettings changed_settings_;
   DTensors dtensors_{settings_.outside.history.shardings};
   Observer observer_;
-  capture::Recorder recorder_;
+  capture::Capture capture_;
+  capture::Recorder& recorder_ = capture_.recorder();
   Outside outside_;
   GatheredViews gathered_views_;
 };

@@ -40,7 +40,7 @@ def counts(compiled):
 def test_identical_layers_share_one_trace():
     model = Timed(*(Block() for _ in range(6)))
     compiled = pliant.compile(model)
-    with pytest.warns(pliant.FallbackWarning, match=r"test_parts.py:\d+: .*time") as seen:
+    with pytest.warns(pliant.FallbackWarning, match=r"test_submodules.py:\d+: .*time") as seen:
         for rows in (3, 1, 0, 8):
             assert_call_matches(compiled, model, (randn(rows, 4, grad=True),))
     assert (len(seen), counts(compiled)) == (1, (2, 1, 4))

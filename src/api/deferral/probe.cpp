@@ -2,6 +2,7 @@
 
 #include "api/pure/frontend.h"
 #include "aten/operators.h"
+#include "capture/capture.h"
 
 namespace pliant::api {
 namespace {
@@ -16,7 +17,8 @@ bool chooses_rank(const c10::OperatorHandle& op) {
 /// numbers.
 bool run_and_undo(const c10::OperatorHandle& op, Stack& stack) {
   const Frontend frontend;
-  capture::Recorder recorder(frontend, {.reshapes_copy = false});
+  capture::Capture trial(frontend, {.reshapes_copy = false});
+  capture::Recorder& recorder = trial.recorder();
   std::unordered_map<const c10::TensorImpl*, at::Tensor> inputs;
   const auto trace = [&](const c10::IValue& value) -> c10::IValue {
     if (!value.isTensor() || !value.toTensor().defined()) return value;
@@ -24,7 +26,7 @@ bool run_and_undo(const c10::OperatorHandle& op, Stack& stack) {
     at::Tensor& traced = inputs[real.unsafeGetTensorImpl()];
     if (!traced.defined()) {
       const std::vector<capture::DimensionSpec> fixed(real.dim(), {.is_static = true});
-      traced = recorder.add_input(real, "an operand", fixed);
+      traced = capture::add_input(recorder, real, "an operand", fixed);
     }
     return traced;
   };

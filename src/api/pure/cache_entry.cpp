@@ -1,6 +1,8 @@
 #include "api/pure/cache_entry.h"
 
 #include "api/pure/frontend.h"
+#include "capture/capture.h"
+#include "capture/finish.h"
 #include "explain/misses.h"
 
 namespace pliant::api {
@@ -11,7 +13,7 @@ using Verdict = Trace::Outcome::Verdict;
 class Trace::Attempt final : public Frontend {
  public:
   Attempt(Trace& trace, capture::Assumptions assumptions)
-      : trace_(trace), recorder_(*this, assumptions) {
+      : trace_(trace), capture_(*this, assumptions) {
     trace.repeats_.clear();
     trace.arguments_.clear();
     trace.outside_.clear();
@@ -31,7 +33,7 @@ class Trace::Attempt final : public Frontend {
       trace_.threw = true;
       trace_.is_lasting = !recorder_.eager_fails;
     }
-    return recorder_.entry_conditions();
+    return capture::entry_conditions(recorder_);
   }
 
   [[nodiscard]] at::Tensor stand_in_for(const at::Tensor& real) const override {
@@ -40,7 +42,7 @@ class Trace::Attempt final : public Frontend {
     trace_.outside_.emplace_back(real.getIntrusivePtr());
     const std::vector<capture::DimensionSpec> fixed(real.dim(), {.is_static = true});
     const at::Tensor traced =
-        recorder_.add_input(real, c10::str("captured", adopted_.size()), fixed);
+        capture::add_input(recorder_, real, c10::str("captured", adopted_.size()), fixed);
     return adopted_[real.unsafeGetTensorImpl()] = traced;
   }
 
@@ -64,7 +66,7 @@ class Trace::Attempt final : public Frontend {
       }
       const bool is_fixed = i < function.has_fixed_sizes.size() && function.has_fixed_sizes[i];
       const std::vector<capture::DimensionSpec> dims(real.dim(), {.is_static = is_fixed});
-      given.tensors.push_back(recorder_.add_input(real, c10::str("argument", i), dims));
+      given.tensors.push_back(capture::add_input(recorder_, real, c10::str("argument", i), dims));
       trace_.arguments_.push_back(i);
     }
 
@@ -76,7 +78,7 @@ class Trace::Attempt final : public Frontend {
       if (capture::Traced::of(tensor) == nullptr) tensor = stand_in_for(tensor);
     }
     trace_.result_numbers_ = results.numbers;
-    runtime::Trace recorded = recorder_.finish(results.tensors, {}, trace_.results_);
+    runtime::Trace recorded = capture::finish(recorder_, results.tensors, {}, trace_.results_);
     for (const size_t position : trace_.results_) {
       const runtime::OutputSpec& spec = recorded.output_specs[position];
       trace_.inputs_behind_.push_back(
@@ -86,7 +88,8 @@ class Trace::Attempt final : public Frontend {
   }
 
   Trace& trace_;
-  mutable capture::Recorder recorder_;
+  capture::Capture capture_;
+  capture::Recorder& recorder_ = capture_.recorder();
   mutable std::unordered_map<const c10::TensorImpl*, at::Tensor> adopted_;
 };
 

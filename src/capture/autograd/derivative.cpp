@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "aten/arguments.h"
+#include "capture/autograd/autograd.h"
 #include "capture/autograd/taping.h"
 #include "runtime/autograd/rerun.h"
 
@@ -34,7 +35,7 @@ class FormulaBackward final : public torch::autograd::Node {
     Tensors saved;
     for (const torch::autograd::SavedVariable& variable : saved_) {
       saved.push_back(variable.unpack(getptr()));
-      if (recorder.facts().traces_backward()) recorder.taping().note_saved(saved.back());
+      if (recorder.facts().traces_backward()) recorder.autograd().taping.note_saved(saved.back());
     }
     std::vector<bool> wanted(num_outputs());
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
@@ -60,7 +61,7 @@ void differentiate_as(Recorder& recorder, const char* name, Stack arguments,
     aten::for_each_tensor(argument, [&](const at::Tensor& x) { inputs.push_back(x); });
   if (std::ranges::none_of(inputs, needs_gradient)) return;
   const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-  recorder.taping().record(OpCall(recorder, op, std::move(arguments)), [&] {
+  recorder.autograd().taping.record(OpCall(recorder, op, std::move(arguments)), [&] {
     attach(torch::autograd::collect_next_edges(inputs), {output}, saved, std::move(formula));
     return Stack{output};
   });
@@ -165,7 +166,7 @@ class RerunFormula {
     for (const at::Tensor& tensor : unpacked) pass(tensor, Traced::of(tensor)->read());
     for (const auto& [tensor, value, memory] : operands_) {
       pass(tensor, value);
-      if (recorder_.facts().traces_backward()) recorder_.taping().note_saved(memory);
+      if (recorder_.facts().traces_backward()) recorder_.autograd().taping.note_saved(memory);
     }
     std::vector<size_t> present;
     for (size_t k = 0; k < gradients.size(); ++k) {
@@ -310,7 +311,7 @@ void differentiate_by_rerun(const OpCall& call, const Tensors& outputs) {
     attach(std::move(edges), differentiable, saved, std::move(formula));
   };
   // A node may save a result that has no gradient, such as the indices of a sort.
-  call.examples().empty() ? call.recorder.taping().when_op_returns(give_history)
+  call.examples().empty() ? call.recorder.autograd().taping.when_op_returns(give_history)
                           : give_history(call.results());
 }
 

@@ -2,6 +2,8 @@
 
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include "capture/autograd/autograd.h"
+
 namespace pliant::capture {
 
 using runtime::NodePtr;
@@ -52,8 +54,8 @@ InnerBackward::InnerBackward(Recorder& recorder, const Tensors& outputs, Tensors
     const Edge edge = std::move(pending.back());
     pending.pop_back();
     if (!edge.is_valid() || !seen.insert(edge.function.get()).second) continue;
-    if (const std::optional<size_t> input = recorder.stages().input_at(edge)) {
-      inputs_.push_back(recorder.input(*input));
+    if (const std::optional<size_t> input = recorder.autograd().stages.input_at(edge)) {
+      inputs_.push_back(recorder.inputs().tensors()[*input].traced);
       input_edges_.push_back(edge);
       if (finds_targets) targets_.push_back(inputs_.back());
       continue;
@@ -88,12 +90,13 @@ Tensors InnerBackward::run(const Tensors& tangents, bool retains_graph, bool cre
   for (const at::Tensor& target : targets_) ends.push_back(gradient_edge(target));
   const std::vector<NodePtr> nodes = nodes_on_the_way(ends);
   for (const NodePtr& node : nodes) {
-    if (recorder_.stages().is_spent(node)) throw Refusal("it runs the same backward twice");
+    if (recorder_.autograd().stages.is_spent(node))
+      throw Refusal("it runs the same backward twice");
     if (!is_written_in_python(*node)) continue;
     node->add_pre_hook(std::make_unique<EnterProgram>(facts));
     node->add_post_hook(std::make_unique<LeaveProgram>(facts));
   }
-  if (!retains_graph) recorder_.stages().spend(nodes, input_edges_);
+  if (!retains_graph) recorder_.autograd().stages.spend(nodes, input_edges_);
 
   const bool was_inside = std::exchange(facts.in_inner_backward, true);
   const auto leave = c10::make_scope_exit([&] { facts.in_inner_backward = was_inside; });

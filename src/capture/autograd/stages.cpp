@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "capture/record/sharded.h"
+#include "capture/autograd/autograd.h"
 
 namespace pliant::capture {
 
@@ -140,7 +140,7 @@ class Stages::Cutter {
   size_t discover(const runtime::NodePtr& node) {
     if (const auto it = vertex_of_.find(node.get()); it != vertex_of_.end()) return it->second;
     const bool is_user_backward = user_backward_of_.contains(node.get());
-    const bool is_custom = !is_user_backward && recorder_.taping().is_custom(*node);
+    const bool is_custom = !is_user_backward && recorder_.autograd().taping.is_custom(*node);
     const Node* inner = wrapped_by(*node);
     if (!is_user_backward && !is_custom &&
         (inner != nullptr ? inner : node.get())->pyobj_slot()->load_pyobj() != nullptr)
@@ -269,7 +269,7 @@ class Stages::Cutter {
   [[nodiscard]] runtime::ShardingPtr expected_sharding(const Edge& edge) const {
     const auto it = shardings_.find(edge);
     const bool is_seen = it != shardings_.end();
-    const auto known = is_seen ? it->second : recorder_.taping().sharding_at(edge);
+    const auto known = is_seen ? it->second : recorder_.autograd().taping.sharding_at(edge);
     return known ? known->expect_gradient(is_seen) : nullptr;
   }
 
@@ -307,13 +307,14 @@ class Stages::Cutter {
       stage.exits.push_back(link_to(exit));
       histories.push_back(behind_hook(exit));
     }
-    trace_.tape.stages[s] = recorder_.taping().tape_of(part.nodes, part.grad_inputs, histories);
+    trace_.tape.stages[s] =
+        recorder_.autograd().taping.tape_of(part.nodes, part.grad_inputs, histories);
 
     passes::JointGraph::Subgraph subgraph{{graph.nodes.size()}, {graph.scope->symbols().size()}};
     subgraph.keeps_saved = stage.is_custom;
     if (!stage.is_custom) trace_gradients(s, exits, ends, subgraph);
-    subgraph.saved = stage.is_custom ? recorder_.taping().values_of(*part.nodes[0])
-                                     : recorder_.taping().take_saved(forward_values_);
+    subgraph.saved = stage.is_custom ? recorder_.autograd().taping.values_of(*part.nodes[0])
+                                     : recorder_.autograd().taping.take_saved(forward_values_);
     subgraph.nodes.end = graph.nodes.size();
     subgraph.symbols.end = graph.scope->symbols().size();
     trace_.joint.subgraphs.push_back(std::move(subgraph));

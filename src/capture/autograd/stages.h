@@ -2,6 +2,7 @@
 #pragma once
 
 #include "capture/autograd/taping.h"
+#include "runtime/trace.h"
 
 namespace pliant::capture {
 

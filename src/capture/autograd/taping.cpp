@@ -2,8 +2,7 @@
 
 #include "aten/arguments.h"
 #include "aten/operator_call.h"
-#include "capture/record/sharded.h"
-#include "distributed/collectives.h"
+#include "capture/autograd/derivative.h"
 #include "runtime/autograd/stage_tape.h"
 
 namespace pliant::capture {
@@ -160,7 +159,7 @@ class Taping::Draft {
          .dtype = tensor.scalar_type(),
          .memory = add(first.sizes(), first.builder->layout(first)),
          .own = add(window),
-         .is_input = !traced.is_sharded() && traced.recorder()->is_input(tensor),
+         .is_input = !traced.is_sharded() && traced.recorder()->inputs().contains(tensor),
          .sharding = traced.shard().sharding,
          .global = traced.is_sharded() ? add(traced.window()) : TapedOp::Geometry()});
     return op.tensors.size() - 1;
@@ -232,7 +231,7 @@ Stack Taping::record(const OpCall& call, const std::function<Stack()>& run) {
 
   Stack results = run();
   if (const auto action = std::exchange(calls_.back().on_return, nullptr)) action(results);
-  if (is_programs) transcript_.add_op(*split, results);
+  if (is_programs) distribution_.add_op(*split, results);
   if (draft && draft->finish(aten::tensors_in(results))) {
     TapedOp& op = draft->op;
     op.kind = kind_of(call.op);
@@ -269,7 +268,7 @@ at::Tensor Taping::record(const at::Tensor& operand, runtime::Tape::Conversion s
   const auto leave = c10::make_scope_exit([&] { calls_.pop_back(); });
   Draft draft(*this, {operand}, {}, step.numbers);
   at::Tensor result = run();
-  transcript_.add_conversion(operand, step.numbers, result);
+  distribution_.add_conversion(operand, step.numbers, result);
   if (!draft.finish({result})) return result;
   draft.op.kind = Kind::Run;
   draft.op.conversion = std::move(step);

@@ -5,7 +5,9 @@
 #include <map>
 #include <set>
 
-#include "distributed/transcript.h"
+#include "capture/calls/distribution.h"
+#include "capture/record/sharded.h"
+#include "runtime/autograd/tape.h"
 
 namespace pliant::runtime {
 struct TapedOp;
@@ -23,10 +25,8 @@ bool has_one_kernel(const c10::OperatorHandle& op);
 
 class Taping {
  public:
-  void add_input(const at::Tensor& traced, size_t /*index*/) { transcript_.add_input(traced); }
-  void add_constant(const at::Tensor& traced, std::shared_ptr<const ir::Bytes> bytes) {
-    transcript_.add_constant(traced, std::move(bytes));
-  }
+  explicit Taping(Distribution& distribution) : distribution_(distribution) {}
+
   /// Runs an op, and puts it on the tape if it makes a node itself.
   Stack record(const OpCall& call, const std::function<Stack()>& run);
   at::Tensor record(const at::Tensor& operand, runtime::Tape::Conversion step, bool in_backward,
@@ -35,12 +35,6 @@ class Taping {
   [[nodiscard]] bool is_inside_op() const { return !calls_.empty(); }
   /// Calls `action` with the results of the op that is under way, once it has them.
   void when_op_returns(std::function<void(const Stack&)> action);
-
-  /// The program's ops and results, with the shardings that it was given or asked for, but none
-  /// that torch chose. Empty if it has no sharded tensor.
-  [[nodiscard]] std::string sharded_text(const Tensors& inputs, const Tensors& results) {
-    return transcript_.text(inputs, results);
-  }
 
   /// That of the sharded tensor whose history an edge is, or null.
   [[nodiscard]] std::shared_ptr<const Sharding> sharding_at(const Edge& edge) const;
@@ -83,7 +77,7 @@ class Taping {
   int history_of(const at::Tensor& traced);
   [[nodiscard]] const Maker* maker_of(const torch::autograd::Node& node) const;
 
-  Transcript transcript_;
+  Distribution& distribution_;
   std::vector<OpenCall> calls_;
   std::map<EdgeName, int> histories_;
   std::unordered_map<int, std::shared_ptr<const Sharding>> shardings_;  // by history

@@ -2,9 +2,9 @@
 
 #include "aten/arguments.h"
 #include "aten/operator_call.h"
-#include "capture/autograd/taping.h"
 #include "capture/calls/result_sizes.h"
 #include "capture/record/memory_format.h"
+#include "capture/record/writes.h"
 
 namespace pliant::capture {
 namespace {
@@ -25,6 +25,27 @@ Argument make_hole(const OpCall& call, const c10::IValue& value, bool is_written
   }
   const Expr e = into.numbers.emplace_back(call.number_of(value));
   return {Argument::Number{into.numbers.size() - 1, e.type(), value.isTensor()}};
+}
+
+/// Any of torch's kernels may ask for a format, but for those that are known not to.
+bool may_pick_format(const OpCall& call) {
+  return call.op.schema().name().starts_with("aten::") && !call.op.hasTag(at::Tag::pointwise) &&
+         !call.is_in_place() && !aten::is_view_op(call.op) && call.name() != "einsum" &&
+         call.name() != "linear" && call.name().find("attention") == std::string::npos;
+}
+
+/// For each operand of a library call, the order that its size-1 dimensions must be given before
+/// the call (`aten::order_unit_strides`), or an empty one where that does not matter.
+std::vector<ir::Order> operand_orders(const OpCall& call, const Tensors& operands) {
+  if (!may_pick_format(call)) return {};
+  const int64_t least_rank = call.name().starts_with("conv") ? 3 : 4;
+  std::vector<ir::Order> orders(operands.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Traced& operand = *Traced::of(operands[i]);
+    if (operands[i].dim() >= least_rank && operands[i].dim() <= 5 && guard_memory_format(operand))
+      orders[i] = aten::stride_order(operand.example());
+  }
+  return orders;
 }
 
 bool draws_random_numbers(const OpCall& call) {
@@ -111,7 +132,7 @@ void record_library_call(OpCall& call, const char* why) {
     const Traced& operand = *Traced::of(tensor);
     const auto is_view = [&](const at::Tensor& x) { return x.is_alias_of(operand.example()); };
     if (std::ranges::any_of(call.examples(), is_view))
-      recorder.write_back(*operand.window().memory);
+      recorder.inputs().write_back(*operand.window().memory);
   }
   LibraryArguments split(call);
   Tensors examples;
@@ -143,14 +164,14 @@ void record_library_call(OpCall& call, const char* why) {
   if (aten::is_custom(call.op)) {
     Tensors targets;
     for (const size_t i : split.op.written) targets.push_back(split.tensors[i]);
-    split.op.needs_undo = recorder.needs_undo(targets);
+    split.op.needs_undo = recorder.inputs().needs_undo(targets);
     split.op.site = aten::current_call_site();
   }
   const std::vector<Val> results = record_routine(recorder, call.name(), split.library(call, why),
                                                   split.operands, examples, sizes);
   size_t next = 0;
   for (const size_t i : split.op.written)
-    recorder.write(*Traced::of(split.tensors[i]), results[next++]);
+    record_write(recorder, *Traced::of(split.tensors[i]), results[next++]);
   Tensors neighbours = split.tensors;
   for (const at::Tensor& example : call.examples()) {
     if (const auto it = written_as(example); it != split.op.written.end()) {
@@ -167,34 +188,11 @@ void record_library_call(OpCall& call, const char* why) {
           base.has_opaque_alias = true;
       window.memory->storage = base.storage;
       window.memory->pending = base.pending;
-      recorder.settle(base);
+      settle_aliases(recorder, base);
     }
     call.yield(
         neighbours.emplace_back(recorder.make_tensor(std::move(window), aten::alias_of(example))));
   }
-}
-
-at::Tensor record_constant(Recorder& recorder, const at::Tensor& real) {
-  const DType dtype = dtype_of(real);
-  at::Tensor example;
-  at::Scalar only;
-  std::shared_ptr<const ir::Bytes> bytes;
-  run_for_real(recorder, [&] {
-    example = real.clone();
-    if (real.numel() == 1) only = real.item();
-    const at::Tensor on_host = example.cpu();
-    const auto* first = static_cast<const std::byte*>(on_host.const_data_ptr());
-    bytes = std::make_shared<const ir::Bytes>(first, first + on_host.nbytes());
-  });
-  Builder& builder = recorder.builder();
-  const Sizes sizes(real.sizes().begin(), real.sizes().end());
-  const Val value =
-      real.numel() <= 1 && !is_opaque(dtype)
-          ? builder.fill(recorder.expr_of(only), dtype, sizes)
-          : builder.add(ir::Constant{bytes}, {}, dtype, sizes, aten::classify(example).order);
-  at::Tensor traced = recorder.make_tensor(recorder.window_on(value), example);
-  recorder.taping().add_constant(traced, std::move(bytes));
-  return traced;
 }
 
 }  // namespace pliant::capture

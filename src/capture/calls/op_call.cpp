@@ -1,6 +1,7 @@
 #include "capture/calls/op_call.h"
 
 #include "aten/operator_call.h"
+#include "capture/record/writes.h"
 
 namespace pliant::capture {
 namespace {
@@ -29,17 +30,6 @@ Expr apart(const ir::Affine& a, const Sizes& a_sizes, const ir::Affine& b, const
 }
 
 }  // namespace
-
-void run_for_real(Recorder& recorder, const std::function<void()>& action) {
-  try {
-    const Recorder::Pause pause;
-    const aten::BelowAutograd below;
-    action();
-  } catch (...) {
-    recorder.eager_fails = !recorder.failure && !recorder.facts().in_backward();
-    throw;
-  }
-}
 
 c10::IValue to_argument(const Recorder& recorder, Expr number) {
   if (number.is_constant()) return aten::to_scalar(number.type(), number.hint());
@@ -260,7 +250,7 @@ void OpCall::yield(Val value, ir::Order order) {
   const at::Tensor& wanted = example(results_.size());
   if (in_place_) {
     facts.require_broadcasts_to(value.sizes(), traced(0).window().sizes);
-    recorder.write(traced(0), value);
+    record_write(recorder, traced(0), value);
     results_.push_back(arguments_[0].toTensor());
     return;
   }

@@ -119,21 +119,7 @@ inline void require_usual_order(Val x) {
   if (x.builder->order(x) != ir::contiguous_order(x.rank())) throw Decline();
 }
 
-/// A rule yields the op's results, or throws Decline.
-using Rule = std::function<void(OpCall&)>;
-/// By name and overload (`max.dim`), or by name alone for every overload that has no `out`.
-using Rules = std::unordered_map<std::string, Rule>;
-
-void add_pointwise_rules(Rules& rules);
-void add_reduction_rules(Rules& rules);
-void add_view_rules(Rules& rules);
-void add_movement_rules(Rules& rules);
-void add_factory_rules(Rules& rules);
-void add_index_rules(Rules& rules);
-void add_loss_rules(Rules& rules);
-void add_segment_rules(Rules& rules);
-
-/// The entry for an op in such a table, or null.
+/// The entry for an op in a table of rules or handlers, or null.
 template <class Table>
 const typename Table::mapped_type* find_entry(const Table& table, const OpCall& call) {
   const c10::FunctionSchema& schema = call.op.schema();
@@ -144,16 +130,5 @@ const typename Table::mapped_type* find_entry(const Table& table, const OpCall& 
   if (it == table.end()) it = table.find(call.name());
   return it == table.end() ? nullptr : &it->second;
 }
-
-const Rule* find_rule(const OpCall& call);
-
-/// Records the call below autograd, by its rule or as a library call.
-Stack record(OpCall& call);
-
-/// A real tensor as a constant of the graph.
-at::Tensor record_constant(Recorder& recorder, const at::Tensor& real);
-
-/// Runs eager code for real, below autograd. If it throws, then eager fails too.
-void run_for_real(Recorder& recorder, const std::function<void()>& action);
 
 }  // namespace pliant::capture

@@ -1,5 +1,7 @@
 #include "capture/calls/op_effects.h"
 
+#include "capture/record/writes.h"
+
 namespace pliant::capture {
 namespace {
 
@@ -38,12 +40,12 @@ void prepare_custom_operator(const OpCall& call, const Tensors& targets) {
   if (!call.facts.traces_backward()) {
     if (recorder.examples().has_copies()) throw Retry(&Assumptions::private_writes);
     call.builder.test_failures();  // eager would not have come this far
-    recorder.write_back_inputs();
+    recorder.inputs().write_back_all();
   }
-  const bool needs_undo = recorder.needs_undo(targets);
+  const bool needs_undo = recorder.inputs().needs_undo(targets);
   const Recorder::Pause pause;
   for (const at::Tensor& target : targets) {
-    if (needs_undo) recorder.touch(memory_of(target));
+    if (needs_undo) recorder.inputs().touch(memory_of(target));
     // The journal learns from this what changes, also of a tensor that only the capture has.
     if (needs_undo || memory_of(target).input < 0)
       recorder.transaction().save({example_of(target)});
@@ -90,14 +92,14 @@ Stack run_on_examples(const OpCall& call, const std::function<Stack()>& run) {
     for (const at::Tensor& x : targets_of(call)) examples.add_made_up(example_of(x));
   }
   if (!aten::is_custom(call.op)) {
-    for (const at::Tensor& operand : operands) call.recorder.touch(memory_of(operand));
+    for (const at::Tensor& operand : operands) call.recorder.inputs().touch(memory_of(operand));
   }
   return results;
 }
 
 void prepare_effects(const OpCall& call) {
   const Tensors targets = targets_of(call);
-  for (const at::Tensor& target : targets) call.recorder.prepare_write(*Traced::of(target));
+  for (const at::Tensor& target : targets) prepare_write(call.recorder, *Traced::of(target));
   if (aten::is_custom(call.op)) return prepare_custom_operator(call, targets);
   for (const at::Tensor& target : targets) {
     if (memory_of(target).input >= 0) prepare_input(call, target);

@@ -1,6 +1,8 @@
 // Ops that are written here in terms of others, or kept as one library call.
 #include "capture/autograd/derivative.h"
 #include "capture/handlers/handlers.h"
+#include "capture/handlers/matmul.h"
+#include "capture/rules/rules.h"
 
 namespace pliant::capture {
 namespace {
@@ -24,7 +26,7 @@ Stack dropout(OpCall& call) {
 /// Autograd's kernel would fix the probability.
 Stack bernoulli(OpCall& call) {
   if (!call.is_symbolic(1) || needs_gradient(call.tensor(0))) throw Decline();
-  return record(call);
+  return record_op(call);
 }
 
 /// Torch's own would fix the value.

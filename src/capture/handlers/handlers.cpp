@@ -2,6 +2,7 @@
 
 #include "capture/autograd/derivative.h"
 #include "capture/calls/library.h"
+#include "capture/rules/rules.h"
 
 namespace pliant::capture {
 namespace {

@@ -30,10 +30,4 @@ Stack uncast_library_call(OpCall& call);
 /// To be saved for the backward where eager saves a copy, so that the tensor may be written since.
 at::Tensor saved_copy(const at::Tensor& tensor);
 
-// In matmul.cpp.
-at::Tensor matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b);
-/// `matmul(a, b) + bias`, where the bias may broadcast to the product but not beyond it.
-at::Tensor matmul_add(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,
-                      const at::Tensor& bias);
-
 }  // namespace pliant::capture

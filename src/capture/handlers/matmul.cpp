@@ -1,3 +1,4 @@
+#include "capture/handlers/matmul.h"
 #include "capture/autograd/derivative.h"
 #include "capture/handlers/handlers.h"
 #include "capture/rules/view.h"

@@ -23,13 +23,6 @@ Expr is_ambiguous(const Window& window) {
   return has_unit && in_order;
 }
 
-/// Any of torch's kernels may ask for a format, but for those that are known not to.
-bool may_pick_format(const OpCall& call) {
-  return call.op.schema().name().starts_with("aten::") && !call.op.hasTag(at::Tag::pointwise) &&
-         !call.is_in_place() && !aten::is_view_op(call.op) && call.name() != "einsum" &&
-         call.name() != "linear" && call.name().find("attention") == std::string::npos;
-}
-
 }  // namespace
 
 bool guard_memory_format(const Traced& tensor) {
@@ -46,18 +39,6 @@ bool guard_memory_format(const Traced& tensor) {
   }
   history.guard(facts, window.unit_strides);
   return true;
-}
-
-std::vector<ir::Order> operand_orders(const OpCall& call, const Tensors& operands) {
-  if (!may_pick_format(call)) return {};
-  const int64_t least_rank = call.name().starts_with("conv") ? 3 : 4;
-  std::vector<ir::Order> orders(operands.size());
-  for (size_t i = 0; i < operands.size(); ++i) {
-    const Traced& operand = *Traced::of(operands[i]);
-    if (operands[i].dim() >= least_rank && operands[i].dim() <= 5 && guard_memory_format(operand))
-      orders[i] = aten::stride_order(operand.example());
-  }
-  return orders;
 }
 
 }  // namespace pliant::capture

@@ -1,27 +1,25 @@
 #include "capture/record/recorder.h"
 
 #include "capture/autograd/stages.h"
-#include "capture/dispatch_hook.h"
 #include "transaction/communicator.h"
 
 namespace pliant::capture {
 namespace {
 
-using c10::DispatchKey;
-
 thread_local Recorder* current_recorder = nullptr;
 
-constexpr c10::DispatchKeySet kHookedKeys({aten::kAboveAutograd, aten::kBelowAutograd});
-constexpr c10::DispatchKeySet kPython(DispatchKey::Python);
-
-c10::impl::LocalDispatchKeySet local_keys() { return c10::impl::tls_local_dispatch_key_set(); }
-
-int autocast_depth() {
-  at::autocast::increment_nesting();
-  return at::autocast::decrement_nesting();
-}
-
 }  // namespace
+
+void run_for_real(Recorder& recorder, const std::function<void()>& action) {
+  try {
+    const Recorder::Pause pause;
+    const aten::BelowAutograd below;
+    action();
+  } catch (...) {
+    recorder.eager_fails = !recorder.failure && !recorder.facts().in_backward();
+    throw;
+  }
+}
 
 Dims hints_of(const Sizes& list) {
   Dims hints;
@@ -45,45 +43,32 @@ DType dtype_of(const at::Tensor& example) {
 Recorder* Recorder::current() { return current_recorder; }
 
 Recorder::Pause::Pause()
-    : paused_(std::exchange(current_recorder, nullptr)),
-      keys_(local_keys().included_ - kHookedKeys, local_keys().excluded_ - kPython) {}
+    : paused_(std::exchange(current_recorder, nullptr)), keys_(ThreadState::keys(false)) {}
 
 Recorder::Pause::~Pause() { current_recorder = paused_; }
 
-Recorder::Recorder(const Frontend& frontend, Assumptions assumptions)
+Recorder::Recorder(const Frontend& frontend, Assumptions assumptions, Autograd& autograd,
+                   Distribution& distribution)
     : frontend_(frontend),
       assumptions_(assumptions),
+      autograd_(autograd),
+      distribution_(distribution),
       builder_([&frontend] { return frontend.where(); }),
       owner_(std::make_shared<Owner>(Owner{builder_.graph().scope})),
-      taping_(std::make_unique<Taping>()),
-      stages_(std::make_unique<Stages>(*this)),
-      keys_(local_keys().included_ | kHookedKeys, local_keys().excluded_ | kPython),
-      autograd_(c10::AutogradState::get_tls_state()),
-      autocast_dtype_(at::autocast::get_autocast_dtype(at::kCPU)),
-      autocast_caches_(at::autocast::is_autocast_cache_enabled()),
-      autocast_depth_(autocast_depth()),
       outer_(std::exchange(current_recorder, this)) {
-  add_capture();
   backend_.journal_draws();
   transaction::communicator->begin_attempt();
-  // Otherwise the backward of a write to a view is written with as_strided.
-  c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
 }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): the CPU has autocast
+// NOLINTNEXTLINE(bugprone-exception-escape): each snapshot goes back where it was taken
 Recorder::~Recorder() {
-  while (!inference_modes_.empty()) leave_inference_mode();
+  thread_state_.leave_inference_modes();
   {
     const Pause pause;
     transaction_.roll_back();
     at::autocast::clear_cache();  // it may hold traced tensors
   }
-  at::autocast::set_autocast_dtype(at::kCPU, autocast_dtype_);
-  at::autocast::set_autocast_cache_enabled(autocast_caches_);
-  while (autocast_depth() > autocast_depth_) at::autocast::decrement_nesting();
-  c10::AutogradState::set_tls_state(autograd_);
   current_recorder = outer_;
-  drop_capture();
 }
 
 Expr Recorder::expr_of(const c10::SymNode& node) {
@@ -134,8 +119,7 @@ Window Recorder::window_on(Val root) {
 
 at::Tensor Recorder::make_tensor(Window window, at::Tensor example) {
   if (window.steps.empty() && window.memory->input < 0) examples_.count(example);
-  if (in_checkpoint() && window.memory->input < 0 && !window.memory->aliases &&
-      window.memory->first >= open_checkpoints_.front().first_value)
+  if (checkpoints_.is_in_outermost(*window.memory) && !window.memory->aliases)
     examples_.add_releasable(example);
   // Some derivatives compute their examples without an op that could pass this on.
   if (facts().in_inner_backward && examples_.has_made_up() && window.steps.empty() &&
@@ -166,178 +150,6 @@ ir::Value Recorder::describe(const at::Tensor& example, const std::string& name,
   }
   value.declared = value.sizes;
   return value;
-}
-
-at::Tensor Recorder::add_input(const at::Tensor& real, const std::string& name,
-                               std::span<const DimensionSpec> dims) {
-  dtype_of(real);
-  return add_input(real, aten::alias_of(real), name, dims);
-}
-
-at::Tensor Recorder::add_wrapper(const at::Tensor& real, const at::Tensor& local,
-                                 const std::string& name, std::span<const DimensionSpec> dims) {
-  facts().is_distributed = true;
-  return add_input(real, aten::alias_of(local, real.sizes(), real.strides(), 0), name, dims);
-}
-
-at::Tensor Recorder::add_input(const at::Tensor& real, const at::Tensor& example,
-                               const std::string& name, std::span<const DimensionSpec> dims) {
-  if (aten::has_tangent(real)) throw Refusal(name + " has a forward-mode gradient", true);
-  const int index = static_cast<int>(inputs_.size());
-  std::vector<std::optional<Expr>> fixed(real.dim());
-  for (size_t d = 0; d < fixed.size(); ++d) {
-    if (dims[d].is_static) fixed[d] = real.sizes()[d];
-  }
-  ir::Value value = describe(example, name, fixed, [&](shape::Field field, int dim) {
-    return shape::InputField{index, field, dim};
-  });
-  const Val root = builder_.add_external(ir::Input{index}, {}, {value})[0];
-  Window window = window_on(root);
-  window.memory->input = index;
-  const at::Tensor traced = make_tensor(std::move(window), example);
-  if (real.requires_grad()) {
-    const c10::InferenceMode mode(real.is_inference());
-    traced.set_requires_grad(true);
-    if (!real.is_inference()) {
-      // One with a history of its own may be written, unlike a leaf.
-      const Edge leaf = torch::autograd::impl::gradient_edge(traced);
-      if (!real.is_leaf()) torch::autograd::impl::set_gradient_edge(traced, runtime::passage(leaf));
-      stages_->add_input(traced, index);
-    }
-  }
-  taping_->add_input(traced, index);
-  inputs_.push_back({real, traced, root, root});
-  for (size_t d = 0; d < fixed.size(); ++d) {
-    // Not learnt, so that a marked tensor and an unmarked one give the same graph.
-    if (const auto& range = dims[d].range) {
-      const Expr inside = ge(value.sizes[d], range->low) && le(value.sizes[d], range->high);
-      if (!inside.is_true())
-        builder_.graph().checks.push_back({inside, ir::Check::Kind::Range, builder_.where()});
-    }
-  }
-  return traced;
-}
-
-bool Recorder::is_input(const at::Tensor& traced) const {
-  const int index = Traced::of(traced)->window().memory->input;
-  return index >= 0 && inputs_[index].traced.is_same(traced);
-}
-
-c10::SymNode Recorder::add_number(Expr value, const std::string& name) {
-  const shape::InputNumber origin{static_cast<int>(numbers_.size())};
-  return node_of(
-      numbers_.emplace_back(owner_->scope->declare(origin, name, value.type(), value.hint())));
-}
-
-void Recorder::begin_checkpoint() {
-  open_checkpoints_.push_back(
-      {builder_.graph().nodes.size(), static_cast<ir::ValueId>(builder_.graph().values.size())});
-}
-
-void Recorder::end_checkpoint(bool repeats_draws) {
-  const std::vector<ir::Node>& nodes = builder_.graph().nodes;
-  const size_t first =
-      checkpoints_
-          .emplace_back(passes::JointGraph::Span{open_checkpoints_.back().first_node, nodes.size()})
-          .begin;
-  open_checkpoints_.pop_back();
-  if (!repeats_draws && builder_.draws_since(first))
-    throw Refusal("a checkpoint draws random numbers, and does not preserve the generator");
-}
-
-void Recorder::release_examples(const Tensors& results) {
-  if (in_checkpoint() || !assumptions_.unread_checkpoints || facts().is_distributed) return;
-  Tensors kept;
-  for (const at::Tensor& result : results) {
-    if (const Traced* traced = Traced::of(result)) kept.push_back(traced->example());
-  }
-  examples_.release(kept);
-}
-
-void Recorder::enter_inference_mode(bool enabled) {
-  if (!enabled && autograd_.get_inference_mode())
-    throw Refusal("it leaves the inference_mode that it was called in");
-  inference_modes_.push_back(std::make_unique<c10::InferenceMode>(enabled));
-  c10::AutogradState::get_tls_state().set_view_replay_enabled(true);
-}
-
-void Recorder::leave_inference_mode() {
-  if (!inference_modes_.empty()) inference_modes_.pop_back();
-}
-
-void Recorder::settle(const Memory& memory) {
-  for (const PendingCopy& copy : std::exchange(*memory.pending, {})) {
-    if (copy.eager_aliases) throw Retry(&Assumptions::reshapes_copy);
-    for (const Expr reason : copy.reasons) facts().guard(reason);
-  }
-}
-
-void Recorder::prepare_write(const Traced& target) {
-  Memory& memory = *target.window().memory;
-  if (memory.aliases || memory.has_opaque_alias) {
-    throw Refusal("it writes to memory that is also seen through as_strided or a broadcast");
-  }
-  if (!open_checkpoints_.empty() &&
-      (memory.input >= 0 || memory.first < open_checkpoints_.back().first_value))
-    throw Refusal(
-        "a checkpoint writes to an older tensor, which eager would do again in the backward");
-  settle(memory);
-  memory.written = true;
-}
-
-void Recorder::write(Traced& target, Val value) {
-  const Window& window = target.window();
-  Memory& memory = *window.memory;
-  Val& contents = memory.contents;
-  std::vector<ir::Node>& nodes = builder_.graph().nodes;
-  const bool scatters = nodes.back().is<ir::Scatter>() && nodes.back().results[0] == value.id;
-  if (memory.input >= 0) {
-    if (std::ranges::any_of(builder_.graph()[inputs_[memory.input].first.id].packing.spacing,
-                            [](ir::Spacing s) {
-                              return s == ir::Spacing::Repeated || s == ir::Spacing::Overlapping;
-                            })) {
-      throw Refusal("it writes to an input whose elements share memory");
-    }
-    if (scatters) {  // its indices are tested first, so that a bad one writes nothing
-      const size_t position = nodes.size() - 1;
-      builder_.test_failures();
-      std::rotate(nodes.begin() + position, nodes.begin() + position + 1, nodes.end());
-    }
-  }
-  if (window.steps.empty()) {
-    const ir::Order order = builder_.graph()[contents.id].packing.order;
-    contents = builder_.copy(builder_.expand(value, window.sizes), contents.dtype(), order);
-    return;
-  }
-  if (std::ranges::any_of(window.steps, &ViewStep::overlaps))
-    throw Refusal("it writes through expand or unfold");
-  contents = builder_.write(contents, target.read(),
-                            builder_.expand(value.to(contents.dtype()), window.sizes));
-}
-
-void Recorder::write_back(Memory& memory) {
-  if (memory.input < 0) return;
-  Val& resident = inputs_[memory.input].resident;
-  if (resident.id != memory.contents.id)
-    resident = memory.contents = builder_.write(resident, resident, memory.contents);
-}
-
-void Recorder::write_back_inputs() {
-  for (const Input& input : inputs_) write_back(*Traced::of(input.traced)->window().memory);
-}
-
-void Recorder::touch(const Memory& memory) {
-  if (memory.input >= 0) inputs_[memory.input].is_touched = true;
-}
-
-bool Recorder::needs_undo(const Tensors& targets) const {
-  return std::ranges::any_of(targets, [&](const at::Tensor& target) {
-    const int index = Traced::of(target)->window().memory->input;
-    return index >= 0 && std::ranges::any_of(inputs_, [&](const Input& input) {
-             return input.is_touched && !aten::is_subclass(input.real) &&
-                    input.real.is_alias_of(inputs_[index].real);
-           });
-  });
 }
 
 }  // namespace pliant::capture

@@ -1,61 +1,27 @@
-// One capture: the graph being recorded, and the transaction that undoes the run.
+// The graph that one capture is recording, and the traced tensors and numbers that stand for its
+// values.
 #pragma once
 
-#include "aten/tensors.h"
 #include "backend/backend.h"
+#include "capture/record/assumptions.h"
+#include "capture/record/checkpoints.h"
 #include "capture/record/examples.h"
-#include "capture/record/traced.h"
-#include "runtime/trace.h"
+#include "capture/record/frontend.h"
+#include "capture/record/inputs.h"
+#include "capture/record/thread_state.h"
 #include "transaction/transaction.h"
 
 namespace pliant::capture {
 
-class Stages;
-class Taping;
+// The layers above keep these for each capture. See capture/capture.h.
+struct Autograd;
+class Distribution;
 
-/// What the language that runs the program must supply.
-class Frontend {
- public:
-  virtual ~Frontend() = default;
-  /// The user's file and line.
-  [[nodiscard]] virtual std::string where() const = 0;
-  /// A front end may pass a symbolic number in a wrapper of its own, or as a tensor that only
-  /// labels it.
-  [[nodiscard]] virtual c10::SymNode unwrap(const c10::SymNode& node) const = 0;
-  [[nodiscard]] virtual c10::SymNode number_behind(const at::Tensor& wrapped) const = 0;
-  [[nodiscard]] virtual c10::SymNode wrap_float(const c10::SymNode& node) const = 0;
-
-  /// A front end that cannot see the program come by a tensor makes it an input when an op meets
-  /// it.
-  [[nodiscard]] virtual at::Tensor stand_in_for(const at::Tensor& /*real*/) const { return {}; }
-};
-
-/// What a capture assumes at first, since it costs no guard. If the program could observe that one
-/// is false, `Retry` starts the capture again without it.
-struct Assumptions {
-  bool reshapes_copy = true;       // `reshape` and `contiguous` copy, also where eager's alias
-  bool distinct_inputs = true;     // a tensor that arrives twice is two inputs
-  bool symbolic_numbers = true;    // every op accepts the front end's numbers as symbols
-  bool private_writes = true;      // no custom operator looks at an input that has been written
-  bool unread_checkpoints = true;  // nothing depends on the values inside a finished checkpoint
-};
-
-struct Retry : std::runtime_error {
-  explicit Retry(bool Assumptions::* refuted)
-      : runtime_error("the capture must start again"), refuted(refuted) {}
-  bool Assumptions::* refuted;
-};
-
-struct DimensionSpec {
-  bool is_static = false;
-  std::optional<shape::Range> range;
-};
-
-/// While it lives, the ops of this thread are recorded. Its destructor rolls back their effects,
-/// and restores torch's thread-local state.
+/// While it lives, the ops of this thread are recorded. Its destructor rolls back their effects.
 class Recorder {
  public:
-  Recorder(const Frontend& frontend, Assumptions assumptions);
+  Recorder(const Frontend& frontend, Assumptions assumptions, Autograd& autograd,
+           Distribution& distribution);
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
   ~Recorder();
@@ -76,54 +42,22 @@ class Recorder {
     c10::impl::ForceDispatchKeyGuard keys_;
   };
 
-  at::Tensor add_input(const at::Tensor& real, const std::string& name,
-                       std::span<const DimensionSpec> dims);
-  /// The wrapper of a sharded tensor, which is an input for its sizes and its history. It is to be
-  /// spread once `local` is an input too.
-  at::Tensor add_wrapper(const at::Tensor& real, const at::Tensor& local, const std::string& name,
-                         std::span<const DimensionSpec> dims);
-  [[nodiscard]] bool is_input(const at::Tensor& traced) const;
-  [[nodiscard]] const at::Tensor& input(size_t index) const { return inputs_[index].traced; }
-  c10::SymNode add_number(Expr value, const std::string& name);
-
-  /// Ends the capture, and traces the backward. `positions` gets the output spec of each tensor.
-  runtime::Trace finish(const Tensors& escaping, std::vector<Expr> numbers,
-                        std::vector<size_t>& positions);
-  /// A trace with no results that holds only what is checked on entry so far.
-  runtime::Trace entry_conditions();
-
-  /// Whether the run has written an input, drawn a random number or called a custom operator.
-  [[nodiscard]] bool has_effects() const {
-    return transaction_.has_effects() || examples_.has_copies();
-  }
-  /// What was drawn so far was drawn for real, and is not to be undone.
-  void keep_random_state() { transaction_.commit(); }
-
-  /// The ops in between are to be computed again by the backward, which eager does by running the
-  /// program again. So they may write nothing older, and draw only if eager would draw the same.
-  void begin_checkpoint();
-  void end_checkpoint(bool repeats_draws);
-  /// After a checkpoint, frees what eager would: all that it has made but its results.
-  void release_examples(const Tensors& results);
-
-  [[nodiscard]] bool in_checkpoint() const { return !open_checkpoints_.empty(); }
-
-  /// These nest. Those that are left open end with the capture.
-  void enter_inference_mode(bool enabled);
-  void leave_inference_mode();
-
-  /// A capture has one device, and today that is always the CPU.
-  [[nodiscard]] const backend::Backend& backend() const { return backend_; }
-  transaction::Transaction& transaction() { return transaction_; }
-  Examples& examples() { return examples_; }
-  Stages& stages() { return *stages_; }
-  Taping& taping() { return *taping_; }
   Builder& builder() { return builder_; }
   Facts& facts() { return builder_.facts(); }
+  Inputs& inputs() { return inputs_; }
+  Checkpoints& checkpoints() { return checkpoints_; }
+  Examples& examples() { return examples_; }
+  transaction::Transaction& transaction() { return transaction_; }
+  ThreadState& thread_state() { return thread_state_; }
+  Autograd& autograd() { return autograd_; }
+  Distribution& distribution() { return distribution_; }
   [[nodiscard]] const Frontend& frontend() const { return frontend_; }
   [[nodiscard]] const Assumptions& assumptions() const { return assumptions_; }
   [[nodiscard]] const std::shared_ptr<const Owner>& owner() const { return owner_; }
+  /// A capture has one device, and today that is always the CPU.
+  [[nodiscard]] const backend::Backend& backend() const { return backend_; }
 
+  // Between torch's symbolic numbers and expressions.
   Expr expr_of(const c10::SymNode& node);
   Expr expr_of(const c10::SymInt& number);
   Expr expr_of(const at::Scalar& number);
@@ -142,19 +76,6 @@ class Recorder {
                      const std::vector<std::optional<Expr>>& sizes,
                      const std::function<shape::Origin(shape::Field, int)>& origin);
 
-  /// To be called before eager writes to the tensor's example.
-  void prepare_write(const Traced& target);
-  void write(Traced& target, Val value);
-  /// Has the plan put an input's present contents in its memory, for an op that may look there.
-  void write_back(Memory& memory);
-  void write_back_inputs();
-  /// Notes that an op has read or written this memory, and would do so again in another attempt.
-  void touch(const Memory& memory);
-  /// Whether what a custom operator writes to these must be undone for another attempt.
-  [[nodiscard]] bool needs_undo(const Tensors& targets) const;
-  /// Turns the guesses about this memory's aliases into guards.
-  void settle(const Memory& memory);
-
   /// The positions of the true elements of each mask that has indexed something, by its value.
   std::unordered_map<ir::ValueId, at::Tensor> true_positions;
 
@@ -165,44 +86,23 @@ class Recorder {
   bool eager_fails = false;
 
  private:
-  friend class Finisher;
-  struct Input {
-    at::Tensor real;
-    at::Tensor traced;
-    Val first;     // its contents on entry
-    Val resident;  // the latest version that has been written back
-    bool is_touched = false;
-  };
-
-  at::Tensor add_input(const at::Tensor& real, const at::Tensor& example, const std::string& name,
-                       std::span<const DimensionSpec> dims);
-  runtime::Trace start_trace();
-
   const Frontend& frontend_;
-  const backend::Backend& backend_ = backend::Backend::of(c10::kCPU);
   Assumptions assumptions_;
+  Autograd& autograd_;
+  Distribution& distribution_;
+  const backend::Backend& backend_ = backend::Backend::of(c10::kCPU);
   Builder builder_;
   std::shared_ptr<const Owner> owner_;
-  std::vector<Input> inputs_;
-  std::vector<Expr> numbers_;
-  std::unique_ptr<Taping> taping_;
-  std::unique_ptr<Stages> stages_;
-  struct Checkpoint {
-    size_t first_node;
-    ir::ValueId first_value;
-  };
-  std::vector<Checkpoint> open_checkpoints_;
-  std::vector<passes::JointGraph::Span> checkpoints_;
+  Inputs inputs_{*this};
+  Checkpoints checkpoints_{*this};
   Examples examples_;
   transaction::Transaction transaction_{transaction::Transaction::Kind::Capture};
-  c10::impl::ForceDispatchKeyGuard keys_;
-  c10::AutogradState autograd_;
-  at::ScalarType autocast_dtype_;
-  bool autocast_caches_;
-  int autocast_depth_;
-  std::vector<std::unique_ptr<c10::InferenceMode>> inference_modes_;
+  ThreadState thread_state_;
   Recorder* outer_;
 };
+
+/// Runs eager code for real, below autograd. If it throws, then eager fails too.
+void run_for_real(Recorder& recorder, const std::function<void()>& action);
 
 /// Their values in the call being captured.
 Dims hints_of(const Sizes& list);

@@ -1,6 +1,6 @@
 #include "capture/record/sharded.h"
 
-#include "capture/autograd/taping.h"
+#include "aten/operators.h"
 
 namespace pliant::capture {
 
@@ -21,26 +21,10 @@ at::Tensor make_sharded(Recorder& recorder, Shard shard, Sizes sizes, Sizes stri
   const at::Tensor shape = aten::alias_of(local, hints_of(sizes), hints_of(strides), 0);
   window.sizes = std::move(sizes);
   window.layout = {0, std::move(strides)};
-  at::Tensor global = recorder.make_tensor(std::move(window), shape);
-  Traced::make_sharded(global, std::move(shard));
+  at::Tensor sharded = recorder.make_tensor(std::move(window), shape);
+  Traced::make_sharded(sharded, std::move(shard));
   recorder.facts().is_distributed = true;
-  return global;
-}
-
-at::Tensor convert(Recorder& recorder, const at::Tensor& x, const Conversion& conversion) {
-  if (Traced::of(x) == nullptr)
-    throw Refusal("it uses a tensor that came by a route that cannot be followed");
-  return recorder.taping().record(x, conversion.on_tape, recorder.facts().in_backward(), [&] {
-    at::Tensor result = conversion.forward(x);
-    if (!result.is_floating_point()) return result;
-    differentiate({x}, {result}, {},
-                  [backward = conversion.backward](const Tensors& gradients, auto&&, auto&&) {
-                    if (at::GradMode::is_enabled())
-                      throw Refusal("it takes a second derivative through a DTensor");
-                    return Tensors{backward(gradients[0])};
-                  });
-    return result;
-  });
+  return sharded;
 }
 
 }  // namespace pliant::capture

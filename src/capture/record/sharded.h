@@ -1,9 +1,9 @@
-// Global tensors, such as DTensors. Autograd sees them as eager's does, so gradients are spread as
+// Sharded tensors, such as DTensors. Autograd sees them as eager's does, so gradients are spread as
 // in eager. Below autograd the front end turns each op on them into ops on their local shards,
 // which are all that the graph holds.
 #pragma once
 
-#include "capture/autograd/derivative.h"
+#include "capture/record/recorder.h"
 #include "runtime/autograd/sharding.h"
 
 namespace pliant::capture {
@@ -29,14 +29,5 @@ class Sharding : public runtime::Sharding {
 const Traced* find_sharded(at::ArrayRef<c10::IValue> arguments);
 
 at::Tensor make_sharded(Recorder& recorder, Shard shard, Sizes sizes, Sizes strides);
-
-/// A step between plain and sharded tensors, or from one sharding to another.
-struct Conversion {
-  using Function = std::function<at::Tensor(const at::Tensor&)>;
-  Function forward, backward;  // on traced tensors, below autograd
-  runtime::Tape::Conversion on_tape;
-};
-
-at::Tensor convert(Recorder& recorder, const at::Tensor& x, const Conversion& conversion);
 
 }  // namespace pliant::capture

@@ -1,5 +1,6 @@
 // Ops that make a tensor from numbers.
-#include "capture/calls/op_call.h"
+
+#include "capture/rules/rules.h"
 
 namespace pliant::capture {
 namespace {

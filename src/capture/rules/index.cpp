@@ -1,5 +1,6 @@
 // Ops that read or write at places that another tensor names.
 #include "capture/calls/library.h"
+#include "capture/rules/rules.h"
 
 namespace pliant::capture {
 namespace {

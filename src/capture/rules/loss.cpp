@@ -1,5 +1,6 @@
 // Losses, and their backward ops.
-#include "capture/calls/op_call.h"
+
+#include "capture/rules/rules.h"
 
 namespace pliant::capture {
 namespace {

@@ -1,5 +1,6 @@
 // Ops that copy elements from place to place.
 #include "capture/record/memory_format.h"
+#include "capture/rules/rules.h"
 #include "capture/rules/view.h"
 
 namespace pliant::capture {

@@ -2,7 +2,7 @@
 // rounds once, at the end.
 #include <numbers>
 
-#include "capture/calls/op_call.h"
+#include "capture/rules/rules.h"
 
 namespace pliant::capture {
 namespace {

@@ -1,5 +1,6 @@
 // Reductions, and the softmaxes and norms that are made of them.
-#include "capture/calls/op_call.h"
+
+#include "capture/rules/rules.h"
 
 namespace pliant::capture {
 namespace {

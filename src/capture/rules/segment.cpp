@@ -1,6 +1,7 @@
 // The ops that the jagged layer calls, and attention. Their sizes are known, so they bind no
 // symbols.
 #include "capture/calls/library.h"
+#include "capture/rules/rules.h"
 #include "capture/rules/view.h"
 
 namespace pliant::capture {

@@ -1,5 +1,7 @@
 #include "capture/rules/view.h"
 
+#include "capture/rules/rules.h"
+
 namespace pliant::capture {
 
 using ir::IndexMap;

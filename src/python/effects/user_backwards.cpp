@@ -3,7 +3,7 @@
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_function.h>
 
-#include "capture/autograd/stages.h"
+#include "capture/autograd/autograd.h"
 
 namespace pliant::python {
 namespace {
@@ -60,14 +60,14 @@ void UserBackwards::add_function(handle result) {
       for (const c10::SymInt& size : info.size)
         grad_input->sizes.push_back(recorder_.expr_of(size));
     }
-    nodes_[recorder_.stages().add_user_backward(context->cdata, std::move(grad_inputs))].context =
-        borrow(owner);
+    nodes_[recorder_.autograd().stages.add_user_backward(context->cdata, std::move(grad_inputs))]
+        .context = borrow(owner);
   }
 }
 
-bool UserBackwards::shows_history(const at::Tensor& tensor, const capture::Recorder& recorder) {
+bool UserBackwards::shows_history(const at::Tensor& tensor, capture::Recorder& recorder) {
   return tensor.grad_fn() ? context_of(tensor.grad_fn()) != nullptr
-                          : !tensor.requires_grad() || !recorder.is_input(tensor);
+                          : !tensor.requires_grad() || !recorder.inputs().contains(tensor);
 }
 
 object UserBackwards::hooks_after(handle context) {
@@ -79,9 +79,9 @@ object UserBackwards::hooks_after(handle context) {
 
 object UserBackwards::hooks_on(handle tensor) {
   const at::Tensor traced = unwrap(tensor);
-  if (!recorder_.stages().is_untouched(traced))
-    return nodes_[recorder_.stages().add_hook(traced)].hooks;
-  if (!recorder_.is_input(traced)) throw Refusal("it puts a hook on a leaf that it made");
+  if (!recorder_.autograd().stages.is_untouched(traced))
+    return nodes_[recorder_.autograd().stages.add_hook(traced)].hooks;
+  if (!recorder_.inputs().contains(traced)) throw Refusal("it puts a hook on a leaf that it made");
   hooked_inputs_.push_back(traced);
   object hooks = py::dict();
   outside_.defer(shim(outside_, "add_tensor_hooks", hooks), py::make_tuple(tensor));
@@ -102,7 +102,7 @@ bool UserBackwards::has_hooks() const {
 
 std::vector<UserBackwards::State> UserBackwards::states() {
   for (const at::Tensor& input : hooked_inputs_) {
-    if (!recorder_.stages().is_untouched(input))
+    if (!recorder_.autograd().stages.is_untouched(input))
       throw Refusal("it puts a hook on an input, and then writes to that input");
   }
   std::vector<State> list;
@@ -114,7 +114,7 @@ std::vector<UserBackwards::State> UserBackwards::states() {
       continue;
     }
     const auto& context = *reinterpret_cast<THPFunction*>(entry.context.ptr());
-    if (recorder_.stages().is_spent(context.cdata)) continue;
+    if (recorder_.autograd().stages.is_spent(context.cdata)) continue;
     Tensors saved;
     for (const torch::autograd::SavedVariable& variable : context.saved_variables)
       saved.push_back(variable.unpack(context.cdata));

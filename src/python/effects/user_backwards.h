@@ -15,8 +15,7 @@ class UserBackwards {
   /// Notes the node of an autograd.Function, given what its `apply` returned.
   void add_function(handle result);
   /// Whether `tensor.grad_fn` is None or such a node, and so is what it would be in eager.
-  [[nodiscard]] static bool shows_history(const at::Tensor& tensor,
-                                          const capture::Recorder& recorder);
+  [[nodiscard]] static bool shows_history(const at::Tensor& tensor, capture::Recorder& recorder);
   /// The hooks that run after such a node, in a dict that the caller may add to.
   object hooks_after(handle context);
   /// Likewise for those on the present history of a tensor.

@@ -52,7 +52,9 @@ object differentiate(NativeCall& call) {
   const Tensors tangents = traced_tensors(call[1]);
   capture::InnerBackward backward(call.observer.recorder(), traced_tensors(call[0]),
                                   traced_tensors(call[4]));
-  const auto is_input = [&](const at::Tensor& x) { return call.observer.recorder().is_input(x); };
+  const auto is_input = [&](const at::Tensor& x) {
+    return call.observer.recorder().inputs().contains(x);
+  };
   for (const at::Tensor& input : backward.inputs()) {
     const object traced = steal(THPVariable_Wrap(input));
     const auto [is_leaf, is_watched] = history_of(call.outside, traced);
@@ -109,10 +111,9 @@ Tensors tensors_within(const object& result) {
 object run_checkpoint(NativeCall& call) {
   capture::Recorder& recorder = call.observer.recorder();
   const std::vector<Outside::Effect> before = call.outside.effects();
-  recorder.begin_checkpoint();
+  recorder.checkpoints().begin();
   object result = call.observer.call(call[0], borrow(call[1]), borrow(call[2]));
-  recorder.end_checkpoint(call[3].cast<bool>());
-  recorder.release_examples(tensors_within(result));
+  recorder.checkpoints().end(tensors_within(result), call[3].cast<bool>());
   const auto same = [](const Outside::Effect& a, const Outside::Effect& b) {
     return a.target.is(b.target) && identical(a.contents, b.contents);
   };
@@ -137,11 +138,11 @@ void add_autograd_models(Models& models) {
     return call.observer.user_backwards().hooks_on(call[0]);
   };
   models["pliant._C.enter_inference_mode"] = [](NativeCall& call) {
-    call.observer.recorder().enter_inference_mode(call[0].cast<bool>());
+    call.observer.recorder().thread_state().enter_inference_mode(call[0].cast<bool>());
     return py::none();
   };
   models["pliant._C.leave_inference_mode"] = [](NativeCall& call) {
-    call.observer.recorder().leave_inference_mode();
+    call.observer.recorder().thread_state().leave_inference_mode();
     return py::none();
   };
   models["pliant._C.differentiate"] = differentiate;

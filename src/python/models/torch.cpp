@@ -1,5 +1,6 @@
 // Torch's C functions. Most reach the dispatcher, where the recorder sees them.
 #include "aten/mode.h"
+#include "capture/record/writes.h"
 #include "python/cpython/lock.h"
 #include "python/models/settings.h"
 #include "python/observer/model.h"
@@ -46,7 +47,7 @@ const Traced& traced_receiver(NativeCall& call) {
 object read_layout(NativeCall& call) {
   const Traced& traced = traced_receiver(call);
   Recorder& recorder = call.observer.recorder();
-  recorder.settle(*traced.window().memory);
+  capture::settle_aliases(recorder, *traced.window().memory);
   // Symbolic strides are right only where there are elements.
   if (call.name != "stride" || traced.is_sharded() ||
       !recorder.facts().guard(eq(product(traced.window().sizes), 0)))

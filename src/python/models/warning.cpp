@@ -103,7 +103,7 @@ object variance(NativeCall& call, const Model& run_op) {
   object result = run_op(call);
   const object input = call.size() > 0 ? borrow(call[0]) : call.keywords.attr("get")("input");
   const object output = PyTuple_Check(result.ptr()) ? keys_of(result).at(0) : result;
-  if (!correction || !is_tensor(input) || !is_tensor(output) || recorder.in_checkpoint())
+  if (!correction || !is_tensor(input) || !is_tensor(output) || recorder.checkpoints().is_open())
     return result;
   const auto count = [&](handle x) {
     return product(recorder.sizes_of(THPVariable_Unpack(x.ptr())));

@@ -159,8 +159,8 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
   observer.cached_function = cache.function();
   const auto done = c10::make_scope_exit([&] { observer.cached_function = {}; });
   call_plainly(function, positional, plain_keywords);
-  if (!observer.recorder().in_checkpoint()) {  // which may have no effects
-    cache.uncount_hit();                       // the run that follows will count one
+  if (!observer.recorder().checkpoints().is_open()) {  // which may have no effects
+    cache.uncount_hit();                               // the run that follows will count one
     if (!keywords.empty()) outside.pin(call_with);
     keywords.empty()
         ? outside.defer(function, positional)
@@ -185,7 +185,7 @@ void prepare_state_for(Observer& observer, handle op) {
     if (may_read(op, changed).cast<bool>())
       throw Refusal("it changes Python state, and then calls a custom operator that may read it");
   }
-  if (observer.recorder().in_checkpoint() && at::GradMode::is_enabled() &&
+  if (observer.recorder().checkpoints().is_open() && at::GradMode::is_enabled() &&
       may_read(op, py::list()).cast<bool>())
     throw Refusal("a checkpoint calls a custom operator with state, which eager would run again");
   if (!outside.first_after_operator) outside.first_after_operator = outside.guards.size();

@@ -1,5 +1,6 @@
 #include "python/observer/observer.h"
 
+#include "capture/record/writes.h"
 #include "python/models/tensor_data.h"
 #include "python/observer/imports.h"
 #include "python/state/texts.h"
@@ -244,7 +245,8 @@ void Observer::enter(Frame frame) {
 /// real. They then come before the rest of the call, which is right only if it has had no effect so
 /// far.
 void Observer::run_for_real(Frame frame) {
-  if (failure || recorder_->has_effects() || outside_->has_written(false)) {
+  if (failure || recorder_->transaction().has_effects() || recorder_->examples().has_copies() ||
+      outside_->has_written(false)) {
     frame.trace_instructions(true);  // to stop it at its first
     throw WarmUp("it fills a cache or imports a module after it has changed something");
   }
@@ -256,7 +258,7 @@ void Observer::end_pause(handle value) {
   const object imported = std::exchange(imported_, {});
   for_real_.reset();
   if (was_for_real && value) load_distributed_layer();
-  if (was_for_real) recorder_->keep_random_state();
+  if (was_for_real) recorder_->transaction().commit();  // what it has drawn is not to be undone
   pause_.reset();
   if (was_for_real && !outside_->catch_up())
     throw WarmUp("a cached function or an import changes what it has read");
@@ -446,7 +448,7 @@ void Observer::compare_identity(Frame frame) {
     const capture::Memory& first =
         *capture::Traced::of(THPVariable_Unpack(a.ptr()))->window().memory;
     if (first.pending == capture::Traced::of(THPVariable_Unpack(b.ptr()))->window().memory->pending)
-      recorder_->settle(first);
+      capture::settle_aliases(*recorder_, first);
   }
 }
 

@@ -149,7 +149,7 @@ int Outside::follow_number(Source source, handle value, std::string name, const 
   const int index = record(std::move(source), {is_int ? Kind::Int : Kind::Float}, value, name,
                            is_int ? "an int" : "a float");
   number_sources.push_back(index);
-  places_[index].stand_in = to_python(recorder_.expr_of(recorder_.add_number(*number, name)));
+  places_[index].stand_in = to_python(recorder_.inputs().add_number(*number, name));
   stand_in_sources_[places_[index].stand_in.ptr()] = index;
   return index;
 }
@@ -165,8 +165,7 @@ int Outside::follow_numpy_number(Source source, handle value, const std::string&
   number_sources.push_back(record({Route::Query, index, 0, convert, py::tuple()},
                                   {is_int ? Kind::Int : Kind::Float}, convert(value), name,
                                   is_int ? "an int" : "a float"));
-  places_[index].stand_in =
-      to_numpy(recorder_.expr_of(recorder_.add_number(number, name)), type_of(value));
+  places_[index].stand_in = to_numpy(recorder_.inputs().add_number(number, name), type_of(value));
   stand_in_sources_[places_[index].stand_in.ptr()] = index;
   return index;
 }

@@ -1,5 +1,6 @@
 // The part of Outside that makes tensors of each kind the inputs of a capture.
 
+#include "capture/capture.h"
 #include "python/state/state.h"
 #include "python/subclasses/jagged.h"
 
@@ -91,7 +92,7 @@ int Outside::follow_tensor(Source source, handle value, const std::string& name,
                               ? for_real([&] { return arrived(value); })
                               : THPVariable_Unpack(value.ptr());
   require_compilable(real, name);
-  add_input(index, recorder_.add_input(real, name, dimensions_of(value, name, place)));
+  add_input(index, capture::add_input(recorder_, real, name, dimensions_of(value, name, place)));
   return index;
 }
 
@@ -127,10 +128,10 @@ int Outside::follow_dtensor(Source source, handle value, const std::string& name
   const at::Tensor real_local = for_real([&] { return local_input(real, part); });
   require_compilable(real_local, name);
 
-  const at::Tensor global =
-      recorder_.add_wrapper(real, real_local, name, dimensions_of(value, name, place));
-  const at::Tensor local = recorder_.add_input(
-      real_local, local_name, std::vector<capture::DimensionSpec>(real_local.dim()));
+  const at::Tensor global = capture::add_sharded_input(recorder_, real, real_local, name,
+                                                       dimensions_of(value, name, place));
+  const at::Tensor local = capture::add_input(
+      recorder_, real_local, local_name, std::vector<capture::DimensionSpec>(real_local.dim()));
   const auto sharding = DTensors::sharding_of(value);
   const capture::Sizes expected = sharding->local_sizes(recorder_.sizes_of(global));
   const capture::Sizes found = recorder_.sizes_of(local);

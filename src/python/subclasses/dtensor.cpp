@@ -1,5 +1,7 @@
 #include "python/subclasses/dtensor.h"
 
+#include "capture/calls/op_call.h"
+#include "distributed/conversion.h"
 #include "python/values/numbers.h"
 #include "python/values/objects.h"
 
@@ -177,7 +179,7 @@ class DTensorSharding final : public capture::Sharding {
   std::weak_ptr<LearntShardings> learnt_;
 };
 
-capture::Conversion::Function in_layer(handle function) {
+distributed::Conversion::Function in_layer(handle function) {
   return [shared = share(function)](const at::Tensor& x) {
     const InLayer in_layer;
     return unwrap(handle(shared.get())(wrap(x)));
@@ -263,10 +265,10 @@ object convert_tensor(const py::tuple& arguments) {
     const py::gil_scoped_acquire gil;
     return unwrap(handle(function.get())(wrap(x), *to_tuple(numbers)));
   };
-  return wrap(capture::convert(*Recorder::current(), unwrap(arguments[0]),
-                               {in_layer(arguments[1]),
-                                in_layer(arguments[2]),
-                                {.function = replay, .numbers = to_sizes(arguments[4])}}));
+  return wrap(distributed::convert(*Recorder::current(), unwrap(arguments[0]),
+                                   {in_layer(arguments[1]),
+                                    in_layer(arguments[2]),
+                                    {.function = replay, .numbers = to_sizes(arguments[4])}}));
 }
 
 }  // namespace pliant::python

@@ -1,0 +1,54 @@
+#include "capture/record/thread_state.h"
+
+#include "aten/keys.h"
+#include "capture/record/facts.h"
+
+namespace pliant::capture {
+namespace {
+
+int autocast_depth() {
+  at::autocast::increment_nesting();
+  return at::autocast::decrement_nesting();
+}
+
+/// Otherwise the backward of a write to a view is written with as_strided.
+void replay_views() { c10::AutogradState::get_tls_state().set_view_replay_enabled(true); }
+
+}  // namespace
+
+c10::impl::LocalDispatchKeySet ThreadState::keys(bool is_capturing) {
+  constexpr c10::DispatchKeySet kHooked({aten::kAboveAutograd, aten::kBelowAutograd});
+  constexpr c10::DispatchKeySet kPython(c10::DispatchKey::Python);
+  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  keys.included_ = is_capturing ? keys.included_ | kHooked : keys.included_ - kHooked;
+  keys.excluded_ = is_capturing ? keys.excluded_ | kPython : keys.excluded_ - kPython;
+  return keys;
+}
+
+ThreadState::ThreadState() : autocast_depth_(autocast_depth()) {
+  c10::impl::_force_tls_local_dispatch_key_set(keys(true));
+  replay_views();
+}
+
+ThreadState::~ThreadState() {
+  leave_inference_modes();
+  at::autocast::set_autocast_cache_enabled(autocast_caches_);
+  while (autocast_depth() > autocast_depth_) at::autocast::decrement_nesting();
+}
+
+void ThreadState::enter_inference_mode(bool enabled) {
+  if (!enabled && began_in_inference_mode_)
+    throw Refusal("it leaves the inference_mode that it was called in");
+  inference_modes_.push_back(std::make_unique<c10::InferenceMode>(enabled));
+  replay_views();
+}
+
+void ThreadState::leave_inference_mode() {
+  if (!inference_modes_.empty()) inference_modes_.pop_back();
+}
+
+void ThreadState::leave_inference_modes() {
+  while (!inference_modes_.empty()) inference_modes_.pop_back();
+}
+
+}  // namespace pliant::capture
