@@ -1,6 +1,6 @@
 // The part of Function that runs a call eagerly, and says why. Each such call raises or warns.
 #include "python/function.h"
-#include "python/subclasses/jagged.h"
+#include "python/state/tensor_kind.h"
 #include "python/submodules.h"
 #include "transaction/communicator.h"
 
@@ -27,7 +27,9 @@ object Function::run_eagerly(const Invocation& call, bool in_parts) {
   transaction::communicator->begin_last_attempt();
   running_eagerly.push_back(this);
   const auto done = c10::make_scope_exit([] { running_eagerly.pop_back(); });
-  const LayerInFallback layer(call, options_.argument_names);
+  TensorKind::Scopes scopes;
+  for (const TensorKind* kind : TensorKind::all)
+    scopes.push_back(kind->enter_fallback(call, options_.argument_names));
   const PartsInFallback parts(in_parts ? &owner_ : nullptr,
                               is_part() ? call.arguments[0] : call.function);
   object result =

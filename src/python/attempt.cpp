@@ -4,7 +4,9 @@
 #include "capture/finish.h"
 #include "python/models/settings.h"
 #include "python/observer/observer.h"
-#include "python/subclasses/gathered_views.h"
+#include "python/state/adopt.h"
+#include "python/state/identity.h"
+#include "python/state/tensor_kind.h"
 
 namespace pliant::python {
 namespace {
@@ -42,7 +44,12 @@ class Attempt {
         settings_(settings),
         observer_(settings.home),
         capture_(observer_, assumptions),
-        outside_(recorder_, settings.outside) {}
+        state_{recorder_, settings.state} {
+    for (const TensorKind* kind : TensorKind::all) {
+      if (auto scope = kind->enter_capture(settings.state.history))
+        scopes_.push_back(std::move(scope));
+    }
+  }
   Attempt(const Attempt&) = delete;
   Attempt& operator=(const Attempt&) = delete;
 
@@ -70,17 +77,16 @@ class Attempt {
  private:
   Captured trace() {
     // Operators look these classes up without an instruction that says so.
-    for (const handle type : {THPVariableClass, ParameterClass}) outside_.pin(type);
+    for (const handle type : {THPVariableClass, ParameterClass}) pin(state_, type);
     const object function =
-        outside_.adopt({Route::Function}, call_.function, settings_.function_name);
+        adopt(state_, {Route::Function}, call_.function, settings_.function_name);
     py::tuple arguments(call_.positional);
     py::dict keywords;
     for (size_t i = 0; i < call_.count(); ++i) {
       const handle keyword =
           i < call_.positional ? nullptr : PyTuple_GET_ITEM(call_.keywords, i - call_.positional);
-      const object value =
-          outside_.adopt({Route::Argument, -1, static_cast<Py_ssize_t>(i)}, call_.arguments[i],
-                         call_.name_of(i, settings_.argument_names));
+      const object value = adopt(state_, {Route::Argument, -1, static_cast<Py_ssize_t>(i)},
+                                 call_.arguments[i], call_.name_of(i, settings_.argument_names));
       if (keyword) {
         keywords[keyword] = value;
       } else {
@@ -89,12 +95,12 @@ class Attempt {
     }
 
     const aten::Mode mode = aten::Mode::current();
-    const object result = observer_.run(recorder_, outside_, function, arguments, keywords);
+    const object result = observer_.run(recorder_, state_, function, arguments, keywords);
     if (!result) std::rethrow_exception(observer_.failure);
     changed_settings_.require_restored();
     if (aten::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
-    Effects effects(outside_, result, observer_.user_backwards().states());
-    outside_.seal();
+    Effects effects(state_, result, observer_.user_backwards().states());
+    seal(state_);
 
     Captured captured;
     std::vector<size_t> positions;
@@ -103,22 +109,25 @@ class Attempt {
       const py::gil_scoped_release for_autograd;
       captured.trace = capture::finish(recorder_, tensors, effects.take_numbers(), positions);
     }
-    effects.locate_tensors(positions, captured.trace->output_specs, outside_.tensor_sources);
+    effects.locate_tensors(positions, captured.trace->output_specs, state_.inputs.sources());
     captured.has_started = true;
     captured.entry = make_entry();
     captured.entry->effects = std::move(effects);
-    captured.entry->first_after_operator = outside_.first_after_operator;
-    if (outside_.first_after_operator) captured.values = outside_.values();
-    if (dtensors_.guesses > 0) captured.entry->shardings = dtensors_.learnt;
-    captured.entry->shardings_learnt = dtensors_.learnt->count;
+    captured.entry->first_after_operator = state_.sources.first_after_operator;
+    if (state_.sources.first_after_operator)
+      std::ranges::transform(state_.sources.places(), std::back_inserter(captured.values),
+                             &SourceTable::Place::value);
+    for (const auto& scope : scopes_) {
+      if (TensorKind::Expiry expiry = scope->expiry())
+        captured.entry->expiries.push_back(std::move(expiry));
+    }
     return captured;
   }
 
   std::shared_ptr<CacheEntry> make_entry() {
     return std::make_shared<CacheEntry>(settings_.home, mode_, call_.positional,
-                                        borrow(call_.keywords), outside_.guards,
-                                        outside_.tensor_sources, outside_.number_sources,
-                                        outside_.nested_sources, outside_.dtensor_inputs);
+                                        borrow(call_.keywords), state_.sources.guards(),
+                                        state_.inputs.sources());
   }
 
   Captured stop(Outcome outcome, const std::string& cause, bool is_repeatable) {
@@ -127,7 +136,7 @@ class Attempt {
                       .reason = where + ": " + cause.substr(0, cause.find('\n')),
                       .has_started = observer_.has_started()};
     if (is_repeatable) {
-      outside_.seal();  // it may have failed because one tensor was taken for two
+      seal(state_);  // it may have failed because one tensor was taken for two
       captured.entry = make_entry();
       captured.trace = capture::entry_conditions(recorder_);
     }
@@ -144,7 +153,8 @@ class Attempt {
   Captured failed(const std::string& cause) {
     if (recorder_.eager_fails)
       return stop(Outcome::EagerFails, "it catches an error from a tensor op: " + cause, false);
-    if (!outside_.number_sources.empty()) throw capture::Retry(&Assumptions::symbolic_numbers);
+    if (!state_.inputs.sources().numbers.empty())
+      throw capture::Retry(&Assumptions::symbolic_numbers);
     return stop(Outcome::Failed, cause, true);
   }
 
@@ -153,12 +163,11 @@ class Attempt {
   aten::Mode mode_ = aten::Mode::current();
   Isolation isolation_;
   ChangedSettings changed_settings_;
-  DTensors dtensors_{settings_.outside.history.shardings};
   Observer observer_;
   capture::Capture capture_;
   capture::Recorder& recorder_ = capture_.recorder();
-  Outside outside_;
-  GatheredViews gathered_views_;
+  PythonState state_;
+  TensorKind::Scopes scopes_;
 };
 
 Captured capture_with_retries(const Invocation& call, const CaptureSettings& settings) {
@@ -186,7 +195,7 @@ Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
         Outcome::Refused, settings.home + ": " + obstacle,
         std::make_shared<CacheEntry>(settings.home, mode, call.positional, borrow(call.keywords))};
   }
-  load_distributed_layer();
+  load_tensor_kinds();
   Captured captured;
   run_apart_from_interruptions([&] { captured = capture_with_retries(call, settings); });
   return captured;

@@ -6,7 +6,7 @@
 namespace pliant::python {
 
 struct CaptureSettings {
-  Outside::Settings outside;
+  PythonState::Settings state;
   const std::vector<std::string>& argument_names;
   std::string function_name;
   std::string home;

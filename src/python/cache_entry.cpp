@@ -4,7 +4,7 @@
 
 #include "explain/misses.h"
 #include "python/cpython/lock.h"
-#include "python/subclasses/jagged.h"
+#include "python/state/tensor_kind.h"
 
 namespace pliant::python {
 namespace {
@@ -41,11 +41,11 @@ class Running {
 
 }  // namespace
 
-std::string CacheEntry::describe_miss(const Miss& miss, runtime::Inputs inputs,
+std::string CacheEntry::describe_miss(const Miss& miss, runtime::Inputs tensors,
                                       const runtime::Frame& frame) const {
   const Label label =
-      miss.input >= 0 ? guards.label(tensor_sources[miss.input]) : Label{.where = home};
-  const auto [where, text] = explain::describe_miss(*executable, miss, inputs, frame, label.name);
+      miss.input >= 0 ? guards.label(inputs.tensors[miss.input].source) : Label{.where = home};
+  const auto [where, text] = explain::describe_miss(*executable, miss, tensors, frame, label.name);
   return (where.empty() ? label.where : where) + ": " + text;
 }
 
@@ -69,9 +69,10 @@ std::optional<CacheEntry::Mismatch> CacheEntry::match(const Invocation& call,
              signature(call.positional, call.keywords);
     });
   }
-  if (shardings && shardings->count != shardings_learnt) {
-    return because({.phase = Phase::Signature, .is_spent = true},
-                   [&] { return home + ": a gradient had other placements than were expected"; });
+  for (const TensorKind::Expiry& expiry : expiries) {
+    if (const char* why = expiry())
+      return because({.phase = Phase::Signature, .is_spent = true},
+                     [&] { return home + ": " + why; });
   }
   const int failed = guards.check(call, values);
   if (failed < 0) return std::nullopt;
@@ -94,11 +95,10 @@ bool CacheEntry::is_state_intact(const Invocation& call, const Values& before) c
   };
   const auto is_same_object = [&](int source) {
     return source < first || before[source] == now[source] ||
-           guards.source(source).route == Source::Route::Query ||
-           std::ranges::count(nested_sources, source, &std::pair<int, int>::second) > 0;
+           guards.source(source).route == Source::Route::Query || inputs.is_remade(source);
   };
-  return std::ranges::all_of(number_sources, is_same) &&
-         std::ranges::all_of(tensor_sources, is_same_object) &&
+  return std::ranges::all_of(inputs.numbers, is_same) &&
+         std::ranges::all_of(inputs.tensors, is_same_object, &InputSources::Tensor::source) &&
          std::ranges::all_of(effects.sources(), is_same_object);
 }
 
@@ -114,42 +114,46 @@ std::optional<CacheEntry::Mismatch> CacheEntry::run_on(
     Values& values, const Invocation& call, handle read_marks, bool explains, object& result,
     std::optional<runtime::Findings>& findings) const {
   Running running;
-  for (const int source : tensor_sources) running.keep(values[source]);
+  for (const InputSources::Tensor& input : inputs.tensors) {
+    running.keep(values[input.source]);
+    if (input.kind != nullptr) running.keep(values[input.wrapper]);
+  }
   for (const int source : effects.sources()) running.keep(values[source]);
-  for (const auto& [nested, dense] : nested_sources) running.keep(values[nested]);
   Dims numbers;
-  for (const int source : number_sources) {
+  for (const int source : inputs.numbers) {
     PyObject* number = values[source];
     if (first_after_operator) running.keep(number);
     numbers.push_back(PyFloat_CheckExact(number) ? std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(number))
                                                  : PyLong_AsLongLong(number));
   }
   // From here on Python may run, and only what is kept is safe to read.
-  for (const auto& [nested, dense] : nested_sources) {
-    const object with_history = values_with_history(values[nested]);
-    running.keep(values[dense] = with_history.ptr());
-  }
-  c10::SmallVector<const at::Tensor*, 8> inputs;
+  c10::SmallVector<const at::Tensor*, 8> tensors;
   std::forward_list<at::Tensor> unwrapped;
   bool marked = false;
-  auto dtensor = dtensor_inputs.begin();
-  for (const int source : tensor_sources) {
-    if (dtensor != dtensor_inputs.end() && *dtensor + 1 == inputs.size()) {
-      inputs.push_back(&unwrapped.emplace_front(local_input(*inputs[*dtensor++], values[source])));
-    } else if (Py_TYPE(values[source]) == distributed.awaited) {
-      if (executable->gives_history_to(inputs.size())) {  // which only eager can do to a wrapper
+  for (const InputSources::Tensor& input : inputs.tensors) {
+    PyObject*& value = values[input.source];
+    at::Tensor inner;
+    if (input.kind != nullptr) {
+      TensorKind::Unwrapped found = input.kind->unwrap(values[input.wrapper], value);
+      if (found.remade) running.keep(value = found.remade.ptr());
+      inner = std::move(found.tensor);
+    }
+    if (!inner.defined() && is_transparent_wrapper(value)) {
+      if (executable->gives_history_to(tensors.size())) {  // which only eager can do to a wrapper
         return Mismatch{.phase = Phase::Plan,
                         .miss = Miss{Miss::Cause::Raised},
-                        .why = home + ": it gives a history to the awaited result of a collective"};
+                        .why = home + ": it gives a history to " + describe(value)};
       }
-      inputs.push_back(&unwrapped.emplace_front(arrived(values[source])));
-    } else {
-      inputs.push_back(&THPVariable_Unpack(values[source]));
+      inner = TensorKind::of(Py_TYPE(value))->unwrap(value, value).tensor;
     }
-    marked = marked || has_marks(values[source]);
+    tensors.push_back(inner.defined() ? &unwrapped.emplace_front(std::move(inner))
+                                      : &THPVariable_Unpack(value));
+    marked = marked || has_marks(value);
   }
-  for (size_t i = 0; marked && i < inputs.size(); ++i)
-    read_marks(handle(values[tensor_sources[i]]), guards.label(tensor_sources[i]).name);
+  for (size_t i = 0; marked && i < tensors.size(); ++i) {
+    const int source = inputs.tensors[i].source;
+    read_marks(handle(values[source]), guards.label(source).name);
+  }
 
   runtime::Results results;
   runtime::Frame frame;
@@ -160,17 +164,18 @@ std::optional<CacheEntry::Mismatch> CacheEntry::run_on(
     std::optional<CaptureLock::Loan> loan;
     if (CaptureLock::is_held_here()) loan.emplace();
     const auto done = c10::make_scope_exit([&] { running.reacquire(); });
-    miss = executable->run(inputs, numbers, frame, results);
+    miss = executable->run(tensors, numbers, frame, results);
   }
   if (miss) {
     // A tensor that brings marks of its own is not bound by those of an earlier one.
     const bool remarked =
         marked && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range;
     if (!findings) findings.emplace();
-    return Mismatch{.phase = Phase::Plan,
-                    .miss = remarked ? std::nullopt : miss,
-                    .has_worked = branches.learn(*miss, frame, *findings),
-                    .why = explains || miss->is_error() ? describe_miss(*miss, inputs, frame) : ""};
+    return Mismatch{
+        .phase = Phase::Plan,
+        .miss = remarked ? std::nullopt : miss,
+        .has_worked = branches.learn(*miss, frame, *findings),
+        .why = explains || miss->is_error() ? describe_miss(*miss, tensors, frame) : ""};
   }
   frame.slots.clear();  // so that each result has one owner when Python takes it
   if (refusal.empty()) result = effects.replay(values, results);

@@ -3,6 +3,7 @@
 
 #include "aten/mode.h"
 #include "python/effects/effects.h"
+#include "python/state/tensor_kind.h"
 #include "runtime/branches.h"
 
 namespace pliant::python {
@@ -13,21 +14,15 @@ struct CacheEntry {
   size_t positional = 0;
   object keywords;  // their names, or null
   Guards guards;
-  std::vector<int> tensor_sources;
-  std::vector<int> number_sources;
-  std::vector<std::pair<int, int>> nested_sources;  // of each nested tensor, and of its values
-  std::vector<size_t> dtensor_inputs;
+  InputSources inputs;
   std::optional<runtime::Executable> executable;
   Effects effects;
-  std::optional<int> first_after_operator;  // as in Outside
+  std::optional<int> first_after_operator;  // as in SourceTable
   bool keeps_gil = false;  // so that two threads do not take the same item out of a container
   /// If not empty, why calls that match must run eagerly. The executable then only checks sizes.
   std::string refusal;
   bool has_started = false;  // as in Captured
-  /// If its backward guesses how gradients are spread: what is known of that, and how much was
-  /// then.
-  std::shared_ptr<const LearntShardings> shardings;
-  size_t shardings_learnt = 0;
+  std::vector<TensorKind::Expiry> expiries;
   /// Why the entries before it did not serve.
   std::string cause;
   runtime::Branches branches;

@@ -3,6 +3,7 @@
 #include "explain/html.h"
 #include "python/function.h"
 #include "python/observer/observer.h"
+#include "python/state/reads.h"
 
 namespace pliant::python {
 namespace {
@@ -95,9 +96,9 @@ object make_compiled(const object& wrapped, std::string name, std::string home,
 
 }  // namespace
 
-object unwrap_compiled(Outside& outside, handle callee) {
+object unwrap_compiled(PythonState& state, handle callee) {
   return type_of(callee) == compiled_type
-             ? outside.field(callee, offsetof(Compiled, wrapped), "__wrapped__")
+             ? read_field(state, callee, offsetof(Compiled, wrapped), "__wrapped__")
              : object();
 }
 

@@ -125,6 +125,9 @@ class Function {
 /// What `explain` shows of one trace.
 explain::Report::Trace describe_trace(const CacheEntry& entry, std::string title);
 
+/// The function that a compiled one wraps, or null for anything else.
+object unwrap_compiled(PythonState& state, handle callee);
+
 /// Adds the Python class that wraps a Function.
 void define_compiled_function(py::module_& module);
 

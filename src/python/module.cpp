@@ -1,5 +1,7 @@
 #include "python/function.h"
-#include "python/observer/observer.h"
+#include "python/models/models.h"
+#include "python/state/tensor_kind.h"
+#include "python/subclasses/distributed.h"
 #include "python/subclasses/jagged.h"
 #include "python/values/numbers.h"
 #include "shape/rules.h"
@@ -8,6 +10,18 @@ namespace pliant::python {
 namespace {
 
 using backend::Backend;
+
+const Models& all_models() {
+  static const Models models = [] {
+    Models all;
+    for (const auto add : {add_builtin_models, add_output_models, add_torch_models,
+                           add_tensor_data_models, add_parameter_models, add_warning_models,
+                           add_autograd_models, add_distributed_models, add_jagged_models})
+      add(all);
+    return all;
+  }();
+  return models;
+}
 
 py::list size_rules() {
   py::list list;
@@ -21,6 +35,9 @@ py::list size_rules() {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
+  static const std::array kinds = {&jagged_kind(), &dtensor_kind(), &awaited_kind()};
+  TensorKind::all = kinds;
+  substitutes = {all_models, defer_warning_of_op, unwrap_compiled};
   define_numbers(module);
   define_distributed(module);
   define_compiled_function(module);
@@ -32,8 +49,8 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
                        get("warn_of_fallback"), get("logger"),    get("identify")};
   });
   module.def("set_shims", [](py::dict shims, py::dict wrapper_shims) {
-    Observer::shims = shims.release();
-    Observer::wrapper_shims = wrapper_shims.release();
+    substitutes.shims = shims.release();
+    substitutes.wrapper_shims = wrapper_shims.release();
   });
   define_jagged(module);
   // For the shims. The observer answers these calls itself.

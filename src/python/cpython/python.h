@@ -32,6 +32,11 @@ inline void check(int status) {
   if (status < 0) throw py::error_already_set();
 }
 
+inline object call_plainly(handle callee, const py::tuple& arguments, const py::dict& keywords) {
+  return steal(
+      PyObject_Call(callee.ptr(), arguments.ptr(), keywords.empty() ? nullptr : keywords.ptr()));
+}
+
 inline PyTypeObject* type_of(handle value) { return Py_TYPE(value.ptr()); }
 inline PyTypeObject* as_type(handle value) { return reinterpret_cast<PyTypeObject*>(value.ptr()); }
 inline handle as_object(PyTypeObject* type) { return reinterpret_cast<PyObject*>(type); }

@@ -2,7 +2,6 @@
 
 #include "python/cpython/cpython.h"
 #include "python/cpython/frames.h"
-#include "python/values/objects.h"
 
 namespace pliant::python {
 

@@ -1,7 +1,8 @@
 #include "python/effects/effects.h"
 
+#include "python/state/adopt.h"
+#include "python/state/tensor_kind.h"
 #include "python/state/texts.h"
-#include "python/subclasses/jagged.h"
 #include "python/values/numbers.h"
 
 namespace pliant::python {
@@ -35,7 +36,7 @@ class Effects::Writer {
  public:
   using Kind = Step::Kind;
 
-  Writer(Effects& effects, Outside& outside) : effects_(effects), outside_(outside) {}
+  Writer(Effects& effects, PythonState& state) : effects_(effects), state_(state) {}
 
   int write(handle value) {
     if (const auto it = written_.find(value.ptr()); it != written_.end()) return it->second.first;
@@ -79,8 +80,8 @@ class Effects::Writer {
     if (const handle maker = maker_of(value))
       return add(value, {Kind::Call, 0, {}, write_all(keys_of(maker))});
     if (is_text(value)) return add(value, {Kind::Constant, 0, characters_of(value)});
-    if (const int source =
-            outside_.knows(value) ? outside_.source_of(value) : outside_.source_behind(value);
+    if (const int source = state_.objects.knows(value) ? state_.objects.source_of(value)
+                                                       : state_.sources.source_behind(value);
         source >= 0) {
       return add(value, {Kind::Source, effects_.sources_.emplace_back(source)});
     }
@@ -109,14 +110,14 @@ class Effects::Writer {
                          0,
                          {},
                          {write(PyMethod_GET_FUNCTION(raw)), write(PyMethod_GET_SELF(raw))}});
-    if (is_layer_object(value)) {
+    if (is_tensor_proxy(value)) {
       std::vector<object> call = keys_of(value.attr("rebuilt_by")());
-      outside_.pin(call[0]);
+      pin(state_, call[0]);
       return add(value, {Kind::Call, 0, {}, write_all(call)});
     }
     if (PyCFunction_Check(raw) && PyCFunction_GET_SELF(raw) != nullptr) {  // such as `log.append`
       static const handle get_attribute = import_name("builtins", "getattr");
-      outside_.pin(get_attribute);
+      pin(state_, get_attribute);
       return add(value, {Kind::Call,
                          0,
                          {},
@@ -165,13 +166,14 @@ class Effects::Writer {
     const capture::Traced* traced = capture::Traced::of(THPVariable_Unpack(value.ptr()));
     if (traced == nullptr || traced->recorder() == nullptr)
       throw Refusal("it keeps a tensor that came by a route that cannot be followed");
-    if (!outside_.real_tensor(value) && THPVariable_Unpack(value.ptr()).is_leaf() &&
+    if (!state_.inputs.real_tensor(value) && THPVariable_Unpack(value.ptr()).is_leaf() &&
         THPVariable_Unpack(value.ptr()).grad().defined())
       throw Refusal("it keeps a tensor that it made and gave a `.grad`");
     effects_.tensors_.push_back(THPVariable_Unpack(value.ptr()));
     const int step = add(value, {Kind::Tensor, std::ssize(effects_.tensors_) - 1});
-    return outside_.real_tensor(value) ? step
-                                       : with_attributes(value, step, existing_dict(value.ptr()));
+    return state_.inputs.real_tensor(value)
+               ? step
+               : with_attributes(value, step, existing_dict(value.ptr()));
   }
 
   int with_attributes(handle value, int step, handle dict) {
@@ -190,21 +192,21 @@ class Effects::Writer {
   }
 
   Effects& effects_;
-  Outside& outside_;
+  PythonState& state_;
   std::unordered_map<PyObject*, std::pair<int, object>> written_;
   int depth_ = 0;
 };
 
-Effects::Effects(Outside& outside, handle result,
+Effects::Effects(PythonState& state, handle result,
                  const std::vector<UserBackwards::State>& user_backwards) {
   using enum Step::Kind;
   static constexpr std::array kSteps = {Extend,    Remove,     Splice, SetField,
                                         Increment, SetContext, Call,   CallIf};
-  Writer writer(*this, outside);
+  Writer writer(*this, state);
   result_ = writer.write(result);
   for (const auto& [index, description] : user_backwards)
     writer.change(Step::Kind::Bind, writer.write(description), {}, static_cast<Py_ssize_t>(index));
-  for (const Outside::Effect& effect : outside.effects()) {
+  for (const Change& effect : state.writes.changes()) {
     writer.change(kSteps[static_cast<size_t>(effect.kind)], writer.write(effect.target),
                   effect.contents, effect.offset, py::int_(effect.count));
   }
@@ -212,13 +214,13 @@ Effects::Effects(Outside& outside, handle result,
 
 void Effects::locate_tensors(const std::vector<size_t>& positions,
                              const std::vector<runtime::OutputSpec>& output_specs,
-                             const std::vector<int>& tensor_sources) {
+                             const InputSources& inputs) {
   for (Step& step : steps_) {
     if (step.kind != Step::Kind::Tensor) continue;
     step.index = static_cast<Py_ssize_t>(positions[step.index]);
     const runtime::OutputSpec& spec = output_specs[step.index];
     if (spec.kind == runtime::OutputSpec::Kind::Input)
-      step = {Step::Kind::Source, tensor_sources[spec.index]};
+      step = {Step::Kind::Source, inputs.tensors[spec.index].source};
   }
 }
 

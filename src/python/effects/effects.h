@@ -10,7 +10,8 @@ class Effects {
  public:
   Effects() = default;
   /// Reads the objects as they are now, so the capture must not have been rolled back yet.
-  Effects(Outside& outside, handle result, const std::vector<UserBackwards::State>& user_backwards);
+  Effects(PythonState& state, handle result,
+          const std::vector<UserBackwards::State>& user_backwards);
 
   /// What the plan must produce. It lets go of them.
   Tensors take_tensors() { return std::move(tensors_); }
@@ -18,7 +19,7 @@ class Effects {
   /// Says where each of those tensors will be: among the plan's results, or at a source.
   void locate_tensors(const std::vector<size_t>& positions,
                       const std::vector<runtime::OutputSpec>& output_specs,
-                      const std::vector<int>& tensor_sources);
+                      const InputSources& inputs);
 
   /// The sources that `replay` reads, which the caller must keep alive while the plan runs.
   [[nodiscard]] const std::vector<int>& sources() const { return sources_; }

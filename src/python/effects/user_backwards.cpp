@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/python_function.h>
 
 #include "capture/autograd/autograd.h"
+#include "python/state/adopt.h"
 
 namespace pliant::python {
 namespace {
@@ -16,10 +17,10 @@ THPFunction* context_of(const runtime::NodePtr& node) {
                                                            : nullptr;
 }
 
-object shim(Outside& outside, const char* name, const object& state) {
+object shim(PythonState& state, const char* name, const object& held) {
   const object function = py::module_::import("pliant._shims.autograd").attr(name);
-  outside.pin(function);
-  return steal(PyMethod_New(function.ptr(), state.ptr()));
+  pin(state, function);
+  return steal(PyMethod_New(function.ptr(), held.ptr()));
 }
 
 py::tuple wrap(const Tensors& tensors) {
@@ -84,14 +85,14 @@ object UserBackwards::hooks_on(handle tensor) {
   if (!recorder_.inputs().contains(traced)) throw Refusal("it puts a hook on a leaf that it made");
   hooked_inputs_.push_back(traced);
   object hooks = py::dict();
-  outside_.defer(shim(outside_, "add_tensor_hooks", hooks), py::make_tuple(tensor));
+  state_.writes.defer(shim(state_, "add_tensor_hooks", hooks), py::make_tuple(tensor));
   return hooks;
 }
 
 void UserBackwards::retain_gradient(handle tensor) {
   static const handle method = object(handle(THPVariableClass).attr("retain_grad")).release();
-  outside_.pin(method);
-  outside_.defer(method, py::make_tuple(tensor));
+  pin(state_, method);
+  state_.writes.defer(method, py::make_tuple(tensor));
   retains_gradients_ = true;
 }
 
@@ -109,7 +110,7 @@ std::vector<UserBackwards::State> UserBackwards::states() {
   for (const auto& [index, entry] : nodes_) {
     if (!entry.context) {
       list.push_back(
-          {index, py::make_tuple("TensorHooks", shim(outside_, "run_tensor_hooks", entry.hooks),
+          {index, py::make_tuple("TensorHooks", shim(state_, "run_tensor_hooks", entry.hooks),
                                  py::tuple())});
       continue;
     }
@@ -122,11 +123,11 @@ std::vector<UserBackwards::State> UserBackwards::states() {
     for (const bool flag : context.is_variable_input) is_tensor_input.append(flag);
     const object attributes =
         steal(PyDict_Copy(steal(PyObject_GenericGetDict(entry.context.ptr(), nullptr)).ptr()));
-    const object state = py::make_tuple(as_object(type_of(entry.context)), attributes,
-                                        entry.context.attr("needs_input_grad"), is_tensor_input,
-                                        context.materialize_grads, entry.hooks);
+    const object held = py::make_tuple(as_object(type_of(entry.context)), attributes,
+                                       entry.context.attr("needs_input_grad"), is_tensor_input,
+                                       context.materialize_grads, entry.hooks);
     list.push_back({index, py::make_tuple(type_of(entry.context)->tp_name,
-                                          shim(outside_, "run_function", state), wrap(saved))});
+                                          shim(state_, "run_function", held), wrap(saved))});
   }
   return list;
 }

@@ -9,8 +9,8 @@ namespace pliant::python {
 
 class UserBackwards {
  public:
-  UserBackwards(capture::Recorder& recorder, Outside& outside)
-      : recorder_(recorder), outside_(outside) {}
+  UserBackwards(capture::Recorder& recorder, PythonState& state)
+      : recorder_(recorder), state_(state) {}
 
   /// Notes the node of an autograd.Function, given what its `apply` returned.
   void add_function(handle result);
@@ -43,7 +43,7 @@ class UserBackwards {
   };
 
   capture::Recorder& recorder_;
-  Outside& outside_;
+  PythonState& state_;
   std::map<size_t, Node> nodes_;
   std::vector<at::Tensor> hooked_inputs_;
   bool retains_gradients_ = false;

@@ -2,8 +2,6 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include "python/subclasses/dtensor.h"
-
 namespace pliant::python {
 namespace {
 
@@ -104,8 +102,7 @@ inline bool Guards::holds(const Guard& guard, PyObject* value, const Values& val
     case Kind::Instance: return is_of_class(guard, Py_TYPE(value));
     case Kind::Exactly: return Py_TYPE(value) == as_type(expected);
     case Kind::Class: return PyType_Check(value) && is_of_class(guard, as_type(value));
-    case Kind::Tensor:
-      return THPVariable_CheckExact(value) || Py_TYPE(value) == distributed.awaited;
+    case Kind::Tensor: return passes_for_tensor(value);
     case Kind::Int: return PyLong_CheckExact(value) && fits_64_bits(value);
     case Kind::Float: return PyFloat_CheckExact(value);
     case Kind::Length: return length_of(value) == number;

@@ -53,7 +53,7 @@ struct Expectation {
     Instance,   // of the class with version tag `number`, or which `snapshot` matches
     Exactly,    // of the class `value`, whatever is done to that
     Class,      // likewise
-    Tensor,     // a Tensor, a Parameter or an AsyncCollectiveTensor: an input
+    Tensor,     // a Tensor, a Parameter or a transparent wrapper: an input
     Int,        // an input too
     Float,
     Length,       // `number`

@@ -1,8 +1,10 @@
 // Autograd's C functions, and those that pliant's shims call.
 #include "capture/autograd/inner_backward.h"
-#include "python/observer/model.h"
+#include "python/models/models.h"
+#include "python/state/adopt.h"
 #include "python/state/gradients.h"
-#include "python/subclasses/jagged.h"
+#include "python/state/identity.h"
+#include "python/state/tensor_kind.h"
 
 namespace pliant::python {
 namespace {
@@ -12,13 +14,13 @@ using capture::Refusal;
 object apply_function(NativeCall& call) {
   const handle type =
       PyCFunction_Check(call.callee.ptr()) ? PyCFunction_GET_SELF(call.callee.ptr()) : call[0];
-  call.outside.pin(type);
-  if (const handle shim = call.observer.shim_for(type))
-    return call.observer.call(shim, call.from(call[0].is(type) ? 1 : 0), call.keywords);
+  pin(call.state, type);
+  if (const handle shim = shim_for(call.observer, type))
+    return follow_call(call.observer, shim, call.from(call[0].is(type) ? 1 : 0), call.keywords);
   const auto refuse_jagged = [](handle values) {
     if (std::ranges::any_of(
             PyTuple_Check(values.ptr()) ? keys_of(values) : std::vector{borrow(values)},
-            is_layer_object))
+            is_tensor_proxy))
       throw Refusal("an autograd.Function or a module's backward hook meets a jagged tensor");
   };
   refuse_jagged(call.operands);
@@ -57,7 +59,7 @@ object differentiate(NativeCall& call) {
   };
   for (const at::Tensor& input : backward.inputs()) {
     const object traced = steal(THPVariable_Wrap(input));
-    const auto [is_leaf, is_watched] = history_of(call.outside, traced);
+    const auto [is_leaf, is_watched] = history_of(call.state, traced);
     const auto may_lie_behind = [&](const at::Tensor& x) {
       return !x.is_same(input) && is_input(x);
     };
@@ -65,7 +67,7 @@ object differentiate(NativeCall& call) {
     if (!is_leaf &&
         (py::len(call[4]) == 0 || std::ranges::any_of(backward.targets(), may_lie_behind)))
       throw Refusal("its backward goes on into the history of an input");
-    call.outside.guard_distinct(traced);
+    guard_distinct(call.state, traced);
   }
   Tensors gradients;
   const bool retains = call[2].cast<bool>();
@@ -80,7 +82,7 @@ object differentiate(NativeCall& call) {
   py::list pairs;
   for (size_t i = 0; i < gradients.size(); ++i) {
     const object target = steal(THPVariable_Wrap(backward.targets()[i]));
-    call.outside.guard_distinct(target);
+    guard_distinct(call.state, target);
     pairs.append(py::make_tuple(target, steal(THPVariable_Wrap(gradients[i]))));
   }
   return std::move(pairs);
@@ -110,14 +112,14 @@ Tensors tensors_within(const object& result) {
 /// `run_checkpoint(function, arguments, keywords, repeats_draws)`
 object run_checkpoint(NativeCall& call) {
   capture::Recorder& recorder = call.observer.recorder();
-  const std::vector<Outside::Effect> before = call.outside.effects();
+  const std::vector<Change> before = call.state.writes.changes();
   recorder.checkpoints().begin();
-  object result = call.observer.call(call[0], borrow(call[1]), borrow(call[2]));
+  object result = follow_call(call.observer, call[0], borrow(call[1]), borrow(call[2]));
   recorder.checkpoints().end(tensors_within(result), call[3].cast<bool>());
-  const auto same = [](const Outside::Effect& a, const Outside::Effect& b) {
+  const auto same = [](const Change& a, const Change& b) {
     return a.target.is(b.target) && identical(a.contents, b.contents);
   };
-  if (!std::ranges::equal(before, call.outside.effects(), same))
+  if (!std::ranges::equal(before, call.state.writes.changes(), same))
     throw Refusal("a checkpoint changes Python state, which eager would do again in the backward");
   return result;
 }
@@ -129,9 +131,9 @@ void add_autograd_models(Models& models) {
   models["torch._C._FunctionBase.name"] = just_run;
   models["torch._C._FunctionBase.register_hook"] = [](NativeCall& call) {
     static const handle hook_handle = import_name("pliant._shims.autograd", "Handle");
-    return call.observer.call(
-        hook_handle, py::make_tuple(call.observer.user_backwards().hooks_after(call[0]), call[1]),
-        {});
+    return follow_call(call.observer, hook_handle,
+                       py::make_tuple(call.observer.user_backwards().hooks_after(call[0]), call[1]),
+                       {});
   };
   models["torch._C.TensorBase.retain_grad"] = retain_grad;
   models["pliant._C.hooks_on"] = [](NativeCall& call) {

@@ -1,7 +1,10 @@
 // Python's own functions and classes.
-#include "python/observer/model.h"
+#include "python/models/models.h"
+#include "python/state/exposure.h"
+#include "python/state/identity.h"
+#include "python/state/reads.h"
+#include "python/state/tensor_kind.h"
 #include "python/state/texts.h"
-#include "python/subclasses/jagged.h"
 #include "python/values/numbers.h"
 
 namespace pliant::python {
@@ -23,7 +26,7 @@ object get_attribute(NativeCall& call) {
   if (!PyUnicode_Check(call[1].ptr())) return call.run();
   call.operands = py::make_tuple(specialize(call[0]), name_in(call[1])) + call.from(2);
   const Swap swap =
-      before_attribute_read(call.outside, call[0], call[1], call.name == "__getattribute__");
+      before_attribute_read(call.state, call[0], call[1], call.name == "__getattribute__");
   if (swap.detour) {
     call.operands = py::make_tuple(with_detour(call[0], swap.detour)) + call.from(1);
     if (call.name == "__getattribute__") return swap.detour();
@@ -37,7 +40,7 @@ object set_attribute(NativeCall& call) {
   call.operands = py::make_tuple(call[0], name_in(call[1])) + call.from(2);
   const bool is_written =
       call.size() == (deletes ? 2 : 3) && call.keywords.empty() &&
-      write_attribute(call.outside, call[0], call[1], deletes ? handle() : call[2],
+      write_attribute(call.state, call[0], call[1], deletes ? handle() : call[2],
                       call.name.starts_with("__"));
   return is_written ? py::none() : call.run();
 }
@@ -47,8 +50,8 @@ object representative(NativeCall& call, handle value) {
   if (is_symbolic(value)) return example_of(value);
   if (is_text(value)) return py::str();
   if (is_address(value)) return py::int_(0);
-  call.outside.guard_class(value);
-  const handle real = call.outside.real_tensor(value);
+  guard_class(call.state, value);
+  const handle real = call.state.inputs.real_tensor(value);
   return borrow(real ? real : value);
 }
 
@@ -60,11 +63,12 @@ object is_instance(NativeCall& call) {
     const std::vector<object> options =
         keys_of(PyTuple_Check(classes.ptr()) ? borrow(classes) : classes.attr("__args__"));
     return py::bool_(std::ranges::any_of(options, [&](const object& type) {
-      return call.observer.call(call.callee, py::make_tuple(call[0], type), {}).cast<bool>();
+      return follow_call(call.observer, call.callee, py::make_tuple(call[0], type), {})
+          .cast<bool>();
     }));
   }
   if (is_symbolic(call[0])) call.operands = py::make_tuple(representative(call, call[0]), classes);
-  if (is_layer_object(call[0]) && PyType_Check(classes.ptr()) &&
+  if (is_tensor_proxy(call[0]) && PyType_Check(classes.ptr()) &&
       PyType_IsSubtype(as_type(call[0].attr("stands_for")), as_type(classes)) != 0)
     return py::bool_(true);
   // The classes such as torch.FloatTensor look at dispatch keys, of which a traced tensor has more.
@@ -83,39 +87,40 @@ object is_instance(NativeCall& call) {
 object type_of_value(NativeCall& call) {
   if (call.size() != 1 || !call.callee.is(as_object(&PyType_Type)))
     throw Refusal("it makes a class");
-  if (is_layer_object(call[0]) && !call.observer.is_inside_torch())
+  if (is_tensor_proxy(call[0]) && !call.observer.is_inside_torch())
     return call[0].attr("stands_for");
   return borrow(as_object(type_of(representative(call, call[0]))));
 }
 
 object length(NativeCall& call) {
-  if (is_layer_object(call[0])) return call.observer.call(call[0].attr("__len__"), py::tuple(), {});
+  if (is_tensor_proxy(call[0]))
+    return follow_call(call.observer, call[0].attr("__len__"), py::tuple(), {});
   if (is_tensor(call[0]) && THPVariable_Unpack(call[0].ptr()).dim() > 0)
     return to_python(call.observer.recorder().sizes_of(THPVariable_Unpack(call[0].ptr()))[0]);
-  is_container(categorize(call[0])) ? call.outside.guard_length(call[0], false)
+  is_container(categorize(call[0])) ? guard_length(call.state, call[0], false)
                                     : call.expose(Depth::Top);
   return call.run();
 }
 
 object identity(NativeCall& call) {
-  Outside& outside = call.outside;
+  PythonState& state = call.state;
   const handle value = call[0];
   if (call.size() != 1) return call.run();
   // Torch hashes a tensor by its id, for which it is enough to know which tensors are distinct.
-  if (is_tensor(value)) outside.guard_distinct(value);
+  if (is_tensor(value)) guard_distinct(state, value);
   if (is_tensor(value) && call.observer.is_inside_torch()) return call.run();
-  if (const handle real = outside.real_tensor(value); real || outside.knows(value)) {
-    outside.identify(value);
-    return call.callee(real ? real : outside.original(value));
+  if (const handle real = state.inputs.real_tensor(value); real || state.objects.knows(value)) {
+    identify(state, value);
+    return call.callee(real ? real : state.objects.original(value));
   }
-  if (outside.source_behind(value) >= 0) return call.callee(outside.identify_behind(value));
-  return is_constant(value) ? call.run() : make_address(outside, value);
+  if (state.sources.source_behind(value) >= 0) return call.callee(identify_behind(state, value));
+  return is_constant(value) ? call.run() : make_address(state, value);
 }
 
 /// Has a function that C code is to call go through the observer.
 object with_callback(NativeCall& call, std::optional<size_t> position, Depth depth) {
   const auto wrap = [](handle function) {
-    return function.is_none() ? borrow(function) : Observer::intercept(function, true);
+    return function.is_none() ? borrow(function) : intercept(function, true);
   };
   py::list operands(call.operands);
   if (position && *position < call.size()) operands[*position] = wrap(call[*position]);
@@ -134,16 +139,16 @@ Model calling(std::optional<size_t> position, Depth depth) {
 
 object numeric(NativeCall& call) {
   for (const handle operand : call.operands) {  // a ragged size computes row by row
-    if (is_layer_object(operand) && lookup(type_of(operand), "through") && call.keywords.empty())
-      return call.observer.call(operand.attr("through"), py::make_tuple(call.name) + call.operands,
-                                {});
+    if (is_tensor_proxy(operand) && lookup(type_of(operand), "through") && call.keywords.empty())
+      return follow_call(call.observer, operand.attr("through"),
+                         py::make_tuple(call.name) + call.operands, {});
   }
   const bool converts = call.owner == "class" && call.size() == 1;
   if (converts && !PyType_HasFeature(as_type(call.callee), Py_TPFLAGS_IMMUTABLETYPE))
     return exposing(Depth::All)(call);
   if (converts && is_tensor(call[0]))
     call.operands =
-        py::make_tuple(call.observer.call(call[0].attr("item"), py::tuple(), py::dict()));
+        py::make_tuple(follow_call(call.observer, call[0].attr("item"), py::tuple(), py::dict()));
   const bool picks = call.name == "min" || call.name == "max";
   if (picks && call.size() == 1 && (PyTuple_Check(call[0].ptr()) || PyList_Check(call[0].ptr())))
     call.expose(Depth::Top);
@@ -160,10 +165,9 @@ object numeric(NativeCall& call) {
 /// `dict(x)` and `d.update(x)`: a mapping's values are only stored, but pairs are taken apart.
 object merge(NativeCall& call) {
   for (const handle operand : call.operands)
-    call.outside.expose(operand,
-                        PyDict_Check(operand.ptr()) || categorize(operand) == Category::Plain
-                            ? Depth::Top
-                            : Depth::Equal);
+    expose(call.state, operand,
+           PyDict_Check(operand.ptr()) || categorize(operand) == Category::Plain ? Depth::Top
+                                                                                 : Depth::Equal);
   return call.run();
 }
 
@@ -171,52 +175,53 @@ object keyed(NativeCall& call) {
   // Unlike `__getitem__`, these two never call a subclass's `__missing__`.
   if ((call.name == "get" || call.name == "__contains__") && PyDict_Check(call[0].ptr()) &&
       is_simple_key(call[1])) {
-    const object stand_in = call.outside.item(call[0], call[1]);
+    const object stand_in = read_item(call.state, call[0], call[1]);
     const Swap swap{borrow(get_item(call[0], call[1])), stand_in};
     return call.name == "__contains__" ? call.run() : swap.apply(call.run());
   }
-  call.outside.open(call[0]);
-  call.outside.expose(call[1], Depth::Equal);
+  open_container(call.state, call[0]);
+  expose(call.state, call[1], Depth::Equal);
   return call.run();
 }
 
 object on_receiver(NativeCall& call) {
-  call.outside.expose(call[0], Depth::Top);
+  expose(call.state, call[0], Depth::Top);
   return call.run();
 }
 
 /// A method of a list whose first argument is an index.
 object indexed(NativeCall& call) {
-  call.outside.expose(call[1], Depth::Equal);
+  expose(call.state, call[1], Depth::Equal);
   return on_receiver(call);
 }
 
 object context_variable(NativeCall& call) {
   if (call.name != "get") {
     if (call.name == "reset") call.expose(Depth::Top, 1);
-    call.outside.write_context(call[0], call.name == "reset");
+    call.state.writes.write_context(call[0], call.name == "reset");
     return call.run();
   }
-  const object value = call.outside.context_value(call[0], call.size() > 1);
+  const object value = read_context(call.state, call[0], call.size() > 1);
   return value ? value : call.run();
 }
 
 object variables(NativeCall& call) {
   if (call.size() != 1 || PyType_Check(call[0].ptr())) refuse(call);
-  const Swap swap = before_attribute_read(call.outside, call[0], py::str("__dict__"));
+  const Swap swap = before_attribute_read(call.state, call[0], py::str("__dict__"));
   return swap.apply(call.run());
 }
 
 object size_numel(NativeCall& call) {
-  if (std::ranges::any_of(keys_of(call[0]), is_layer_object)) refuse(call);
+  if (std::ranges::any_of(keys_of(call[0]), is_tensor_proxy)) refuse(call);
   Expr total = 1;
   for (const object& size : keys_of(call[0])) total = total * expression_of(size).value_or(0);
   return to_python(total);
 }
 
 object follow_weak_reference(NativeCall& call) {
-  return call.outside.knows(call[0]) ? call.outside.query(call.callee, py::tuple(), call[0])
-                                     : call.run();
+  return call.state.objects.knows(call[0])
+             ? read_query(call.state, call.callee, py::tuple(), call[0])
+             : call.run();
 }
 
 /// For a method of `object` that reads all of an instance's state, which must be its `__dict__`.
@@ -226,7 +231,7 @@ Model in_python(const char* name) {
       const bool has_slots = Py_SIZE(base.ptr()) > 0;
       if (has_slots || native_base(as_type(base)) != &PyBaseObject_Type) refuse(call);
     }
-    return call.observer.call(shim, call.operands, call.keywords);
+    return follow_call(call.observer, shim, call.operands, call.keywords);
   };
 }
 
@@ -263,7 +268,7 @@ void add_containers(Models& models) {
       equal);
   add(models, "class", {"set", "frozenset"}, equal);
   models["list.append"] = [](NativeCall& call) {
-    if (PyList_Check(call[0].ptr())) call.outside.append(call[0]);
+    if (PyList_Check(call[0].ptr())) call.state.writes.append(call[0]);
     return call.run();
   };
   models["list.sort"] = calling(std::nullopt, Depth::Equal);
@@ -294,7 +299,7 @@ void add_containers(Models& models) {
   };
   // Which element it gives depends on the set's history, which no guard holds.
   models["set.pop"] = [](NativeCall& call) {
-    if (call.outside.knows(call[0])) refuse(call);
+    if (call.state.objects.knows(call[0])) refuse(call);
     return call.run();
   };
   models["class.itertools.accumulate"] = calling(1, Depth::Equal);
@@ -331,7 +336,7 @@ void add_builtin_models(Models& models) {
   models["object.__getstate__"] = in_python("state_of_object");
   models["function.__get__"] = just_run;
   models["property.__init__"] = [](NativeCall& call) {
-    if (call.outside.knows(call[0])) refuse(call);
+    if (call.state.objects.knows(call[0])) refuse(call);
     return call.run();
   };
   add(models, "builtins", {"sum", "any", "all"}, exposing(Depth::Equal));
@@ -346,7 +351,7 @@ void add_builtin_models(Models& models) {
   models["builtins.id"] = identity;
   models["builtins.vars"] = variables;
   models["sys.getrecursionlimit"] = models["_thread.get_ident"] = [](NativeCall& call) {
-    return call.outside.query(call.callee, call.operands);
+    return read_query(call.state, call.callee, call.operands);
   };
   models["builtins.next"] = on_receiver;
   models["builtins.iter"] = [](NativeCall& call) {
@@ -366,7 +371,7 @@ void add_builtin_models(Models& models) {
   // These give the same answers until a class is registered, which changes the token.
   add(models, "_abc", {"_abc_instancecheck", "_abc_subclasscheck"}, [](NativeCall& call) {
     static const handle token = import_name("abc", "get_cache_token");
-    call.outside.query(token, py::tuple());
+    read_query(call.state, token, py::tuple());
     const Untraced untraced;
     return call.run();
   });

@@ -2,7 +2,9 @@
 // deferred until after each run.
 #include <regex>
 
-#include "python/observer/model.h"
+#include "python/models/models.h"
+#include "python/state/adopt.h"
+#include "python/state/reads.h"
 #include "python/state/texts.h"
 #include "python/values/numbers.h"
 
@@ -15,7 +17,7 @@ Model formatting(const Model& otherwise) {
     const object function =
         call.is_bound ? as_object(&PyUnicode_Type).attr(call.name.c_str()) : borrow(call.callee);
     const object text =
-        call.keywords.empty() ? make_text(call.outside, function, call.operands) : object();
+        call.keywords.empty() ? make_text(call.state, function, call.operands) : object();
     return text ? text : otherwise(call);
   };
 }
@@ -26,27 +28,27 @@ object show(NativeCall& call) {
       (call.name == "str" && as_type(call.callee) != &PyUnicode_Type))
     return exposing(Depth::All)(call);
   if (call.name == "str" && is_text(call[0])) return borrow(call[0]);
-  if (object text = make_text(call.outside, call.callee, call.operands)) return text;
+  if (object text = make_text(call.state, call.callee, call.operands)) return text;
   PyTypeObject* type = type_of(call[0]);
   const bool has_own_str = call.name == "str" && type->tp_str != PyBaseObject_Type.tp_str;
   const object method =
-      call.outside.class_attribute(type, py::str(has_own_str ? "__str__" : "__repr__"));
+      read_class_attribute(call.state, type, py::str(has_own_str ? "__str__" : "__repr__"));
   if (!PyFunction_Check(method.ptr())) return exposing(Depth::All)(call);
-  object result = call.observer.call(method, call.operands, {});
+  object result = follow_call(call.observer, method, call.operands, {});
   if (!PyUnicode_Check(result.ptr())) throw std::runtime_error("it shows itself as no string");
   return result;
 }
 
 void defer_method(NativeCall& call, handle receiver, handle name, const py::tuple& arguments) {
   static const handle call_method = import_name("pliant._shims.output", "call_method");
-  call.outside.pin(call_method);
-  call.outside.defer(call_method, py::make_tuple(receiver, name) + arguments);
+  pin(call.state, call_method);
+  call.state.writes.defer(call_method, py::make_tuple(receiver, name) + arguments);
 }
 
 /// `write(text)` and `flush()` of a stream from outside.
 object use_stream(NativeCall& call) {
   const bool writes = call.name == "write";
-  if (!call.outside.knows(call[0]) || call.size() != (writes ? 2 : 1) ||
+  if (!call.state.objects.knows(call[0]) || call.size() != (writes ? 2 : 1) ||
       (writes && !PyUnicode_Check(call[1].ptr())))
     refuse(call);
   defer_method(call, call[0], py::str(call.name), call.from(1));
@@ -60,7 +62,7 @@ object use_stream(NativeCall& call) {
 /// state may be part of the program's.
 object defer_if_opaque(NativeCall& call) {
   if (categorize(call[0]) != Category::Opaque) return py::bool_(false);
-  if (!call.outside.knows(call[0])) refuse(call);
+  if (!call.state.objects.knows(call[0])) refuse(call);
   defer_method(call, call[0], call[1], call.from(2));
   return py::bool_(true);
 }
@@ -99,20 +101,20 @@ void add_output_models(Models& models) {
 
   models["builtins.print"] = [](NativeCall& call) {
     static const handle shim = import_name("pliant._shims.output", "print_later");
-    return call.observer.call(shim, call.operands, call.keywords);
+    return follow_call(call.observer, shim, call.operands, call.keywords);
   };
   for (const char* owner : {"_io.TextIOWrapper", "_io.StringIO"})
     models[std::string(owner) + ".write"] = use_stream;
   models["_io.TextIOWrapper.flush"] = models["_io._IOBase.flush"] = use_stream;
 
   models["pliant._C.defer"] = [](NativeCall& call) {
-    call.outside.defer(call[0], call.from(1));
+    call.state.writes.defer(call[0], call.from(1));
     return py::none();
   };
   models["pliant._C.defer_if_opaque"] = defer_if_opaque;
   models["pliant._C.logging_place"] = logging_place;
   models["pliant._C.snapshot"] = [](NativeCall& call) {
-    const object copy = snapshot(call.outside, call[0]);
+    const object copy = snapshot(call.state, call[0]);
     return copy ? copy : py::none();
   };
 }

@@ -2,8 +2,8 @@
 // would fix a symbolic number there, and so cost a compile for each value.
 
 #include "capture/calls/op_call.h"
-#include "python/observer/model.h"
-#include "python/subclasses/jagged.h"
+#include "python/models/models.h"
+#include "python/state/tensor_kind.h"
 #include "python/values/numbers.h"
 
 namespace pliant::python {
@@ -29,7 +29,7 @@ object run_with_symbolic(NativeCall& call, const Parameter& parameter, const Mod
   const object number =
       is_keyword ? object(call.keywords[parameter.name]) : borrow(call[parameter.position]);
   // The layer for jagged tensors takes the call before the dispatcher does.
-  if (!is_symbolic(number) || !is_tensor(call[0]) || is_layer_object(call[0])) return run(call);
+  if (!is_symbolic(number) || !is_tensor(call[0]) || is_tensor_proxy(call[0])) return run(call);
   const Expr e = *expression_of(number);
   const object plain = plain_number(e.type(), e.hint());
   if (is_keyword) {

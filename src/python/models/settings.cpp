@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "python/observer/model.h"
+#include "python/state/reads.h"
 
 namespace pliant::python {
 namespace {
@@ -51,7 +52,7 @@ object ChangedSettings::read(NativeCall& call) {
   }
   if (!is_constant(value)) refuse(call);
   if (innermost != nullptr && innermost->has_changed(call.callee, call.operands)) return value;
-  return call.outside.query(call.callee, call.operands);
+  return read_query(call.state, call.callee, call.operands);
 }
 
 object ChangedSettings::write(NativeCall& call, handle getter) {
@@ -59,7 +60,8 @@ object ChangedSettings::write(NativeCall& call, handle getter) {
   if (innermost == nullptr || call.size() == 0) refuse(call);
   const py::tuple operands = steal(PyTuple_GetSlice(call.operands.ptr(), 0, std::ssize(call) - 1));
   if (!innermost->has_changed(getter, operands)) {
-    call.outside.query(getter, operands);  // from another value, the same call would not restore it
+    read_query(call.state, getter,
+               operands);  // from another value, the same call would not restore it
     innermost->changes_.push_back({getter, borrow(call.callee), operands, getter(*operands)});
   }
   return call.run();

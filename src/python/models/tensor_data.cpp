@@ -1,6 +1,6 @@
-#include "python/models/tensor_data.h"
-
-#include "python/observer/model.h"
+// Lists of numbers that become tensors, and tensors that become lists.
+#include "python/models/models.h"
+#include "python/observer/indexing.h"
 #include "python/values/numbers.h"
 
 namespace pliant::python {
@@ -8,8 +8,6 @@ namespace {
 
 using capture::Recorder;
 
-// Each number that stays symbolic is a node of the graph, and so is each of its neighbours.
-constexpr int64_t kMostStacked = 256;
 constexpr int64_t kMostListed = 4096;
 
 bool is_sequence(handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
@@ -20,15 +18,6 @@ object map_items(handle data, const std::function<object(handle)>& change, size_
   std::vector<object> items = keys_of(data);
   for (object& item : items) item = map_items(item, change, depth + 1);
   return tuple_of(&PyTuple_Type, items);
-}
-
-object stack_numbers(handle data, at::ScalarType dtype) {
-  static const handle full = import_name("torch", "full");
-  static const handle stack = import_name("torch", "stack");
-  if (!is_sequence(data)) return full(py::tuple(), data, py::arg("dtype") = dtype);
-  py::list parts;
-  for (const object& item : keys_of(data)) parts.append(stack_numbers(item, dtype));
-  return stack(parts);
 }
 
 /// What `torch.tensor` gives for numbers of which some are symbolic, if they can stay so.
@@ -71,9 +60,9 @@ object make_tensor(NativeCall& call, const Model& run_op) {
 
 object to_list(Observer& observer, handle tensor) {
   if (THPVariable_Unpack(tensor.ptr()).dim() == 0)
-    return observer.call(tensor.attr("item"), py::tuple(), py::dict());
+    return follow_call(observer, tensor.attr("item"), py::tuple(), py::dict());
   py::list items;
-  for (const handle row : observer.call(tensor.attr("unbind"), py::tuple(), py::dict()))
+  for (const handle row : follow_call(observer, tensor.attr("unbind"), py::tuple(), py::dict()))
     items.append(to_list(observer, row));
   return std::move(items);
 }
@@ -88,19 +77,6 @@ object list_numbers(NativeCall& call) {
 }
 
 }  // namespace
-
-object index_from_list(handle key) {
-  if (!PyList_CheckExact(key.ptr()) || PyList_GET_SIZE(key.ptr()) > kMostStacked)
-    return borrow(key);
-  const std::vector<object> items = keys_of(key);
-  const auto is_integer = [](const object& item) {
-    const std::optional<Expr> e = expression_of(item);
-    return e && e->type() == shape::Type::Int;
-  };
-  return std::ranges::all_of(items, is_integer) && std::ranges::any_of(items, is_symbolic)
-             ? stack_numbers(key, at::kLong)
-             : borrow(key);
-}
 
 void add_tensor_data_models(Models& models) {
   const std::string functions = "torch._C._VariableFunctionsClass.";

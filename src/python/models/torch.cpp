@@ -2,9 +2,9 @@
 #include "aten/mode.h"
 #include "capture/record/writes.h"
 #include "python/cpython/lock.h"
+#include "python/models/models.h"
 #include "python/models/settings.h"
-#include "python/observer/model.h"
-#include "python/subclasses/jagged.h"
+#include "python/state/tensor_kind.h"
 #include "python/values/numbers.h"
 
 namespace pliant::python {
@@ -26,7 +26,7 @@ object run_op(NativeCall& call) {
 }
 
 object run_operator(NativeCall& call) {
-  if (std::ranges::any_of(keys_of(call.operands), is_layer_object))
+  if (std::ranges::any_of(keys_of(call.operands), is_tensor_proxy))
     throw capture::Refusal("it passes a jagged tensor to an operator of torch.ops");
   const Untraced untraced;
   static const handle has_effect = import_name("pliant._shims.operators", "has_declared_effect");
@@ -62,7 +62,7 @@ object new_tensor(NativeCall& call) {
   py::dict keywords = steal(PyDict_Copy(call.keywords.ptr()));
   if (!keywords.contains("dtype") || keywords["dtype"].is_none())
     keywords["dtype"] = call[0].attr("dtype");
-  return call.observer.call(tensor, call.from(1), keywords);
+  return follow_call(call.observer, tensor, call.from(1), keywords);
 }
 
 /// A call that starts without gradients is captured whatever would watch them.
@@ -124,7 +124,7 @@ void add_torch_models(Models& models) {
   models["torch._C._VariableFunctionsClass._nested_tensor_from_mask_left_aligned"] =
       [](NativeCall& call) {
         static const handle shim = import_name("pliant._shims.layers", "is_left_aligned");
-        return call.observer.call(shim, call.operands, call.keywords);
+        return follow_call(call.observer, shim, call.operands, call.keywords);
       };
 
   models["torch._C.*"] = ChangedSettings::read;

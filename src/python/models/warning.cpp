@@ -1,5 +1,7 @@
 // Warnings, which are issued after each run: the program's own, and those of torch's C++.
-#include "python/observer/model.h"
+#include "python/models/models.h"
+#include "python/state/adopt.h"
+#include "python/state/reads.h"
 #include "python/state/texts.h"
 #include "python/values/numbers.h"
 
@@ -32,15 +34,17 @@ object may_be_error(const py::tuple& warning) {
 }
 
 /// If a filter makes the warning an exception, the program must get that now.
-void raise_if_error(Outside& outside, handle message, handle category, std::optional<Frame> frame) {
+void raise_if_error(PythonState& state, handle message, handle category,
+                    std::optional<Frame> frame) {
   static const handle query =
       py::cpp_function([](const py::args& warning) { return may_be_error(warning); },
                        py::name("warnings.filters"))
           .release();
   const auto asks = [&](handle text) {
-    const object module = frame ? outside.item(frame->globals(), py::str("__name__")) : object();
-    return outside
-        .query(query, py::make_tuple(category, text, module ? module : py::none(),
+    const object module =
+        frame ? read_item(state, frame->globals(), py::str("__name__")) : object();
+    return read_query(state, query,
+                      py::make_tuple(category, text, module ? module : py::none(),
                                      frame ? object(py::int_(frame->line())) : py::none()))
         .cast<bool>();
   };
@@ -61,9 +65,9 @@ void defer_warning(Observer& observer, handle message, handle category, size_t o
   while (inside <= outwards && observer.frame(inside)) ++inside;
   if (const std::optional<Frame> frame = observer.frame(outwards))
     place = py::make_tuple(handle(frame->code()->co_filename), frame->line(), frame->globals());
-  observer.outside().pin(replay);
-  observer.outside().defer_if(condition, replay,
-                              py::make_tuple(message, category, outwards + 1 - inside) + place);
+  pin(observer.state(), replay);
+  observer.state().writes.defer_if(
+      condition, replay, py::make_tuple(message, category, outwards + 1 - inside) + place);
 }
 
 object warn(NativeCall& call) {
@@ -78,7 +82,7 @@ object warn(NativeCall& call) {
   if (!PyUnicode_Check(message.ptr()) || !PyType_Check(category.ptr()) ||
       PyType_IsSubtype(as_type(category), as_type(PyExc_Warning)) == 0)
     refuse(call);
-  raise_if_error(call.outside, message, category, call.observer.frame(outwards));
+  raise_if_error(call.state, message, category, call.observer.frame(outwards));
   defer_warning(call.observer, message, category, outwards);
   return py::none();
 }
@@ -118,7 +122,7 @@ object variance(NativeCall& call, const Model& run_op) {
 
 }  // namespace
 
-bool Observer::defer_warning_of_op(Frame frame) {
+bool defer_warning_of_op(Observer& observer, Frame frame) {
   static const handle show = import_name("warnings", "_showwarnmsg");
   // Torch may call this as it unwinds, when an exception could only be printed.
   static const handle make = lookup(as_type(import_name("warnings", "WarningMessage")), "__init__");
@@ -130,7 +134,7 @@ bool Observer::defer_warning_of_op(Frame frame) {
   frame.set_namespaces(silent, frame.builtins());
   const py::str text(frame.local(0).attr("message"));
   if (!is_in_variance || !text.contains("degrees of freedom"))
-    defer_warning(*this, text, frame.local(0).attr("category"), 0);
+    defer_warning(observer, text, frame.local(0).attr("category"), 0);
   return true;
 }
 

@@ -1,9 +1,12 @@
 #include "python/observer/attributes.h"
 
 #include "python/effects/user_backwards.h"
+#include "python/state/adopt.h"
+#include "python/state/exposure.h"
 #include "python/state/gradients.h"
-#include "python/subclasses/dtensor.h"
-#include "python/subclasses/jagged.h"
+#include "python/state/identity.h"
+#include "python/state/reads.h"
+#include "python/state/tensor_kind.h"
 #include "python/values/numbers.h"
 
 namespace pliant::python {
@@ -19,7 +22,7 @@ bool is_data_descriptor(handle value) {
 
 /// Whether an object's class does this in the usual way. If it does it in Python, the observer will
 /// see how. A dict may borrow one of its own C methods, as in `__getattr__ = dict.get`.
-bool is_usual(Outside& outside, handle owner, const char* method) {
+bool is_usual(PythonState& state, handle owner, const char* method) {
   const handle found = lookup(type_of(owner), method);
   if (!found || PyFunction_Check(found.ptr())) return false;
   const bool is_slot = Py_IS_TYPE(found.ptr(), &PyWrapperDescr_Type);
@@ -28,7 +31,7 @@ bool is_usual(Outside& outside, handle owner, const char* method) {
   if ((!is_slot && !Py_IS_TYPE(found.ptr(), &PyMethodDescr_Type)) || !PyDict_Check(owner.ptr())) {
     throw Refusal(std::string("the ") + method + " of " + describe(owner) + " cannot be followed");
   }
-  outside.open(owner);
+  open_container(state, owner);
   return false;
 }
 
@@ -48,8 +51,8 @@ bool holds_object(const PyMemberDef& member) {
   return member.type == T_OBJECT || member.type == T_OBJECT_EX;
 }
 
-Swap read_field(Outside& outside, handle owner, Py_ssize_t offset, const std::string& name) {
-  object stand_in = outside.field(owner, offset, name);
+Swap swap_field(PythonState& state, handle owner, Py_ssize_t offset, const std::string& name) {
+  object stand_in = read_field(state, owner, offset, name);
   return {borrow(field_at(owner, offset)), std::move(stand_in)};
 }
 
@@ -110,31 +113,32 @@ PyTypeObject* detour_type() {
 }
 
 /// The function inside a property, a classmethod or a staticmethod.
-object read_member(Outside& outside, handle owner, const char* name) {
-  return outside.field(owner, member_of(lookup(native_base(type_of(owner)), name))->offset, name);
+object read_member(PythonState& state, handle owner, const char* name) {
+  return read_field(state, owner, member_of(lookup(native_base(type_of(owner)), name))->offset,
+                    name);
 }
 
-void read_tensor_property(Outside& outside, handle tensor, handle name) {
+void read_tensor_property(PythonState& state, handle tensor, handle name) {
   static const Names safe = {"T",        "H",     "mT",     "mH",     "data", "requires_grad",
                              "shape",    "dtype", "layout", "device", "ndim", "nbytes",
                              "itemsize", "real",  "imag"};
   const std::string property = text(name);
-  if (property == "grad_fn" && outside.real_tensor(tensor) && history_of(outside, tensor).is_leaf &&
-      !THPVariable_Unpack(tensor.ptr()).grad_fn())
+  if (property == "grad_fn" && state.inputs.real_tensor(tensor) &&
+      history_of(state, tensor).is_leaf && !THPVariable_Unpack(tensor.ptr()).grad_fn())
     return;
   if (property == "grad_fn" &&
       UserBackwards::shows_history(THPVariable_Unpack(tensor.ptr()), *capture::Recorder::current()))
     return;
   if (property == "grad") {
-    before_gradient_use(outside, tensor);
+    before_gradient_use(state, tensor);
     return;
   }
-  if (property == "is_leaf" && outside.real_tensor(tensor))
-    std::ignore = history_of(outside, tensor);
+  if (property == "is_leaf" && state.inputs.real_tensor(tensor))
+    std::ignore = history_of(state, tensor);
   if (!safe.contains(property) && !property.starts_with("is_")) refuse("reads", tensor, name);
 }
 
-Swap read_getter(Outside& outside, handle owner, handle name) {
+Swap read_getter(PythonState& state, handle owner, handle name) {
   static const std::unordered_map<std::string_view, size_t> function_fields = {
       {"__code__", offsetof(PyFunctionObject, func_code)},
       {"__name__", offsetof(PyFunctionObject, func_name)},
@@ -148,35 +152,34 @@ Swap read_getter(Outside& outside, handle owner, handle name) {
   const std::string property = text(name);
   PyObject* const raw = owner.ptr();
   if (property == "__class__") {
-    outside.guard_class(owner);
-    const handle real = outside.real_tensor(owner);
+    guard_class(state, owner);
+    const handle real = state.inputs.real_tensor(owner);
     return real ? Swap{borrow(as_object(type_of(owner))), borrow(as_object(type_of(real)))}
                 : Swap();
   }
   if (PyType_Check(raw)) {
-    outside.pin(owner);
+    pin(state, owner);
     if (!names.contains(property) && property != "__bases__") refuse("reads", owner, name);
     return {};
   }
   if (property == "__dict__")
-    return {steal(PyObject_GenericGetDict(raw, nullptr)), outside.attributes(owner)};
+    return {steal(PyObject_GenericGetDict(raw, nullptr)), read_attributes(state, owner)};
   if (is_tensor(owner)) {
-    read_tensor_property(outside, owner, name);
+    read_tensor_property(state, owner, name);
     return {};
   }
   // These lead from an object born in the call to ones that were not.
   if (PyFrame_Check(raw) || PyTraceBack_Check(raw) || PyGen_Check(raw) ||
       PyContextToken_CheckExact(raw))
     refuse("reads", owner, name);
-  if (!outside.knows(owner)) return {};
+  if (!state.objects.knows(owner)) return {};
   if (PyFunction_Check(raw) && function_fields.contains(property))
-    return read_field(outside, owner, static_cast<Py_ssize_t>(function_fields.at(property)),
+    return swap_field(state, owner, static_cast<Py_ssize_t>(function_fields.at(property)),
                       property);
   if (PyFunction_Check(raw) && property == "__annotations__")
     return {owner.attr(name),
-            outside.field(owner, offsetof(PyFunctionObject, func_annotations), property)};
-  if (PyCell_Check(raw))
-    return read_field(outside, owner, offsetof(PyCellObject, ob_ref), property);
+            read_field(state, owner, offsetof(PyFunctionObject, func_annotations), property)};
+  if (PyCell_Check(raw)) return swap_field(state, owner, offsetof(PyCellObject, ob_ref), property);
   if (categorize(owner) != Category::Routine || !names.contains(property))
     refuse("reads", owner, name);
   return {};
@@ -184,48 +187,47 @@ Swap read_getter(Outside& outside, handle owner, handle name) {
 
 /// What follows from finding `found` in the class of `owner`, or in `owner` itself if that is a
 /// class.
-Swap read_descriptor(Outside& outside, handle owner, handle name, handle found, object stand_in,
+Swap read_descriptor(PythonState& state, handle owner, handle name, handle found, object stand_in,
                      bool on_instance) {
   if (!found) return {};
   if (type_of(found)->tp_descr_get != nullptr && categorize(found) == Category::Plain)
-    outside.expose(found, Depth::Top);
+    expose(state, found, Depth::Top);
   if (is_a(found, &PyClassMethod_Type) || is_a(found, &PyStaticMethod_Type))
-    read_member(outside, found, "__func__");
+    read_member(state, found, "__func__");
   if (on_instance && is_a(found, &PyProperty_Type)) {
-    const object getter = read_member(outside, found, "fget");
+    const object getter = read_member(state, found, "fget");
     if (getter && !PyFunction_Check(getter.ptr())) refuse("reads", owner, name);
   }
   if (on_instance && Py_IS_TYPE(found.ptr(), &PyGetSetDescr_Type))
-    return read_getter(outside, owner, name);
+    return read_getter(state, owner, name);
   if (const PyMemberDef* member = on_instance ? member_of(found) : nullptr;
       member != nullptr && !PyType_Check(owner.ptr())) {
     if (PyFrame_Check(owner.ptr()) || PyTraceBack_Check(owner.ptr()) ||
-        (outside.knows(owner) && !holds_object(*member)))
+        (state.objects.knows(owner) && !holds_object(*member)))
       refuse("reads", owner, name);
-    if (outside.knows(owner) && !PyTuple_Check(owner.ptr()))
-      return read_field(outside, owner, member->offset, text(name));
+    if (state.objects.knows(owner) && !PyTuple_Check(owner.ptr()))
+      return swap_field(state, owner, member->offset, text(name));
   }
   return {borrow(found), std::move(stand_in)};
 }
 
-Swap read_from_class(Outside& outside, PyTypeObject* type, handle owner, handle name,
+Swap read_from_class(PythonState& state, PyTypeObject* type, handle owner, handle name,
                      bool on_instance) {
-  object stand_in = outside.class_attribute(type, name);
-  return read_descriptor(outside, owner, name, lookup(type, name), std::move(stand_in),
-                         on_instance);
+  object stand_in = read_class_attribute(state, type, name);
+  return read_descriptor(state, owner, name, lookup(type, name), std::move(stand_in), on_instance);
 }
 
-Swap read_through_super(Outside& outside, handle proxy, handle name) {
+Swap read_through_super(PythonState& state, handle proxy, handle name) {
   const object self = proxy.attr("__self__");
   const object start = proxy.attr("__self_class__");
   if (self.is_none()) return {};
-  outside.pin(start);
+  pin(state, start);
   const std::vector<object> order = keys_of(as_type(start)->tp_mro);
   for (auto it = std::ranges::find(order, object(proxy.attr("__thisclass__")).ptr(), address) + 1;
        it < order.end(); ++it) {
     if (get_item(own_attributes(as_type(*it)), name))
-      return read_from_class(outside, as_type(*it), self, name, !self.is(start));
-    outside.rely_on(as_type(*it), name);
+      return read_from_class(state, as_type(*it), self, name, !self.is(start));
+    rely_on(state, as_type(*it), name);
   }
   return {};
 }
@@ -236,53 +238,54 @@ bool is_thread_local(handle owner) {
 }
 
 /// The dict of an object from outside, or null if it has none.
-object attributes_of(Outside& outside, handle owner) {
+object attributes_of(PythonState& state, handle owner) {
   static const handle get =
       object(import_name("_thread", "_local").attr("__getattribute__")).release();
-  if (!outside.knows(owner) && !outside.real_tensor(owner)) return {};
-  if (is_thread_local(owner)) return outside.query(get, py::make_tuple("__dict__"), owner);
-  return type_of(owner)->tp_dictoffset != 0 ? outside.attributes(owner) : object();
+  if (!state.objects.knows(owner) && !state.inputs.real_tensor(owner)) return {};
+  if (is_thread_local(owner)) return read_query(state, get, py::make_tuple("__dict__"), owner);
+  return type_of(owner)->tp_dictoffset != 0 ? read_attributes(state, owner) : object();
 }
 
 /// What the interpreter finds in the owner's own dict, whose private copy this is.
-handle own_attribute(Outside& outside, handle owner, handle copy, handle name) {
-  const handle dict = is_thread_local(owner) ? outside.original(copy) : existing_dict(owner.ptr());
+handle own_attribute(PythonState& state, handle owner, handle copy, handle name) {
+  const handle dict =
+      is_thread_local(owner) ? state.objects.original(copy) : existing_dict(owner.ptr());
   return dict ? get_item(dict, name) : handle();
 }
 
-Swap read_generic(Outside& outside, handle owner, handle name, bool directly) {
+Swap read_generic(PythonState& state, handle owner, handle name, bool directly) {
   PyTypeObject* type = type_of(owner);
   const handle found = lookup(type, name);
-  if (const handle real = outside.real_tensor(owner); real && !is_data_descriptor(found)) {
+  if (const handle real = state.inputs.real_tensor(owner); real && !is_data_descriptor(found)) {
     // The traced tensor does not have the real one's attributes.
     const handle dict = existing_dict(real.ptr());
     if (dict && get_item(dict, name)) {
-      const object value = outside.item(outside.attributes(owner), name);
+      const object value = read_item(state, read_attributes(state, owner), name);
       set_item(steal(PyObject_GenericGetDict(owner.ptr(), nullptr)), name, value);
       return {};
     }
-    if (found) return read_from_class(outside, type, owner, name, true);
+    if (found) return read_from_class(state, type, owner, name, true);
   }
   if (const PyMemberDef* slot = member_of(found);
-      slot != nullptr && slot->type == T_OBJECT_EX && outside.knows(owner))
-    return reconcile(read_from_class(outside, type, owner, name, true), {}, owner, name, true,
+      slot != nullptr && slot->type == T_OBJECT_EX && state.objects.knows(owner))
+    return reconcile(read_from_class(state, type, owner, name, true), {}, owner, name, true,
                      directly);
-  const object dict = is_data_descriptor(found) ? object() : attributes_of(outside, owner);
-  if (!dict) return read_from_class(outside, type, owner, name, true);
-  object stand_in = outside.item(dict, name);
+  const object dict = is_data_descriptor(found) ? object() : attributes_of(state, owner);
+  if (!dict) return read_from_class(state, type, owner, name, true);
+  object stand_in = read_item(state, dict, name);
   if (!stand_in && !found && PyModule_Check(owner.ptr()))
-    outside.item(dict, py::str("__getattr__"));
-  Swap inherited = stand_in ? Swap() : read_from_class(outside, type, owner, name, true);
+    read_item(state, dict, py::str("__getattr__"));
+  Swap inherited = stand_in ? Swap() : read_from_class(state, type, owner, name, true);
   // Last, since another thread may run during the steps above.
-  return reconcile({borrow(own_attribute(outside, owner, dict, name)), std::move(stand_in)},
+  return reconcile({borrow(own_attribute(state, owner, dict, name)), std::move(stand_in)},
                    std::move(inherited), owner, name, false, directly);
 }
 
 /// C code hashes a key, or turns it into an index.
-void expose_key(Outside& outside, handle container, handle key, const char* method) {
+void expose_key(PythonState& state, handle container, handle key, const char* method) {
   const handle found = lookup(type_of(container), method);
   if (PyDict_Check(container.ptr()) || (found && !PyFunction_Check(found.ptr())))
-    outside.expose(key, Depth::Equal);
+    expose(state, key, Depth::Equal);
 }
 
 }  // namespace
@@ -300,42 +303,42 @@ object without_detour(handle value) {
                                                 : value);
 }
 
-Swap before_attribute_read(Outside& outside, handle owner, handle name, bool directly) {
+Swap before_attribute_read(PythonState& state, handle owner, handle name, bool directly) {
   PyTypeObject* type = type_of(owner);
   if (is_tensor(owner) && !capture::Traced::of(THPVariable_Unpack(owner.ptr())))
     throw Refusal("it uses a tensor that came by a route that cannot be followed");
-  if (is_distributed_value(type)) return {};
-  if (!directly) std::ignore = is_usual(outside, owner, "__getattr__");
-  if (!directly && !is_usual(outside, owner, "__getattribute__")) return {};
-  if (type == &PySuper_Type) return read_through_super(outside, owner, name);
+  if (find_value_class(type) != nullptr) return {};
+  if (!directly) std::ignore = is_usual(state, owner, "__getattr__");
+  if (!directly && !is_usual(state, owner, "__getattribute__")) return {};
+  if (type == &PySuper_Type) return read_through_super(state, owner, name);
   if (PyMethod_Check(owner.ptr()) && !lookup(type, name))
-    return before_attribute_read(outside, PyMethod_GET_FUNCTION(owner.ptr()), name);
+    return before_attribute_read(state, PyMethod_GET_FUNCTION(owner.ptr()), name);
   if (PyWeakref_CheckProxy(owner.ptr())) refuse("reads", owner, name);
-  if (!PyType_Check(owner.ptr())) return read_generic(outside, owner, name, directly);
-  outside.pin(owner);
+  if (!PyType_Check(owner.ptr())) return read_generic(state, owner, name, directly);
+  pin(state, owner);
   const bool from_metaclass =
       is_data_descriptor(lookup(type, name)) || !lookup(as_type(owner), name);
-  if (from_metaclass) outside.rely_on(as_type(owner), name);
-  return read_from_class(outside, from_metaclass ? type : as_type(owner), owner, name,
+  if (from_metaclass) rely_on(state, as_type(owner), name);
+  return read_from_class(state, from_metaclass ? type : as_type(owner), owner, name,
                          from_metaclass);
 }
 
-bool write_attribute(Outside& outside, handle owner, handle name, handle value, bool directly) {
+bool write_attribute(PythonState& state, handle owner, handle name, handle value, bool directly) {
   PyTypeObject* type = type_of(owner);
-  if (!directly && !is_usual(outside, owner, value ? "__setattr__" : "__delattr__")) return false;
-  const bool is_outside = outside.knows(owner) || outside.real_tensor(owner);
-  outside.class_attribute(type, name);
+  if (!directly && !is_usual(state, owner, value ? "__setattr__" : "__delattr__")) return false;
+  const bool is_outside = state.objects.knows(owner) || state.inputs.real_tensor(owner);
+  read_class_attribute(state, type, name);
   const handle found = lookup(type, name);
   const bool has_setter = found && type_of(found)->tp_descr_set != nullptr;
   if (found && is_a(found, &PyProperty_Type)) {
-    const object setter = read_member(outside, found, value ? "fset" : "fdel");
+    const object setter = read_member(state, found, value ? "fset" : "fdel");
     if (!setter || PyFunction_Check(setter.ptr())) return false;
   } else if (has_setter && native_base(type_of(found)) == &PyBaseObject_Type) {
-    outside.expose(found, Depth::Top);
+    expose(state, found, Depth::Top);
     return false;  // a descriptor written in Python
   }
   if (is_tensor(owner) && text(name) == "grad") {
-    before_gradient_use(outside, owner);
+    before_gradient_use(state, owner);
     return false;
   }
   if (PyType_Check(owner.ptr()) ||
@@ -344,43 +347,43 @@ bool write_attribute(Outside& outside, handle owner, handle name, handle value, 
   if (!is_outside) return false;
   if (const PyMemberDef* member = member_of(found); member != nullptr && holds_object(*member)) {
     if ((member->flags & READONLY) != 0) return false;  // Python raises
-    if (!value && !outside.field(owner, member->offset, text(name))) {
+    if (!value && !read_field(state, owner, member->offset, text(name))) {
       if (field_at(owner, member->offset) != nullptr) refuse("deletes twice", owner, name);
       return false;
     }
-    check(PyCell_Set(outside.write_field(owner, member->offset).ptr(), value.ptr()));
-    return outside.original(owner).is(owner);  // a container's copy gets it too, for C to read
+    check(PyCell_Set(state.writes.write_field(owner, member->offset).ptr(), value.ptr()));
+    return state.objects.original(owner).is(
+        owner);  // a container's copy gets it too, for C to read
   }
   if (has_setter || PyWeakref_CheckProxy(owner.ptr())) refuse("sets", owner, name);
-  const object dict = attributes_of(outside, owner);
+  const object dict = attributes_of(state, owner);
   if (!dict) return false;
-  value ? outside.write_item(dict, name) : outside.open(dict);
+  value ? state.writes.write_item(dict, name) : open_container(state, dict);
   if (!value && !get_item(dict, name)) {
-    if (own_attribute(outside, owner, dict, name)) refuse("deletes twice", owner, name);
+    if (own_attribute(state, owner, dict, name)) refuse("deletes twice", owner, name);
     return false;
   }
   set_item(dict, name, value);
   return true;
 }
 
-std::vector<Swap> before_class_pattern(Outside& outside, handle subject, handle type,
+std::vector<Swap> before_class_pattern(PythonState& state, handle subject, handle type,
                                        size_t positional, handle keywords) {
   if (!PyType_Check(type.ptr())) return {};  // Python raises
   // A stand-in is not of the class that the real value has.
   const bool is_kind_of_tensor = PyType_IsSubtype(as_type(type), as_type(THPVariableClass)) != 0 &&
                                  !type.is(handle(THPVariableClass));
-  if (is_layer_object(subject) || (is_tensor(subject) && is_kind_of_tensor))
+  if (is_tensor_proxy(subject) || (is_tensor(subject) && is_kind_of_tensor))
     throw Refusal("it matches " + describe(subject) + " against " + describe(type));
-  outside.pin(type);
+  pin(state, type);
   if (PyType_CheckExact(type.ptr()) && !is_a(subject, as_type(type))) return {};
   const auto read = [&](handle name) {
-    Swap swap =
-        PyUnicode_Check(name.ptr()) ? before_attribute_read(outside, subject, name) : Swap();
+    Swap swap = PyUnicode_Check(name.ptr()) ? before_attribute_read(state, subject, name) : Swap();
     if (swap.detour) refuse("adds or deletes, and then matches", subject, name);
     return swap;
   };
   std::vector<Swap> swaps(positional);
-  const object names = outside.class_attribute(as_type(type), py::str("__match_args__"));
+  const object names = read_class_attribute(state, as_type(type), py::str("__match_args__"));
   for (size_t i = 0;
        names && PyTuple_Check(names.ptr()) && i < std::min(positional, py::len(names)); ++i)
     swaps[i] = read(PyTuple_GET_ITEM(names.ptr(), i));
@@ -388,40 +391,40 @@ std::vector<Swap> before_class_pattern(Outside& outside, handle subject, handle 
   return swaps;
 }
 
-Swap before_item_read(Outside& outside, handle container, handle key) {
+Swap before_item_read(PythonState& state, handle container, handle key) {
   if (is_tensor(container)) {
-    outside.expose(key, Depth::Data);
+    expose(state, key, Depth::Data);
     return {};
   }
   if (is_simple_lookup(container, key)) {
-    object stand_in = outside.item(container, key);
+    object stand_in = read_item(state, container, key);
     return {borrow(get_item(container, key)), std::move(stand_in)};
   }
   if (PyList_CheckExact(container.ptr()) && PyLong_CheckExact(key.ptr())) {
-    outside.element(container, PyNumber_AsSsize_t(key.ptr(), nullptr));
+    read_element(state, container, PyNumber_AsSsize_t(key.ptr(), nullptr));
     return {};
   }
-  outside.expose(container, Depth::Top);
-  expose_key(outside, container, key, "__getitem__");
+  expose(state, container, Depth::Top);
+  expose_key(state, container, key, "__getitem__");
   if (!PyDict_Check(container.ptr())) return {};
   if (const PyMemberDef* member = member_of(lookup(type_of(container), "default_factory"))) {
-    const object factory = outside.field(container, member->offset, "default_factory");
+    const object factory = read_field(state, container, member->offset, "default_factory");
     if (factory && !PyFunction_Check(factory.ptr()) && !PyType_Check(factory.ptr()))
       throw Refusal("a defaultdict's factory is " + describe(factory));
   }
   return {};
 }
 
-void before_item_write(Outside& outside, handle container, handle key, bool deletes) {
+void before_item_write(PythonState& state, handle container, handle key, bool deletes) {
   if (is_simple_lookup(container, key) && !deletes) {
-    outside.write_item(container, key);
+    state.writes.write_item(container, key);
     return;
   }
-  outside.expose(container, Depth::Top);
+  expose(state, container, Depth::Top);
   if (is_tensor(container)) {
-    outside.expose(key, Depth::Data);
+    expose(state, key, Depth::Data);
   } else {
-    expose_key(outside, container, key, deletes ? "__delitem__" : "__setitem__");
+    expose_key(state, container, key, deletes ? "__delitem__" : "__setitem__");
   }
 }
 

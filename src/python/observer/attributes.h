@@ -20,7 +20,7 @@ struct Swap {
 
 /// To be called before `owner.name` is read. With `directly`, the read is by
 /// `object.__getattribute__`.
-Swap before_attribute_read(Outside& outside, handle owner, handle name, bool directly = false);
+Swap before_attribute_read(PythonState& state, handle owner, handle name, bool directly = false);
 
 /// An object to take the place of an attribute's owner. Reading from it calls the function.
 object with_detour(handle owner, std::function<object()> detour);
@@ -30,17 +30,17 @@ object without_detour(handle value);
 /// To be called before `owner.name` is set, or deleted if the value is null. With `directly`, that
 /// is by `object.__setattr__`. Returns true if it has done the write, in private, and the owner is
 /// to be left alone.
-[[nodiscard]] bool write_attribute(Outside& outside, handle owner, handle name, handle value,
+[[nodiscard]] bool write_attribute(PythonState& state, handle owner, handle name, handle value,
                                    bool directly = false);
 
 /// To be called before `case type(...)` is tried. Gives a swap for each value that it would take
 /// out.
-std::vector<Swap> before_class_pattern(Outside& outside, handle subject, handle type,
+std::vector<Swap> before_class_pattern(PythonState& state, handle subject, handle type,
                                        size_t positional, handle keywords);
 
 /// To be called before `container[key]` is read.
-Swap before_item_read(Outside& outside, handle container, handle key);
-void before_item_write(Outside& outside, handle container, handle key, bool deletes);
+Swap before_item_read(PythonState& state, handle container, handle key);
+void before_item_write(PythonState& state, handle container, handle key, bool deletes);
 
 inline bool is_simple_key(handle key) {
   return PyType_Check(key.ptr()) || (is_constant(key) && !PySlice_Check(key.ptr()));

@@ -1,8 +1,12 @@
-// Works out what a callable really is, down to Python code or a C function with a model.
+#include "python/observer/calls.h"
+
 #include "python/observer/model.h"
+#include "python/state/adopt.h"
+#include "python/state/exposure.h"
+#include "python/state/identity.h"
+#include "python/state/reads.h"
+#include "python/state/tensor_kind.h"
 #include "python/state/texts.h"
-#include "python/subclasses/dtensor.h"
-#include "python/subclasses/jagged.h"
 #include "python/values/numbers.h"
 
 namespace pliant::python {
@@ -10,27 +14,10 @@ namespace {
 
 using capture::Refusal;
 
-object call_plainly(handle callee, const py::tuple& arguments, const py::dict& keywords) {
-  return steal(
-      PyObject_Call(callee.ptr(), arguments.ptr(), keywords.empty() ? nullptr : keywords.ptr()));
-}
-
 py::tuple prepend(handle first, const py::tuple& rest) { return py::make_tuple(first) + rest; }
 
 object run_model(NativeCall call) {
-  static const Models models = [] {
-    Models all;
-    add_builtin_models(all);
-    add_output_models(all);
-    add_torch_models(all);
-    add_tensor_data_models(all);
-    add_parameter_models(all);
-    add_warning_models(all);
-    add_autograd_models(all);
-    add_distributed_models(all);
-    add_jagged_models(all);
-    return all;
-  }();
+  const Models& models = substitutes.models();
   auto it = models.find(call.owner + "." + call.name);
   if (it == models.end()) it = models.find(call.owner + ".*");
   if (it == models.end()) refuse(call);
@@ -60,8 +47,8 @@ PyTypeObject* definer_of(handle receiver, const char* name) {
 object call_builtin(Observer& observer, handle callee, const py::tuple& arguments,
                     const py::dict& keywords) {
   const auto* function = reinterpret_cast<PyCFunctionObject*>(callee.ptr());
-  NativeCall call{observer, observer.outside(), callee, "", function->m_ml->ml_name, arguments,
-                  keywords};
+  NativeCall call{observer,  observer.state(), callee, "", function->m_ml->ml_name,
+                  arguments, keywords};
   const handle self = function->m_self;
   if (self && PyModule_Check(self.ptr())) {
     call.owner = py::str(self.attr("__name__"));
@@ -78,12 +65,11 @@ object call_builtin(Observer& observer, handle callee, const py::tuple& argument
 object call_descriptor(Observer& observer, handle descriptor, const py::tuple& arguments,
                        const py::dict& keywords) {
   // As in `Tensor.sum(x)`, which would check the type of `x` first.
-  if (!arguments.empty() && is_layer_object(arguments[0]) &&
+  if (!arguments.empty() && is_tensor_proxy(arguments[0]) &&
       PyDescr_TYPE(descriptor.ptr()) == as_type(THPVariableClass)->tp_base)
-    return observer.call(arguments[0].attr("__torch_function__"),
-                         py::make_tuple(descriptor, py::none(), arguments, keywords), {});
-  return run_model({observer, observer.outside(), descriptor,
-                    PyDescr_TYPE(descriptor.ptr())->tp_name,
+    return follow_call(observer, arguments[0].attr("__torch_function__"),
+                       py::make_tuple(descriptor, py::none(), arguments, keywords), {});
+  return run_model({observer, observer.state(), descriptor, PyDescr_TYPE(descriptor.ptr())->tp_name,
                     py::str(PyDescr_NAME(descriptor.ptr())), arguments, keywords});
 }
 
@@ -91,14 +77,14 @@ object instantiate(Observer& observer, handle callee, const py::tuple& arguments
                    const py::dict& keywords) {
   PyTypeObject* type = as_type(callee);
   PyTypeObject* base = native_base(type);
-  NativeCall call{observer,      observer.outside(), callee,  "class",
-                  base->tp_name, arguments,          keywords};
-  if (is_distributed_value(type) && type != distributed.mesh) {
+  NativeCall call{observer, observer.state(), callee, "class", base->tp_name, arguments, keywords};
+  if (const ValueClass* value_class = find_value_class(type);
+      value_class != nullptr && !value_class->is_made_with_effects) {
     static const handle ask = import_name("pliant._C", "ask");
-    return observer.call(ask, py::make_tuple(callee, arguments, keywords), {});
+    return follow_call(observer, ask, py::make_tuple(callee, arguments, keywords), {});
   }
   if (base != type) {
-    observer.outside().pin(callee);
+    pin(observer.state(), callee);
     if (PyFunction_Check(lookup(type, "__del__") ? lookup(type, "__del__").ptr() : Py_None)) {
       throw Refusal(std::string("it makes a ") + type->tp_name + ", which has a __del__");
     }
@@ -118,14 +104,14 @@ object instantiate(Observer& observer, handle callee, const py::tuple& arguments
 object call_partial(Observer& observer, handle partial, const py::tuple& arguments,
                     const py::dict& keywords) {
   const auto part = [&](const char* name) {
-    const Swap swap = before_attribute_read(observer.outside(), partial, py::str(name), true);
+    const Swap swap = before_attribute_read(observer.state(), partial, py::str(name), true);
     return swap.apply(partial.attr(name));
   };
   const object stored = part("keywords");
-  observer.outside().open(stored);
+  open_container(observer.state(), stored);
   py::dict merged = steal(PyDict_Copy(stored.ptr()));
   check(PyDict_Update(merged.ptr(), keywords.ptr()));
-  return observer.call(part("func"), part("args") + arguments, merged);
+  return follow_call(observer, part("func"), part("args") + arguments, merged);
 }
 
 /// The trace holds for as long as the cache has this entry. Each run then looks it up again, which
@@ -134,21 +120,22 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
                    const py::dict& keywords) {
   static const handle call_with = import_name("pliant._shims.output", "call_with");
   const LruCache cache(function);
-  Outside& outside = observer.outside();
+  PythonState& state = observer.state();
   const auto refuse = [&] {
     return Refusal("it calls " + std::string(py::str(function.attr("__qualname__"))) +
                    ", whose results are cached");
   };
-  if (!outside.knows(function) || !PyFunction_Check(cache.function().ptr()) || cache.limit() == 0)
+  if (!state.objects.knows(function) || !PyFunction_Check(cache.function().ptr()) ||
+      cache.limit() == 0)
     throw refuse();
   const auto key = [&](handle argument) {
     fix_text(argument);
     object plain = is_text(argument) ? characters_of(argument) : specialize(argument);
     const Category category = categorize(plain);
     if (category != Category::Constant && category != Category::Class &&
-        !(outside.knows(plain) && !is_container(category)))
+        !(state.objects.knows(plain) && !is_container(category)))
       throw refuse();
-    outside.expose(plain, Depth::All);
+    expose(state, plain, Depth::All);
     return plain;
   };
   py::list plain_arguments;
@@ -161,34 +148,35 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
   call_plainly(function, positional, plain_keywords);
   if (!observer.recorder().checkpoints().is_open()) {  // which may have no effects
     cache.uncount_hit();                               // the run that follows will count one
-    if (!keywords.empty()) outside.pin(call_with);
+    if (!keywords.empty()) pin(state, call_with);
     keywords.empty()
-        ? outside.defer(function, positional)
-        : outside.defer(call_with, py::make_tuple(function, positional, plain_keywords));
+        ? state.writes.defer(function, positional)
+        : state.writes.defer(call_with, py::make_tuple(function, positional, plain_keywords));
   }
   const Untraced untraced;  // an argument may hash itself in Python
-  return outside.cached_result(function, cache.key_for(positional, plain_keywords),
-                               std::string(py::str(function.attr("__name__"))) + "()");
+  return read_cached_result(state, function, cache.key_for(positional, plain_keywords),
+                            std::string(py::str(function.attr("__name__"))) + "()");
 }
 
 /// A plan calls an operator after all reads of Python state, and before any write is replayed.
 void prepare_state_for(Observer& observer, handle op) {
-  Outside& outside = observer.outside();
+  PythonState& state = observer.state();
   static const handle has_python_kernel =
       import_name("pliant._shims.kernel_reach", "has_python_kernel");
   static const handle may_read = import_name("pliant._shims.kernel_reach", "may_read");
   const Untraced untraced;
   if (!has_python_kernel(op).cast<bool>()) return;
-  if (outside.has_written(true)) {
+  if (state.writes.has_written(true)) {
     py::list changed;
-    for (const Outside::Effect& effect : outside.effects()) changed.append(effect.target);
+    for (const Change& effect : state.writes.changes()) changed.append(effect.target);
     if (may_read(op, changed).cast<bool>())
       throw Refusal("it changes Python state, and then calls a custom operator that may read it");
   }
   if (observer.recorder().checkpoints().is_open() && at::GradMode::is_enabled() &&
       may_read(op, py::list()).cast<bool>())
     throw Refusal("a checkpoint calls a custom operator with state, which eager would run again");
-  if (!outside.first_after_operator) outside.first_after_operator = outside.guards.size();
+  if (!state.sources.first_after_operator)
+    state.sources.first_after_operator = state.sources.guards().size();
 }
 
 /// An operator's Python, on either side of the dispatcher, is part of the operator.
@@ -199,16 +187,16 @@ bool is_operator(handle callee) {
   return std::ranges::any_of(classes, [&](handle type) { return is_a(callee, as_type(type)); });
 }
 
-PyObject* intercepted_call(PyObject* state, PyObject* arguments, PyObject* keywords) {
-  const handle callee = PyTuple_GET_ITEM(state, 0);
+PyObject* intercepted_call(PyObject* held, PyObject* arguments, PyObject* keywords) {
+  const handle callee = PyTuple_GET_ITEM(held, 0);
   Observer* observer = Observer::current();
   if (observer == nullptr) return PyObject_Call(callee.ptr(), arguments, keywords);
   object result;
   const bool done = observer->shield([&] {
-    result = observer->call(callee, borrow(arguments),
-                            keywords != nullptr ? py::dict(borrow(keywords)) : py::dict());
-    if (PyTuple_GET_ITEM(state, 1) == Py_True) {
-      observer->outside().expose(result, Depth::Equal);
+    result = follow_call(*observer, callee, borrow(arguments),
+                         keywords != nullptr ? py::dict(borrow(keywords)) : py::dict());
+    if (PyTuple_GET_ITEM(held, 1) == Py_True) {
+      expose(observer->state(), result, Depth::Equal);
     } else {
       observer->note_call_returned();
     }
@@ -218,94 +206,76 @@ PyObject* intercepted_call(PyObject* state, PyObject* arguments, PyObject* keywo
 
 }  // namespace
 
-void NativeCall::expose(Depth depth, size_t first) const {
-  for (size_t i = first; i < size(); ++i) outside.expose((*this)[i], depth);
-  for (const auto& [key, value] : keywords) outside.expose(value, depth);
-}
-
-object NativeCall::run() const {
-  return call_plainly(callee, is_bound ? from(1) : operands, keywords);
-}
-
-Model exposing(Depth depth) {
-  return [depth](NativeCall& call) {
-    call.expose(depth);
-    return call.run();
-  };
-}
-
-void refuse(const NativeCall& call) {
-  const bool is_bare = call.owner.empty() || call.owner == "builtins" || call.owner == "class";
-  throw Refusal("it calls `" + (is_bare ? "" : call.owner + ".") + call.name +
-                "`, whose effects cannot be followed");
-}
-
-handle Observer::shim_for(handle callee) const {
+handle shim_for(const Observer& observer, handle callee) {
   const bool is_function = PyFunction_Check(callee.ptr());
   const bool is_class =
       PyType_Check(callee.ptr()) && type_of(callee)->tp_hash == PyType_Type.tp_hash;
   if (!is_function && !is_class) return {};
   // Torch's own code takes other paths for Dynamo, and some give other results than eager's.
   static const handle is_compiling = import_name("torch.compiler", "is_compiling");
-  if (callee.is(is_compiling) && !stack_.empty() && stack_.back().code->must_act_as_eager)
-    return {};
-  if (const handle shim = get_item(shims, callee)) return shim;
+  if (callee.is(is_compiling) && observer.must_act_as_eager()) return {};
+  if (const handle shim = get_item(substitutes.shims, callee)) return shim;
   if (!is_function) return {};
   const auto* code = reinterpret_cast<PyCodeObject*>(PyFunction_GET_CODE(callee.ptr()));
-  const handle shim = get_item(wrapper_shims, code->co_qualname);
+  const handle shim = get_item(substitutes.wrapper_shims, code->co_qualname);
   const handle module =
       shim ? get_item(PyFunction_GET_GLOBALS(callee.ptr()), py::str("__name__")) : handle();
   return module && std::string(py::str(module)).starts_with("torch.") ? shim : handle();
 }
 
-object Observer::intercept(handle callee, bool exposes_result) {
+object intercept(handle callee, bool exposes_result) {
   static PyMethodDef definition = {
       "intercepted_call", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(intercepted_call)),
       METH_VARARGS | METH_KEYWORDS, nullptr};
   return steal(PyCFunction_New(&definition, py::make_tuple(callee, exposes_result).ptr()));
 }
 
-object Observer::call(handle callee, const py::tuple& arguments, const py::dict& keywords) {
+object follow_call(Observer& observer, handle callee, const py::tuple& arguments,
+                   const py::dict& keywords) {
   static const handle partial = import_name("functools", "partial");
   static const handle cached = import_name("functools", "_lru_cache_wrapper");
   PyObject* const raw = callee.ptr();
   PyTypeObject* type = type_of(callee);
-  if (const handle shim = shim_for(callee)) {
-    const bool is_wrapper = !get_item(shims, callee);
-    if (!is_wrapper) outside().pin(callee);
-    if (!is_wrapper && PyFunction_Check(raw)) outside().identify(callee);
-    return call(shim, is_wrapper ? prepend(callee, arguments) : arguments, keywords);
+  if (const handle shim = shim_for(observer, callee)) {
+    const bool is_wrapper = !get_item(substitutes.shims, callee);
+    if (!is_wrapper) pin(observer.state(), callee);
+    if (!is_wrapper && PyFunction_Check(raw)) identify(observer.state(), callee);
+    return follow_call(observer, shim, is_wrapper ? prepend(callee, arguments) : arguments,
+                       keywords);
   }
   if (type == &PyInstanceMethod_Type)
-    return call(PyInstanceMethod_GET_FUNCTION(raw), arguments, keywords);
-  if (PyFunction_Check(raw)) called_directly_ = callee;
+    return follow_call(observer, PyInstanceMethod_GET_FUNCTION(raw), arguments, keywords);
+  if (PyFunction_Check(raw)) observer.called_directly = callee;
   if (PyFunction_Check(raw) || PyCallable_Check(raw) == 0)
     return call_plainly(callee, arguments, keywords);
   if (PyMethod_Check(raw))
-    return call(PyMethod_GET_FUNCTION(raw), prepend(PyMethod_GET_SELF(raw), arguments), keywords);
-  if (PyCFunction_Check(raw)) return call_builtin(*this, callee, arguments, keywords);
+    return follow_call(observer, PyMethod_GET_FUNCTION(raw),
+                       prepend(PyMethod_GET_SELF(raw), arguments), keywords);
+  if (PyCFunction_Check(raw)) return call_builtin(observer, callee, arguments, keywords);
   if (type == &PyMethodDescr_Type || type == &PyWrapperDescr_Type ||
       type == &PyClassMethodDescr_Type)
-    return call_descriptor(*this, callee, arguments, keywords);
+    return call_descriptor(observer, callee, arguments, keywords);
   if (const auto bound = unbind_method_wrapper(callee))
-    return call_descriptor(*this, bound->first, prepend(bound->second, arguments), keywords);
-  if (const object wrapped = unwrap_compiled(outside(), callee))
-    return call(wrapped, arguments, keywords);
+    return call_descriptor(observer, bound->first, prepend(bound->second, arguments), keywords);
+  if (const object wrapped = substitutes.unwrap_compiled(observer.state(), callee))
+    return follow_call(observer, wrapped, arguments, keywords);
   if (is_operator(callee)) {
-    outside().expose(callee, Depth::All);
-    prepare_state_for(*this, callee);
+    expose(observer.state(), callee, Depth::All);
+    prepare_state_for(observer, callee);
     const Interruptible interruptible;
-    return run_model({*this, outside(), callee, "torch.ops", "call", arguments, keywords});
+    return run_model(
+        {observer, observer.state(), callee, "torch.ops", "call", arguments, keywords});
   }
-  const object method = outside().class_attribute(type, py::str("__call__"));
+  const object method = read_class_attribute(observer.state(), type, py::str("__call__"));
   if (!Py_IS_TYPE(method.ptr(), &PyWrapperDescr_Type))
-    return call(method,
-                type_of(method)->tp_descr_get != nullptr ? prepend(callee, arguments) : arguments,
-                keywords);
-  if (PyType_Check(raw)) return instantiate(*this, callee, arguments, keywords);
-  if (is_a(callee, as_type(partial))) return call_partial(*this, callee, arguments, keywords);
-  if (is_a(callee, as_type(cached))) return call_cached(*this, callee, arguments, keywords);
-  return call_descriptor(*this, method, prepend(callee, arguments), keywords);
+    return follow_call(
+        observer, method,
+        type_of(method)->tp_descr_get != nullptr ? prepend(callee, arguments) : arguments,
+        keywords);
+  if (PyType_Check(raw)) return instantiate(observer, callee, arguments, keywords);
+  if (is_a(callee, as_type(partial))) return call_partial(observer, callee, arguments, keywords);
+  if (is_a(callee, as_type(cached))) return call_cached(observer, callee, arguments, keywords);
+  return call_descriptor(observer, method, prepend(callee, arguments), keywords);
 }
 
 }  // namespace pliant::python

@@ -1,5 +1,8 @@
 #include "python/observer/imports.h"
 
+#include "python/state/adopt.h"
+#include "python/state/exposure.h"
+#include "python/state/reads.h"
 #include "python/state/texts.h"
 
 namespace pliant::python {
@@ -16,8 +19,8 @@ object resolve(const std::string& name, handle package) {
 
 }  // namespace
 
-object name_imported_by(Outside& outside, Frame frame, handle name) {
-  outside.item(frame.builtins(), py::str("__import__"));
+object name_imported_by(PythonState& state, Frame frame, handle name) {
+  read_item(state, frame.builtins(), py::str("__import__"));
   return resolve(std::string(frame.peek(1).cast<size_t>(), '.') + name.cast<std::string>(),
                  get_item(frame.globals(), py::str("__package__")));
 }
@@ -35,18 +38,18 @@ object name_passed_to(Frame frame) {
   return resolve(name.cast<std::string>(), parameter(1, "package"));
 }
 
-void guard_import(Outside& outside, handle name) {
-  const object modules = outside.stand_in_of(PyImport_GetModuleDict());
+void guard_import(PythonState& state, handle name) {
+  const object modules = stand_in_of(state, PyImport_GetModuleDict());
   const std::string text = py::str(name);
   for (size_t end = 0; end != std::string::npos;) {  // each package on the way, and then the module
     end = text.find('.', end + 1);
     const py::str key(text.substr(0, end));
-    const object module = outside.item(modules, key);
+    const object module = read_item(state, modules, key);
     if (module.ptr() != get_item(PyImport_GetModuleDict(), key).ptr())
       throw capture::Refusal("it changes sys.modules, and then imports " + text);
     if (module) continue;
     static const handle system = import_name("sys", "__dict__");
-    outside.expose(outside.item(outside.stand_in_of(system), py::str("path")), Depth::Top);
+    expose(state, read_item(state, stand_in_of(state, system), py::str("path")), Depth::Top);
     return;
   }
 }

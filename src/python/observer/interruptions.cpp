@@ -29,7 +29,7 @@ struct Watch {
 class Aside {
   Untraced untraced_;
   capture::Recorder::Pause pause_;
-  transaction::OutsideCall outside_;
+  transaction::OutsideCall state_;
   CaptureLock::Away away_;
   InContext context_{Watch::innermost->context};
 };

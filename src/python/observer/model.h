@@ -1,13 +1,14 @@
-// Models of the functions that are written in C. A function with no model ends the capture.
+// A model stands for a function that is written in C. One with no model ends the capture.
 #pragma once
 
-#include "python/observer/observer.h"
+#include "python/observer/calls.h"
+#include "python/state/exposure.h"
 
 namespace pliant::python {
 
 struct NativeCall {
   Observer& observer;
-  Outside& outside;
+  PythonState& state;
   handle callee;
   std::string owner;  // the module, or the class that defines the method
   std::string name;
@@ -24,28 +25,52 @@ struct NativeCall {
     return steal(
         PyTuple_GetSlice(operands.ptr(), static_cast<Py_ssize_t>(first), std::ssize(*this)));
   }
+
   /// Exposes the operands from `first` on, and the keywords.
-  void expose(Depth depth, size_t first = 0) const;
-  [[nodiscard]] object run() const;
+  void expose(Depth depth, size_t first = 0) const {
+    for (size_t i = first; i < size(); ++i) python::expose(state, (*this)[i], depth);
+    for (const auto& [key, value] : keywords) python::expose(state, value, depth);
+  }
+
+  [[nodiscard]] object run() const {
+    return call_plainly(callee, is_bound ? from(1) : operands, keywords);
+  }
 };
 
 using Model = std::function<object(NativeCall&)>;
 /// By `owner.name`, or by `owner.*` for the rest of an owner's functions.
 using Models = std::unordered_map<std::string, Model>;
 
-void add_builtin_models(Models& models);
-void add_output_models(Models& models);
-void add_torch_models(Models& models);
-void add_tensor_data_models(Models& models);  // these three build on torch's
-void add_parameter_models(Models& models);
-void add_warning_models(Models& models);
-void add_autograd_models(Models& models);
-void add_distributed_models(Models& models);
-
-/// Runs the function after exposing its operands to this depth.
-Model exposing(Depth depth);
 /// For a function that only stores or passes on its operands.
 inline object just_run(NativeCall& call) { return call.run(); }
-[[noreturn]] void refuse(const NativeCall& call);
+
+/// Runs the function after exposing its operands to this depth.
+inline Model exposing(Depth depth) {
+  return [depth](NativeCall& call) {
+    call.expose(depth);
+    return call.run();
+  };
+}
+
+[[noreturn]] inline void refuse(const NativeCall& call) {
+  const bool is_bare = call.owner.empty() || call.owner == "builtins" || call.owner == "class";
+  throw capture::Refusal("it calls `" + (is_bare ? "" : call.owner + ".") + call.name +
+                         "`, whose effects cannot be followed");
+}
+
+/// What the observer runs in place of code that it cannot follow. The layers above it supply these
+/// when the module is loaded.
+struct Substitutes {
+  const Models& (*models)();
+  /// Whether it has dealt with a frame that is starting, which then runs unobserved.
+  bool (*takes_frame)(Observer& observer, Frame frame);
+  /// The function that a compiled one wraps, or null for anything else.
+  object (*unwrap_compiled)(PythonState& state, handle callee);
+  /// A dict from torch's Python functions and classes to their shims.
+  handle shims;
+  /// Likewise by the qualified name of their code. Such a shim gets the wrapper first.
+  handle wrapper_shims;
+};
+inline Substitutes substitutes;
 
 }  // namespace pliant::python

@@ -1,5 +1,5 @@
-// Watches the Python that runs during a capture, instruction by instruction. It tells Outside of
-// each read and write, swaps in stand-ins, and sends every call of C code through `call`.
+// Watches the Python that runs during a capture, frame by frame. instructions.h has what it does at
+// each instruction, and calls.h how it follows a call of C code.
 #pragma once
 
 #include "python/cpython/lock.h"
@@ -15,6 +15,33 @@ struct WarmUp : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+struct ObservedCode {
+  object code;
+  object bytecode;
+  std::string file;
+  bool is_torch;
+  bool is_import;
+  bool must_act_as_eager;
+};
+
+/// A frame of the program that is running.
+struct Activation {
+  Frame frame;
+  const ObservedCode* code;
+  bool is_direct;  // no C code will see what it returns
+  // The frame's own. Meanwhile it has their private copies.
+  handle globals = frame.globals();
+  handle builtins = frame.builtins();
+  bool is_done = !frame.generator();  // the last instruction can no longer raise
+  Instruction::Action last = Instruction::Action::Harmless;
+  Swap swap;                  // for the result of the last instruction
+  std::vector<Swap> matched;  // for the items of that result
+  object text;                // to take that result's place
+  object imported;            // the name of the module that it imports
+  handle advancing;           // the iterator of the last instruction
+  bool on_tensors = false;    // the last instruction may have run a tensor op
+};
+
 class Observer final : public capture::Frontend {
  public:
   /// `home` is the place to name when no Python is running.
@@ -26,25 +53,23 @@ class Observer final : public capture::Frontend {
   static Observer* current();
 
   /// Runs the function under observation. Returns null, with no Python error set, if that failed.
-  object run(capture::Recorder& recorder, Outside& outside, handle function,
+  object run(capture::Recorder& recorder, PythonState& state, handle function,
              const py::tuple& arguments, const py::dict& keywords);
 
-  /// Calls anything, following what it does. In calls.cpp.
-  object call(handle callee, const py::tuple& arguments, const py::dict& keywords);
-  /// What a capture runs in place of one of torch's Python functions, or null.
-  [[nodiscard]] handle shim_for(handle callee) const;
-  static inline handle shims;
-  /// By the qualified name of their code. Such a shim gets the wrapper as its first argument.
-  static inline handle wrapper_shims;
-  /// A callable that does `call`. If C code is to receive its result, that is exposed.
-  static object intercept(handle callee, bool exposes_result);
-
-  Outside& outside() { return *outside_; }
+  PythonState& state() { return *state_; }
   UserBackwards& user_backwards() { return *user_backwards_; }
   capture::Recorder& recorder() { return *recorder_; }
 
   /// While this is set, a call of that function is a miss in a cache, and runs for real.
   handle cached_function;
+  /// The function that is about to be entered with no C code in between.
+  handle called_directly;
+  /// Notes a function that the program has made, whose defaults need no guards.
+  void note_born(handle function) { born_functions_[function.ptr()] = borrow(function); }
+  /// Whether the innermost frame is torch's own, and would take another path for a compiler.
+  [[nodiscard]] bool must_act_as_eager() const {
+    return !stack_.empty() && stack_.back().code->must_act_as_eager;
+  }
   /// Whether the innermost frame is in one of torch's files.
   [[nodiscard]] bool is_inside_torch() const {
     return !stack_.empty() && stack_.back().code->is_torch;
@@ -73,63 +98,24 @@ class Observer final : public capture::Frontend {
   void note_call_returned() { stack_.back().is_done = true; }
 
  private:
-  struct Code {
-    object code;
-    object bytecode;
-    std::string file;
-    bool is_torch;
-    bool is_import;
-    bool must_act_as_eager;
-  };
-
-  struct Activation {
-    Frame frame;
-    const Code* code;
-    bool is_direct;  // no C code will see what it returns
-    // The frame's own. Meanwhile it has their private copies.
-    handle globals = frame.globals();
-    handle builtins = frame.builtins();
-    bool is_done = !frame.generator();  // the last instruction can no longer raise
-    Instruction::Action last = Instruction::Action::Harmless;
-    Swap swap;                  // for the result of the last instruction
-    std::vector<Swap> matched;  // for the items of that result
-    object text;                // to take that result's place
-    object imported;            // the name of the module that it imports
-    handle advancing;           // the iterator of the last instruction
-    bool on_tensors = false;    // the last instruction may have run a tensor op
-  };
-
   static int trace(PyObject* unused, PyFrameObject* frame, int event, PyObject* argument);
   void on_call(Frame frame);
   void enter(Frame frame);
-  bool defer_warning_of_op(Frame frame);  // in warning_models.cpp
   void run_for_real(Frame frame);
   void end_pause(handle value);
   void on_return(handle value);
   void on_exception(handle error);
   void on_instruction();
-  void finish_instruction(Activation& active);
-  void begin_instruction(Activation& active, const Instruction& instruction);
-  void load_global(Frame frame, handle name);
-  void use_cell(Frame frame, const Instruction& instruction);
-  void load_attribute(Activation& active, handle name);
-  void store_attribute(Frame frame, const Instruction& instruction);
-  void route_subscript(Frame frame, const char* method);
-  bool keep_text(Activation& active, const Instruction& instruction);
-  void compare_identity(Frame frame);
-  void keep_index_symbolic(Frame frame);
-  void test_membership(handle item, handle container);
   void give_up(std::exception_ptr reason);
   void close_generators();
-  const Code& code_of(PyCodeObject* code);
+  const ObservedCode& code_of(PyCodeObject* code);
 
   std::string home_;
-  handle called_directly_;  // the function that is about to be entered
   capture::Recorder* recorder_ = nullptr;
-  Outside* outside_ = nullptr;
+  PythonState* state_ = nullptr;
   std::optional<UserBackwards> user_backwards_;
   std::vector<Activation> stack_;
-  std::unordered_map<PyCodeObject*, Code> codes_;
+  std::unordered_map<PyCodeObject*, ObservedCode> codes_;
   std::unordered_map<PyObject*, object> born_functions_;
   std::vector<object> generators_;  // weak references
   int ignored_frames_ = 0;
@@ -141,8 +127,5 @@ class Observer final : public capture::Frontend {
   std::optional<Interruptible> for_real_;  // likewise, if they may change things
   object imported_;                        // the name that they were asked to import
 };
-
-/// Defined in compiled.cpp: the function that a compiled one wraps, or null for anything else.
-object unwrap_compiled(Outside& outside, handle callee);
 
 }  // namespace pliant::python

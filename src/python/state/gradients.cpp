@@ -1,5 +1,8 @@
 #include "python/state/gradients.h"
 
+#include "python/state/identity.h"
+#include "python/state/reads.h"
+
 namespace pliant::python {
 namespace {
 
@@ -30,20 +33,32 @@ PyObject* name_history(PyObject* /*self*/, PyObject* argument) {
   return history_names()[(tensor.is_leaf() ? 1 : 0) + (is_watched(tensor) ? 2 : 0)].inc_ref().ptr();
 }
 
+/// Gives an input the `.grad` of the real tensor, which gets whatever it has in the end.
+void follow_gradient(PythonState& state, handle traced) {
+  if (state.writes.watches_gradient(traced)) return;
+  if (!history_of(state, traced).is_leaf)
+    throw capture::Refusal("it uses `.grad` of an input that is no leaf");
+  const object gradient = read_of_real_tensor(state, traced, gradient_query(), ".grad");
+  if (!gradient.is_none())
+    THPVariable_Unpack(traced.ptr()).mutable_grad() = THPVariable_Unpack(gradient.ptr());
+  state.writes.watch_gradient(traced);
+  guard_distinct(state, traced);
+}
+
 }  // namespace
 
-TensorHistory history_of(Outside& outside, handle traced) {
+TensorHistory history_of(PythonState& state, handle traced) {
   static PyMethodDef definition = {"history", name_history, METH_O, nullptr};
   static const handle query = PyCFunction_New(&definition, nullptr);
-  const object name = outside.ask(traced, query, "'s history");
+  const object name = read_of_real_tensor(state, traced, query, "'s history");
   const auto index =
       std::ranges::find(history_names(), name.ptr(), address) - history_names().begin();
   return {index % 2 == 1, index >= 2};
 }
 
-void before_gradient_use(Outside& outside, handle traced) {
-  if (outside.real_tensor(traced)) {
-    outside.follow_gradient(traced);
+void before_gradient_use(PythonState& state, handle traced) {
+  if (state.inputs.real_tensor(traced)) {
+    follow_gradient(state, traced);
   } else if (const at::Tensor& tensor = THPVariable_Unpack(traced.ptr());
              !tensor.is_leaf() || capture::Traced::of(tensor) == nullptr) {
     throw capture::Refusal("it uses `.grad` of a tensor that is no leaf");

@@ -11,10 +11,10 @@ struct TensorHistory {
 };
 
 /// Of the real tensor behind an input, under a guard.
-TensorHistory history_of(Outside& outside, handle traced);
+TensorHistory history_of(PythonState& state, handle traced);
 
 /// To be called before `.grad` of any traced tensor is read or written.
-void before_gradient_use(Outside& outside, handle traced);
+void before_gradient_use(PythonState& state, handle traced);
 
 // The getter of `.grad`, which a guard calls, and the setter, which an effect calls.
 handle gradient_query();

@@ -1,5 +1,7 @@
 #include "python/state/texts.h"
 
+#include "python/state/adopt.h"
+#include "python/state/exposure.h"
 #include "python/state/state.h"
 #include "python/values/numbers.h"
 
@@ -55,7 +57,7 @@ struct Copy {
 
 class Copier {
  public:
-  explicit Copier(Outside& outside) : outside_(outside) {}
+  explicit Copier(PythonState& state) : state_(state) {}
 
   bool varies = false;
 
@@ -70,7 +72,7 @@ class Copier {
     if (is_symbolic(value)) result = {borrow(value), example_of(value)};
     if (category == Category::Tensor) result = copy_tensor(value);
     // The call can do nothing to it, such as a NumPy array, without being refused.
-    if (category == Category::Opaque && outside_.knows(value))
+    if (category == Category::Opaque && state_.objects.knows(value))
       result = {borrow(value), borrow(value)};
     varies = varies || result;
     return result;
@@ -82,7 +84,7 @@ class Copier {
     if (native_base(type) != type || PyAnySet_Check(value.ptr()) ||
         (PyDict_Check(value.ptr()) && type != &PyDict_Type && type != &PyODict_Type))
       return std::nullopt;
-    outside_.open(value);
+    open_container(state_, value);
     std::vector<object> frozen;
     std::vector<object> examples;
     for (const object& item : contents_of(value)) {
@@ -110,9 +112,9 @@ class Copier {
     // An input shows its own class and history, which no guard holds.
     object history = py::bool_(tensor.requires_grad());
     if (tensor.grad_fn()) history = py::str(tensor.grad_fn()->name());
-    const handle real = outside_.real_tensor(value);
+    const handle real = state_.inputs.real_tensor(value);
     const object values = steal(THPVariable_Wrap(tensor.detach().clone()));
-    outside_.pin(as_printed);
+    pin(state_, as_printed);
     const object frozen =
         made_by(printed_class()(), py::make_tuple(as_printed, values, real ? value : history));
     const Untraced untraced;
@@ -121,7 +123,7 @@ class Copier {
                                    real ? real : history)};
   }
 
-  Outside& outside_;
+  PythonState& state_;
 };
 
 }  // namespace
@@ -130,9 +132,9 @@ bool is_text(handle value) { return type_of(value) == as_type(text_class()); }
 
 bool is_address(handle value) { return type_of(value) == as_type(address_class()); }
 
-object make_address(Outside& outside, handle value) {
+object make_address(PythonState& state, handle value) {
   static const handle id = import_name("builtins", "id");
-  outside.pin(id);
+  pin(state, id);
   return made_by(address_class()(id(value)), py::make_tuple(id, value));
 }
 
@@ -162,17 +164,17 @@ void fix_text(handle value) {
   }
 }
 
-object snapshot(Outside& outside, handle value) {
-  const std::optional<Copy> copy = Copier(outside).copy(value);
+object snapshot(PythonState& state, handle value) {
+  const std::optional<Copy> copy = Copier(state).copy(value);
   return copy ? copy->frozen : object();
 }
 
-object make_text(Outside& outside, handle function, const py::tuple& operands) {
+object make_text(PythonState& state, handle function, const py::tuple& operands) {
   if (is_constant(operands)) return {};
-  Copier copier(outside);
+  Copier copier(state);
   const std::optional<Copy> copy = copier.copy(operands);
   if (!copy || !copier.varies) return {};
-  outside.pin(function);
+  pin(state, function);
   const Untraced untraced;
   const Recorder::Pause pause;
   return made_by(text_class()(function(*copy->example)), py::make_tuple(function) + copy->frozen);

@@ -7,7 +7,7 @@
 
 namespace pliant::python {
 
-class Outside;
+struct PythonState;
 
 /// The function and the arguments that make a value anew after each run, or null.
 handle maker_of(handle value);
@@ -17,7 +17,7 @@ object characters_of(handle text);
 
 /// The `id` of an object that the call has made. If it outlives the call, each run gives the `id`
 /// of the object that it has made itself.
-object make_address(Outside& outside, handle value);
+object make_address(PythonState& state, handle value);
 bool is_address(handle value);
 
 /// Guards all that a text was made from. Anything else is left alone.
@@ -25,10 +25,10 @@ void fix_text(handle value);
 
 /// A copy that later changes in the call do not reach, and that `Effects` rebuilds into something
 /// which prints as the value does now. Null if printing it would run the program's own code.
-object snapshot(Outside& outside, handle value);
+object snapshot(PythonState& state, handle value);
 
 /// `function(*operands)`, which gives a string, as a text. Null if it is the same in every call, or
 /// if an operand has no snapshot.
-object make_text(Outside& outside, handle function, const py::tuple& operands);
+object make_text(PythonState& state, handle function, const py::tuple& operands);
 
 }  // namespace pliant::python

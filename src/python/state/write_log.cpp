@@ -1,13 +1,14 @@
-// The part of Outside that follows writes, and turns them into effects.
+#include "python/state/write_log.h"
+
+#include "python/state/adopt.h"
 #include "python/state/gradients.h"
-#include "python/state/state.h"
+#include "python/state/identity.h"
 #include "python/values/numbers.h"
 
 namespace pliant::python {
 namespace {
 
-using Effect = Outside::Effect;
-using Kind = Effect::Kind;
+using Kind = Change::Kind;
 using Contents = std::vector<object>;
 
 /// Whether a number is the one that was read, plus something that does not depend on that.
@@ -28,10 +29,10 @@ bool is_increment(handle read, handle written) {
   return is_independent;
 }
 
-/// Lists the effects that turn the contents of one container into others.
+/// Lists the changes that turn the contents of one container into others.
 class Differences {
  public:
-  Differences(handle target, std::vector<Effect>& list) : target_(borrow(target)), list_(list) {}
+  Differences(handle target, std::vector<Change>& list) : target_(borrow(target)), list_(list) {}
 
   void of_item(const object& key, handle before, const object& after) {
     if (after.is(before)) return;
@@ -104,61 +105,70 @@ class Differences {
   }
 
   object target_;
-  std::vector<Effect>& list_;
+  std::vector<Change>& list_;
 };
 
 }  // namespace
 
-void Outside::note_write(Known& known) {
+void WriteLog::note_write(Known& known) {
   if (!std::exchange(known.is_written, true) && !known.is_open) changed_.push_back(&known);
 }
 
-void Outside::write_item(handle dict, handle key) {
-  Known* known = find_copy(dict);
+void WriteLog::write_item(handle dict, handle key) {
+  Known* known = state_.objects.find_copy(dict);
   if (known == nullptr) return;
   note_write(*known);
   if (!known->is_open && !get_item(known->overwritten, key))
     known->overwritten[key] = py::bool_(static_cast<bool>(get_item(dict, key)));
 }
 
-handle Outside::write_field(handle owner, Py_ssize_t offset) {
-  Known& known = *find(owner);
+handle WriteLog::write_field(handle owner, Py_ssize_t offset) {
+  Known& known = *state_.objects.find(owner);
   note_write(known);
   known.fields[offset].is_written = true;
   return known.fields[offset].cell;
 }
 
-void Outside::append(handle list) {
-  Known* known = find_copy(list);
+void WriteLog::append(handle list) {
+  Known* known = state_.objects.find_copy(list);
   if (known == nullptr) return;
   note_write(*known);
   if (!known->is_open && known->old_length < 0) known->old_length = PyList_GET_SIZE(list.ptr());
 }
 
-void Outside::write_context(handle variable, bool resets) {
-  Known* known = find(variable);
+void WriteLog::write_context(handle variable, bool resets) {
+  Known* known = state_.objects.find(variable);
   if (known == nullptr) throw capture::Refusal("it makes a context variable");
   known->context_sets += resets ? -1 : 1;
   note_write(*known);
 }
 
-void Outside::defer(handle function, const py::tuple& arguments) {
+void WriteLog::watch(Known& known) {
+  if (!known.is_written) changed_.push_back(&known);
+}
+
+void WriteLog::watch_gradient(handle traced) {
+  has_gradient_.insert(traced.ptr());
+  gradients_.emplace_back(borrow(traced), THPVariable_Unpack(traced.ptr()).grad());
+}
+
+void WriteLog::defer(handle function, const py::tuple& arguments) {
   deferred_.push_back({Kind::Call, borrow(function), keys_of(arguments)});
 }
 
-void Outside::defer_if(Expr condition, handle function, const py::tuple& arguments) {
-  const Expr flag = select(recorder_.facts().simplify(condition), 1, 0);
+void WriteLog::defer_if(Expr condition, handle function, const py::tuple& arguments) {
+  const Expr flag = select(state_.recorder.facts().simplify(condition), 1, 0);
   if (flag == 1) defer(function, arguments);
   if (!flag.is_constant())
     deferred_.push_back(
         {Kind::CallIf, borrow(function), keys_of(py::make_tuple(to_python(flag)) + arguments)});
 }
 
-void Outside::add_changes(const Known& known, std::vector<Effect>& list) const {
-  const object target = borrow(real(known));
+void WriteLog::add_changes(const Known& known, std::vector<Change>& list) const {
+  const object target = borrow(state_.objects.real(known));
   if (known.context_sets > 0) list.push_back({Kind::Context, target, {value_in_context(target)}});
   for (const auto& [offset, field] : known.fields) {
-    const object before = field.source >= 0 ? places_[field.source].stand_in : object();
+    const object before = field.source >= 0 ? state_.sources[field.source].stand_in : object();
     const object after = borrow(PyCell_GET(field.cell.ptr()));
     if (!field.is_written || (field.source >= 0 && after.is(before))) continue;
     if (is_increment(before, after)) {
@@ -172,7 +182,7 @@ void Outside::add_changes(const Known& known, std::vector<Effect>& list) const {
   if (!known.is_open) {
     for (const object& key : keys_of(known.overwritten)) {
       if (const handle value = get_item(known.copy, key))
-        differences.of_item(key, read_before(known, key), borrow(value));
+        differences.of_item(key, state_.objects.read_before(known, key), borrow(value));
     }
     if (known.old_length >= 0)
       differences.add(
@@ -187,29 +197,31 @@ void Outside::add_changes(const Known& known, std::vector<Effect>& list) const {
   }
 }
 
-bool Outside::has_written(bool counts_context) {
+bool WriteLog::has_written(bool counts_context) {
   const Untraced untraced;  // a key may hash itself in Python
-  std::vector<Effect> list;
+  std::vector<Change> list;
   for (const Known* known : changed_) add_changes(*known, list);
   return std::ranges::any_of(
-      list, [&](const Effect& effect) { return counts_context || effect.kind != Kind::Context; });
+      list, [&](const Change& change) { return counts_context || change.kind != Kind::Context; });
 }
 
-std::vector<Effect> Outside::effects() {
+std::vector<Change> WriteLog::changes() {
   const Untraced untraced;
-  std::vector<Effect> list;
+  std::vector<Change> list;
   for (const Known* known : changed_) {
     const size_t before = list.size();
     add_changes(*known, list);
     // Another name for it would have shown even a write that was undone.
-    const bool has_new_version = known->is_open && PyDict_Check(real(*known).ptr()) &&
+    const bool has_new_version = known->is_open &&
+                                 PyDict_Check(state_.objects.real(*known).ptr()) &&
                                  dict_version(known->copy.ptr()) != known->version;
-    if (known->is_written || has_new_version || list.size() > before) guard_distinct(real(*known));
+    if (known->is_written || has_new_version || list.size() > before)
+      guard_distinct(state_, state_.objects.real(*known));
   }
   for (const auto& [traced, before] : gradients_) {
     const at::Tensor& after = THPVariable_Unpack(traced.ptr()).grad();
     if (after.is_same(before)) continue;
-    pin(gradient_setter());
+    pin(state_, gradient_setter());
     list.push_back(
         {Kind::Call, borrow(gradient_setter()), {traced, steal(THPVariable_Wrap(after))}});
   }

@@ -2,6 +2,7 @@
 
 #include "capture/calls/op_call.h"
 #include "distributed/conversion.h"
+#include "python/state/tensor_kind.h"
 #include "python/values/numbers.h"
 #include "python/values/objects.h"
 
@@ -13,7 +14,7 @@ using capture::Refusal;
 using capture::Sizes;
 using capture::Traced;
 
-thread_local DTensors* current = nullptr;
+thread_local GradientGuesses* current = nullptr;
 
 /// A reference that any thread may drop.
 using Shared = std::shared_ptr<PyObject>;
@@ -101,7 +102,7 @@ class DTensorSharding final : public capture::Sharding {
   [[nodiscard]] at::Tensor local_of(const at::Tensor& global) const override {
     const py::gil_scoped_acquire gil;
     const object tensor = python::wrap(global);
-    if (type_of(tensor) != distributed.dtensor) return {};
+    if (type_of(tensor) != distributed_classes.dtensor) return {};
     if (layout().attr("describes")(tensor).cast<bool>())
       return local_input(global, tensor.attr("_local_tensor"));
     // Each guess is corrected once, so gradients that alternate cause no more captures.
@@ -142,7 +143,7 @@ class DTensorSharding final : public capture::Sharding {
     const py::gil_scoped_acquire gil;
     const Untraced untraced;
     const Traced& traced = *Traced::of(global);
-    const object dtensor = steal(THPVariable_Wrap(global, distributed.dtensor));
+    const object dtensor = steal(THPVariable_Wrap(global, distributed_classes.dtensor));
     dtensor.attr("_local_tensor") = python::wrap(traced.shard().local);
     dtensor.attr("_spec") =
         layout().attr("spec")(to_tuple(traced.window().sizes),
@@ -162,7 +163,7 @@ class DTensorSharding final : public capture::Sharding {
 
   [[nodiscard]] std::shared_ptr<const Sharding> expect_gradient(bool is_gradient) const override {
     const InLayer in_layer;
-    const object guess = py::make_tuple(current->guesses++, layout());
+    const object guess = py::make_tuple(current->count++, layout());
     object expected = borrow(get_item(current->learnt->by_guess, guess));
     if (!expected) expected = is_gradient ? borrow(layout()) : layout().attr("of_gradient")();
     auto sharding = std::make_shared<DTensorSharding>(expected);
@@ -186,50 +187,7 @@ distributed::Conversion::Function in_layer(handle function) {
   };
 }
 
-object make_dtensor(handle local, handle layout, handle shape, handle stride) {
-  return wrap(capture::make_sharded(*Recorder::current(),
-                                    {unwrap(local), std::make_shared<DTensorSharding>(layout)},
-                                    to_sizes(shape), to_sizes(stride)));
-}
-
-/// Its ops are not recorded, and yet its sizes stay symbolic.
-object run_unrecorded(handle function) {
-  const c10::impl::ExcludeDispatchKeyGuard guard(
-      c10::DispatchKeySet({aten::kAboveAutograd, aten::kBelowAutograd}));
-  return function();
-}
-
 }  // namespace
-
-void define_distributed(py::module_& module) {
-  module.def("make_dtensor", make_dtensor);
-  module.def("run_unrecorded", run_unrecorded);
-  module.def("is_symbolic", is_symbolic);
-  module.def("add_distributed_class", [](std::string_view role, handle type) {
-    PyTypeObject* const kept = as_type(type.inc_ref());
-    if (role == "dtensor") distributed.dtensor = kept;
-    if (role == "awaited") distributed.awaited = kept;
-    if (role == "mesh") distributed.mesh = kept;
-    if (role == "mesh" || role == "value") distributed.values.push_back(kept);
-  });
-}
-
-void load_distributed_layer() {
-  static const handle load = import_name("pliant._distributed", "load");
-  load();
-}
-
-bool same_mesh(handle a, handle b) {
-  static const std::array names = {
-      py::str("_dim_group_names").release(), py::str("_flatten_rank_map").release(),
-      py::str("_coordinate_on_dim").release(), py::str("_mesh_dim_names").release(),
-      py::str("_device_type").release()};
-  return std::ranges::all_of(names, [&](handle name) {
-    const handle x = get_item(existing_dict(a.ptr()), name);
-    const handle y = get_item(existing_dict(b.ptr()), name);
-    return x && y && x.equal(y);
-  });
-}
 
 at::Tensor arrived(handle awaited) {
   const at::Tensor& wrapper = THPVariable_Unpack(awaited.ptr());
@@ -240,23 +198,36 @@ at::Tensor arrived(handle awaited) {
 }
 
 at::Tensor local_input(const at::Tensor& dtensor, handle local) {
-  at::Tensor part =
-      aten::alias_of(type_of(local) == distributed.awaited ? arrived(local) : unwrap(local));
+  at::Tensor part = aten::alias_of(type_of(local) == distributed_classes.awaited ? arrived(local)
+                                                                                 : unwrap(local));
   if (!part.is_inference() && !dtensor.is_inference())
     part.unsafeGetTensorImpl()->set_version_counter(
         dtensor.unsafeGetTensorImpl()->version_counter());
   return part;
 }
 
-DTensors::DTensors(std::shared_ptr<LearntShardings> learnt)
+GradientGuesses::GradientGuesses(std::shared_ptr<LearntShardings> learnt)
     : learnt(std::move(learnt)), outer_(std::exchange(current, this)) {}
 
-DTensors::~DTensors() { current = outer_; }
+GradientGuesses::~GradientGuesses() { current = outer_; }
 
-std::shared_ptr<const capture::Sharding> DTensors::sharding_of(handle dtensor) {
+TensorKind::Expiry GradientGuesses::expiry() const {
+  if (count == 0) return nullptr;
+  return [learnt = learnt, then = learnt->count] {
+    return learnt->count != then ? "a gradient had other placements than were expected" : nullptr;
+  };
+}
+
+std::shared_ptr<const capture::Sharding> sharding_of(handle dtensor) {
   static const handle layout = import_name("pliant._distributed.layout", "Layout");
   const Untraced untraced;
   return std::make_shared<DTensorSharding>(layout.attr("of")(dtensor));
+}
+
+object make_dtensor(handle local, handle layout, handle shape, handle stride) {
+  return wrap(capture::make_sharded(*Recorder::current(),
+                                    {unwrap(local), std::make_shared<DTensorSharding>(layout)},
+                                    to_sizes(shape), to_sizes(stride)));
 }
 
 object convert_tensor(const py::tuple& arguments) {

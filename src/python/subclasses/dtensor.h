@@ -1,9 +1,8 @@
-// Where the distributed layer, which is in Python and is loaded when a program needs it, meets
-// captures and calls.
+// A DTensor's placements as a capture::Sharding, which asks the distributed layer what to do.
 #pragma once
 
 #include "capture/record/sharded.h"
-#include "python/cpython/python.h"
+#include "python/state/tensor_kind.h"
 
 namespace pliant::python {
 
@@ -12,23 +11,8 @@ struct DistributedClasses {
   PyTypeObject* dtensor = nullptr;
   PyTypeObject* awaited = nullptr;  // AsyncCollectiveTensor
   PyTypeObject* mesh = nullptr;
-  std::vector<PyTypeObject*> values;  // meshes, groups, placements and reductions
 };
-inline DistributedClasses distributed;
-
-void define_distributed(py::module_& module);
-
-/// Loads as much of the layer as torch's modules in this process call for.
-void load_distributed_layer();
-
-/// Whether objects of this class never change in a way that a program can see, though C code keeps
-/// their state. They are guarded as constants, and are asked anything without further guards.
-inline bool is_distributed_value(PyTypeObject* type) {
-  return std::ranges::count(distributed.values, type) > 0;
-}
-
-/// `a == b` for meshes, without running Python.
-bool same_mesh(handle a, handle b);
+inline DistributedClasses distributed_classes;
 
 /// The result of the collective that a tensor awaits, with that tensor's history.
 at::Tensor arrived(handle awaited);
@@ -37,30 +21,35 @@ at::Tensor arrived(handle awaited);
 /// version.
 at::Tensor local_input(const at::Tensor& dtensor, handle local);
 
+std::shared_ptr<const capture::Sharding> sharding_of(handle dtensor);
+
 /// How gradients have turned out to be spread, where a capture of one function expected otherwise.
 struct LearntShardings {
   py::dict by_guess;
   size_t count = 0;
 };
 
-/// The DTensors of one capture, while it lives.
-class DTensors {
+/// The guesses that one capture makes about that, while it lives.
+class GradientGuesses final : public TensorKind::Scope {
  public:
-  explicit DTensors(std::shared_ptr<LearntShardings> learnt);
-  DTensors(const DTensors&) = delete;
-  DTensors& operator=(const DTensors&) = delete;
-  ~DTensors();
+  explicit GradientGuesses(std::shared_ptr<LearntShardings> learnt);
+  GradientGuesses(const GradientGuesses&) = delete;
+  GradientGuesses& operator=(const GradientGuesses&) = delete;
+  ~GradientGuesses() override;
 
-  static std::shared_ptr<const capture::Sharding> sharding_of(handle dtensor);
+  /// A trace that has guessed is captured again once more has been learnt.
+  [[nodiscard]] TensorKind::Expiry expiry() const override;
 
   std::shared_ptr<LearntShardings> learnt;
-  int guesses = 0;
+  int count = 0;
 
  private:
-  DTensors* outer_;
+  GradientGuesses* outer_;
 };
 
-/// `convert(x, forward, backward, replay, numbers)`, for the layer's shims.
+// For the layer, during a capture.
+object make_dtensor(handle local, handle layout, handle shape, handle stride);
+/// `convert(x, forward, backward, replay, numbers)`
 object convert_tensor(const py::tuple& arguments);
 
 }  // namespace pliant::python

@@ -1,6 +1,5 @@
 #include "python/values/objects.h"
 
-#include "python/subclasses/dtensor.h"
 #include "python/values/numbers.h"
 
 namespace pliant::python {
@@ -25,7 +24,7 @@ bool is_constant(handle value, int depth) {
       import_name("torch", "device"), import_name("torch", "finfo"), import_name("torch", "iinfo")};
   static const handle size = import_name("torch", "Size");
   PyTypeObject* type = type_of(value);
-  if (is_one_of(type, singletons) || is_one_of(type, values) || is_distributed_value(type) ||
+  if (is_one_of(type, singletons) || is_one_of(type, values) || find_value_class(type) != nullptr ||
       is_numpy_scalar(type))
     return true;
   if (type != &PyTuple_Type && type != as_type(size) && type != &PySlice_Type) return false;
@@ -74,7 +73,9 @@ bool same_constant(PyObject* a, PyObject* b) {
     });
   if (PyTuple_Check(a) || PySlice_Check(a))
     return std::ranges::equal(keys_of(a), keys_of(b), same_constant, address, address);
-  if (Py_TYPE(a) == distributed.mesh) return same_mesh(a, b);
+  if (const ValueClass* known = find_value_class(Py_TYPE(a));
+      known != nullptr && known->equal != nullptr)
+    return known->equal(a, b);
   return is_constant(b) && PyObject_RichCompareBool(a, b, Py_EQ) == 1;
 }
 

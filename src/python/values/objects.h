@@ -20,6 +20,30 @@ enum class Category : uint8_t {
   Opaque,   // C code keeps state in it
 };
 
+/// A class whose objects never change in a way that a program can see, though C code keeps their
+/// state, such as a device mesh. They are guarded as constants, and are asked anything without
+/// further guards.
+struct ValueClass {
+  PyTypeObject* type;
+  bool (*equal)(handle, handle) = nullptr;  // if `==` would run Python
+  bool is_made_with_effects = false;
+};
+// Both grow as parts of torch are loaded, and are guarded by the GIL.
+inline std::vector<ValueClass> value_classes;
+/// Tensor subclasses that a plan takes in place of plain tensors, once they are unwrapped.
+inline std::vector<PyTypeObject*> transparent_wrappers;
+
+inline const ValueClass* find_value_class(PyTypeObject* type) {
+  const auto it = std::ranges::find(value_classes, type, &ValueClass::type);
+  return it != value_classes.end() ? &*it : nullptr;
+}
+inline bool is_transparent_wrapper(PyObject* value) {
+  return std::ranges::count(transparent_wrappers, Py_TYPE(value)) > 0;
+}
+inline bool passes_for_tensor(PyObject* value) {
+  return THPVariable_CheckExact(value) || is_transparent_wrapper(value);
+}
+
 Category categorize(handle value);
 inline bool is_tensor(handle value) { return is_a(value, as_type(THPVariableClass)); }
 bool is_constant(handle value);
