@@ -44,7 +44,7 @@ endfunction()
 
 pliant_objects(core FOLDERS shape ir kernel passes plan)
 pliant_objects(jit FOLDERS jit LINKS pliant::llvm)
-pliant_objects(runtime FOLDERS aten transaction ops backend runtime explain capture distributed
+pliant_objects(runtime FOLDERS aten transaction ops backend runtime explain capture distributed driver
                LINKS pliant::torch)
 target_precompile_headers(pliant_runtime PRIVATE src/aten/torch.h)
 
@@ -54,7 +54,7 @@ set(PLIANT_COMPILER ${PLIANT_CORE} pliant_runtime pliant::torch)
 set(PLIANT_HIDDEN -Wl,--exclude-libs,ALL -Wl,--gc-sections)
 
 if(PLIANT_PYTHON)
-  pliant_objects(python FOLDERS python driver LINKS pliant::torch Python::Module)
+  pliant_objects(python FOLDERS python LINKS pliant::torch Python::Module)
   target_precompile_headers(pliant_python PRIVATE src/python/cpython/python.h)
   Python_add_library(_C MODULE WITH_SOABI)
   target_link_libraries(_C PRIVATE ${PLIANT_COMPILER} pliant_python "${TORCH_ROOT}/lib/libtorch_python.so")

@@ -6,11 +6,13 @@
 namespace pliant::detail {
 
 struct Function::State {
-  State(const Body& body, const Options& options) : body(body), ledger(options), traces({body}) {}
+  State(const Body& body, const Options& options)
+      : body(body), account(options), is_pure(options.pure), compiled({body}, account) {}
 
   Body body;
-  api::Ledger ledger;
-  api::Traces traces;
+  api::Account account;
+  bool is_pure;
+  api::CompiledPure compiled;
   api::Scripts scripts;
 };
 
@@ -21,11 +23,11 @@ Flat Function::operator()(const Flat& arguments) const {
   if (capture::Recorder::current() != nullptr || api::Deferral::active() != nullptr)
     return state_->body(arguments);  // as part of its caller
   const api::Deferral::Pause pause;
-  api::Ledger::Call call(state_->ledger);
-  if (state_->ledger.options().pure) return state_->traces.call(arguments, call);
-  return api::Deferral(state_->scripts, call).run(state_->body, arguments);
+  api::Account::Visit visit(state_->account);
+  if (state_->is_pure) return state_->compiled.call(arguments, visit);
+  return api::Deferral(state_->scripts, visit).run(state_->body, arguments);
 }
 
-Stats Function::stats() const { return state_->ledger.stats(); }
+Stats Function::stats() const { return state_->account.stats(); }
 
 }  // namespace pliant::detail

@@ -53,6 +53,12 @@ c10::IValue map_tensors(const c10::IValue& value,
   return list;
 }
 
+std::string summary_of(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  const std::string text = from_torch != nullptr ? from_torch->msg() : error.what();
+  return text.substr(0, text.find('\n'));
+}
+
 at::Tensor resolved(const at::Tensor& result) {
   const bool is_lazy = result.is_conj() || result.is_neg();
   return is_lazy && result.storage().use_count() == 1 ? result.resolve_conj().resolve_neg()

@@ -24,6 +24,9 @@ Tensors tensors_in(c10::ArrayRef<c10::IValue> values);
 c10::IValue map_tensors(const c10::IValue& value,
                         const std::function<at::Tensor(const at::Tensor&)>& change);
 
+/// The first line of an exception's message.
+std::string summary_of(const std::exception& error);
+
 /// A result with torch's lazy conjugation or negation carried out, unless it is a view.
 at::Tensor resolved(const at::Tensor& result);
 

@@ -3,9 +3,9 @@
 // cause may pass.
 #pragma once
 
-#include "python/guards/guards.h"
+#include "aten/torch.h"
 
-namespace pliant::python {
+namespace pliant::driver {
 
 class Backoff {
  public:
@@ -20,8 +20,18 @@ class Backoff {
   int64_t calls_to_skip_ = 0;
 };
 
-/// A digest of a call's first few arguments: their classes, and the kind and aliasing of each
-/// tensor. So that calls which keep failing do not hold up those of another kind.
-size_t kind_of(const Invocation& call);
+/// Sums up the kind of a call's arguments, leaving out their sizes and values.
+class KindDigest {
+ public:
+  void add(int64_t type) { value_ = c10::get_hash(value_, type); }
+  /// Its dispatch keys, dtype, rank and need of a gradient, and whether it aliases an earlier one.
+  void add(const at::Tensor& tensor);
 
-}  // namespace pliant::python
+  [[nodiscard]] size_t value() const { return value_; }
+
+ private:
+  size_t value_ = 0;
+  std::vector<const void*> storages_;
+};
+
+}  // namespace pliant::driver

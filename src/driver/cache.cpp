@@ -2,9 +2,7 @@
 
 #include <ctime>
 
-#include "python/cpython/lock.h"
-
-namespace pliant::python {
+namespace pliant::driver {
 namespace {
 
 using Verdict = Search::Verdict;
@@ -20,18 +18,26 @@ std::chrono::nanoseconds thread_time() {
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
-bool is_trace(const EntryPtr& entry) { return entry->refusal.empty(); }
+bool is_trace(const EntryPtr& entry) { return entry->is_trace(); }
 
 /// Those that may still serve. The trace with the most branches is first, since it finds out the
 /// most if it fails: one run of the longest loop tells how many steps the call takes.
-Entries::List narrow(std::span<const EntryPtr> entries, const runtime::Findings& findings) {
-  Entries::List left;
+Cache::List narrow(std::span<const EntryPtr> entries, const runtime::Findings& findings) {
+  Cache::List left;
   std::ranges::copy_if(entries, std::back_inserter(left), [&](const EntryPtr& entry) {
     return !entry->branches.are_ruled_out_by(findings);
   });
   std::ranges::stable_sort(left, std::greater(),
                            [](const EntryPtr& entry) { return entry->branches.size(); });
   return left;
+}
+
+std::optional<Mismatch> wrong_mode(const CacheEntry& entry, const aten::Mode& mode,
+                                   const Lookup& lookup, const std::string& home) {
+  if (!lookup.explains) return Mismatch{Mismatch::Phase::Mode};
+  return Mismatch{.phase = Mismatch::Phase::Mode,
+                  .why = located(home, "the mode should be (" + entry.mode.to_string() +
+                                           "), and is (" + mode.to_string() + ")")};
 }
 
 /// The plans that have run in vain in one call.
@@ -54,22 +60,22 @@ class Waste {
 
 }  // namespace
 
-Search Entries::search(const Invocation& call, const aten::Mode& mode, handle read_marks,
-                       Effort effort) {
+Search Cache::search(FrontendCall& call, const aten::Mode& mode, Effort effort,
+                     const std::string& home) {
+  if (call.is_inside_capture) return {};
   const std::shared_ptr<const List> all = list_;
   std::span<const EntryPtr> left = *all;
   List narrowed;
-  std::optional<runtime::Findings> findings;
+  Lookup lookup{.explains = effort == Effort::Thorough};
   Waste waste;
   Search search;
   std::optional<std::string> out_of_range;
   std::pair<int, int> furthest(-1, 0);  // the trace that comes closest gives the reason
   while (!left.empty()) {
-    if (CaptureLock::is_observing()) return {};
     const EntryPtr& entry = left.front();
     left = left.subspan(1);
-    std::optional<CacheEntry::Mismatch> mismatch =
-        entry->run(call, mode, read_marks, effort == Effort::Thorough, search.result, findings);
+    std::optional<Mismatch> mismatch =
+        entry->mode == mode ? call.run(*entry, lookup) : wrong_mode(*entry, mode, lookup, home);
     if (!mismatch) {
       ++entry->calls;
       if (waste.any() && is_trace(entry) && all == list_) add(entry);
@@ -79,8 +85,7 @@ Search Entries::search(const Invocation& call, const aten::Mode& mode, handle re
     }
     const std::optional<runtime::Miss>& miss = mismatch->miss;
     if (miss && miss->is_error()) return {.verdict = Verdict::Raises, .why = mismatch->why};
-    if (miss && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range)
-      out_of_range = miss->check->text;
+    if (miss && miss->fails(ir::Check::Kind::Range)) out_of_range = miss->check->text;
 
     if (effort == Effort::Thorough) {
       const std::pair progress(static_cast<int>(mismatch->phase), mismatch->guard);
@@ -88,44 +93,39 @@ Search Entries::search(const Invocation& call, const aten::Mode& mode, handle re
         search.why = std::move(mismatch->why);
       if (mismatch->is_spent) spent_.push_back(entry);
     } else if (mismatch->has_worked) {
-      const std::string_view home = entry->home;  // `all` keeps it
-      left = narrowed = narrow(left, *findings);
+      left = narrowed = narrow(left, *lookup.findings);
       if (waste.add(left) && effort == Effort::Bounded) {
         return {.verdict = Verdict::Costly,
-                .why = c10::str(home, ": it branches on data in so many ways that finding the ",
-                                "trace for a call takes longer than eager does")};
+                .why = located(home,
+                               "it branches on data in so many ways that finding the "
+                               "trace for a call takes longer than eager does")};
       }
     }
   }
-  if (out_of_range)
-    throw py::value_error("a size is outside the range that it was marked with: " + *out_of_range);
+  TORCH_CHECK_VALUE(!out_of_range,
+                    "a size is outside the range that it was marked with: ", *out_of_range);
   return search;
 }
 
-Entries::List Entries::take_spent() {
-  List spent = std::exchange(spent_, {});
-  for (const EntryPtr& entry : spent) remove(entry);
-  return spent;
-}
-
 /// One that is there already moves.
-void Entries::add(const EntryPtr& entry) {
+void Cache::add(const EntryPtr& entry) {
   List list = *list_;
   std::erase(list, entry);
   list.insert(is_trace(entry) ? list.begin() : list.end(), entry);
   list_ = std::make_shared<const List>(std::move(list));
 }
 
-void Entries::remove(const EntryPtr& entry) {
+bool Cache::remove(const EntryPtr& entry) {
   List list = *list_;
-  std::erase(list, entry);
+  if (std::erase(list, entry) == 0) return false;
   list_ = std::make_shared<const List>(std::move(list));
+  return true;
 }
 
-Entries::List Entries::in_order_of_capture() const {
+Cache::List Cache::in_order_of_capture() const {
   List list = *list_;
   std::ranges::sort(list, {}, [](const EntryPtr& entry) { return entry->serial; });
   return list;
 }
 
-}  // namespace pliant::python
+}  // namespace pliant::driver

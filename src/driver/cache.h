@@ -1,15 +1,13 @@
-// The traces of one function, and the search for the one that serves a call.
+// The entries of one function, and the search for the one that serves a call.
 #pragma once
 
-#include "python/cache_entry.h"
+#include "driver/frontend_call.h"
 
-namespace pliant::python {
-
-using EntryPtr = std::shared_ptr<const CacheEntry>;
+namespace pliant::driver {
 
 struct Search {
   enum class Verdict : uint8_t {
-    Served,   // by `entry`, which gave `result`
+    Served,   // by `entry`
     Refused,  // by `entry`
     Raises,   // a plan expects eager to raise
     Costly,   // going on would take longer than eager does
@@ -17,11 +15,10 @@ struct Search {
   };
   Verdict verdict = Verdict::Missed;
   EntryPtr entry;
-  object result;
   std::string why;  // it was not served. Only a thorough search explains a miss.
 };
 
-class Entries {
+class Cache {
  public:
   enum class Effort : uint8_t {
     Bounded,   // skips the traces that are ruled out, and gives up if it has wasted much time
@@ -30,13 +27,14 @@ class Entries {
   };
   using List = std::vector<EntryPtr>;
 
-  /// Other threads may search, add and remove meanwhile.
-  Search search(const Invocation& call, const aten::Mode& mode, handle read_marks, Effort effort);
-  /// Removes and returns the entries that a thorough search has noted.
-  List take_spent();
+  /// Other threads may search, add and remove while a plan runs. `home` is for messages.
+  Search search(FrontendCall& call, const aten::Mode& mode, Effort effort, const std::string& home);
+  /// The entries that thorough searches have noted since the last call of this.
+  List take_spent() { return std::exchange(spent_, {}); }
 
   void add(const EntryPtr& entry);
-  void remove(const EntryPtr& entry);
+  /// Returns whether it was there.
+  bool remove(const EntryPtr& entry);
 
   [[nodiscard]] size_t size() const { return list_->size(); }
   [[nodiscard]] List in_order_of_capture() const;
@@ -48,4 +46,4 @@ class Entries {
   List spent_;
 };
 
-}  // namespace pliant::python
+}  // namespace pliant::driver

@@ -1,5 +1,6 @@
 #include "explain/misses.h"
 
+#include "aten/operators.h"
 #include "ir/printer.h"
 
 namespace pliant::explain {
@@ -19,8 +20,7 @@ std::string first_line_of(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
   } catch (const std::exception& thrown) {
-    const std::string_view text = thrown.what();
-    return std::string(text.substr(0, text.find('\n')));
+    return aten::summary_of(thrown);
   }
 }
 

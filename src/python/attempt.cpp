@@ -2,6 +2,7 @@
 
 #include "capture/capture.h"
 #include "capture/finish.h"
+#include "python/hooks.h"
 #include "python/models/settings.h"
 #include "python/observer/observer.h"
 #include "python/state/adopt.h"
@@ -13,6 +14,7 @@ namespace {
 
 using capture::Assumptions;
 using capture::Refusal;
+using driver::Captured;
 using Outcome = Captured::Outcome;
 using Route = Source::Route;
 
@@ -54,9 +56,9 @@ class Attempt {
   Attempt& operator=(const Attempt&) = delete;
 
   /// Throws Retry.
-  Captured run() {
+  Captured run(std::vector<object>& values) {
     try {
-      return trace();
+      return trace(values);
     } catch (const Refusal& refusal) {
       if (observer_.raised) return raised(*observer_.raised);
       return stop(Outcome::Refused, refusal.what(), !refusal.passing);
@@ -65,7 +67,7 @@ class Attempt {
     } catch (const capture::Retry&) {
       throw;
     } catch (const py::error_already_set& error) {
-      if (!error.matches(PyExc_Exception) || error.matches(settings_.mark_error)) throw;
+      if (!error.matches(PyExc_Exception) || error.matches(hooks.mark_error)) throw;
       return failed(error.what());
     } catch (const c10::Error& error) {
       return failed(error.what_without_backtrace());
@@ -75,7 +77,7 @@ class Attempt {
   }
 
  private:
-  Captured trace() {
+  Captured trace(std::vector<object>& values) {
     // Operators look these classes up without an instruction that says so.
     for (const handle type : {THPVariableClass, ParameterClass}) pin(state_, type);
     const object function =
@@ -110,24 +112,29 @@ class Attempt {
       captured.trace = capture::finish(recorder_, tensors, effects.take_numbers(), positions);
     }
     effects.locate_tensors(positions, captured.trace->output_specs, state_.inputs.sources());
-    captured.has_started = true;
-    captured.entry = make_entry();
-    captured.entry->effects = std::move(effects);
-    captured.entry->first_after_operator = state_.sources.first_after_operator;
-    if (state_.sources.first_after_operator)
-      std::ranges::transform(state_.sources.places(), std::back_inserter(captured.values),
+    const std::shared_ptr<CacheEntry> entry = make_entry();
+    entry->effects = std::move(effects);
+    const passes::JointGraph& joint = captured.trace->joint;
+    entry->keeps_gil = entry->effects.removes_items() &&
+                       std::ranges::none_of(std::span(joint.graph.nodes).first(joint.forward_nodes),
+                                            ir::communicates);
+    entry->first_after_operator = state_.sources.first_after_operator;
+    if (entry->first_after_operator)
+      std::ranges::transform(state_.sources.places(), std::back_inserter(values),
                              &SourceTable::Place::value);
     for (const auto& scope : scopes_) {
-      if (TensorKind::Expiry expiry = scope->expiry())
-        captured.entry->expiries.push_back(std::move(expiry));
+      if (TensorKind::Expiry expiry = scope->expiry()) entry->expiries.push_back(std::move(expiry));
     }
+    captured.entry = entry;
+    captured.has_started = true;
     return captured;
   }
 
   std::shared_ptr<CacheEntry> make_entry() {
-    return std::make_shared<CacheEntry>(settings_.home, mode_, call_.positional,
-                                        borrow(call_.keywords), state_.sources.guards(),
-                                        state_.inputs.sources());
+    auto entry = std::make_shared<CacheEntry>(settings_.home, call_);
+    entry->guards = state_.sources.guards();
+    entry->inputs = state_.inputs.sources();
+    return entry;
   }
 
   Captured stop(Outcome outcome, const std::string& cause, bool is_repeatable) {
@@ -160,7 +167,6 @@ class Attempt {
 
   const Invocation& call_;
   const CaptureSettings& settings_;
-  aten::Mode mode_ = aten::Mode::current();
   Isolation isolation_;
   ChangedSettings changed_settings_;
   Observer observer_;
@@ -170,34 +176,17 @@ class Attempt {
   TensorKind::Scopes scopes_;
 };
 
-Captured capture_with_retries(const Invocation& call, const CaptureSettings& settings) {
-  Assumptions assumptions;
-  for (int attempts = 1;; ++attempts) {
-    try {
-      Captured captured = Attempt(call, settings, assumptions).run();
-      captured.attempts = attempts;
-      return captured;
-    } catch (const capture::Retry& retry) {
-      if (!std::exchange(assumptions.*retry.refuted, false))
-        return {.outcome = Outcome::Refused,
-                .reason = settings.home + ": its aliasing cannot be followed",
-                .attempts = attempts};
-    }
-  }
-}
-
 }  // namespace
 
-Captured capture_call(const Invocation& call, const CaptureSettings& settings) {
-  const aten::Mode mode = aten::Mode::current();
-  if (const char* obstacle = mode.obstacle()) {
-    return {
-        Outcome::Refused, settings.home + ": " + obstacle,
-        std::make_shared<CacheEntry>(settings.home, mode, call.positional, borrow(call.keywords))};
-  }
+Captured capture_call(const Invocation& call, const CaptureSettings& settings,
+                      std::vector<object>& values) {
   load_tensor_kinds();
   Captured captured;
-  run_apart_from_interruptions([&] { captured = capture_with_retries(call, settings); });
+  run_apart_from_interruptions([&] {
+    captured = driver::with_retries(settings.home, [&](Assumptions assumptions) {
+      return Attempt(call, settings, assumptions).run(values);
+    });
+  });
   return captured;
 }
 

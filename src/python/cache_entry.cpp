@@ -4,13 +4,15 @@
 
 #include "explain/misses.h"
 #include "python/cpython/lock.h"
+#include "python/hooks.h"
 #include "python/state/tensor_kind.h"
 
 namespace pliant::python {
 namespace {
 
+using driver::Mismatch;
 using runtime::Miss;
-using Phase = CacheEntry::Mismatch::Phase;
+using Phase = Mismatch::Phase;
 
 bool same_names(PyObject* a, PyObject* b) {
   return a == b || (a != nullptr && b != nullptr && same_constant(a, b));
@@ -50,19 +52,12 @@ std::string CacheEntry::describe_miss(const Miss& miss, runtime::Inputs tensors,
 }
 
 /// Tests all but the tensors.
-std::optional<CacheEntry::Mismatch> CacheEntry::match(const Invocation& call,
-                                                      const aten::Mode& current, bool explains,
-                                                      Values& values) const {
+std::optional<Mismatch> CacheEntry::match(const Invocation& call, bool explains,
+                                          Values& values) const {
   const auto because = [&](Mismatch mismatch, const auto& why) {
     if (explains) mismatch.why = why();
     return mismatch;
   };
-  if (current != mode) {
-    return because({Phase::Mode}, [&] {
-      return home + ": the mode should be (" + mode.to_string() + "), and is (" +
-             current.to_string() + ")";
-    });
-  }
   if (call.positional != positional || !same_names(call.keywords, keywords.ptr())) {
     return because({Phase::Signature}, [&] {
       return home + ": the arguments should be " + signature(positional, keywords) + ", and are " +
@@ -102,17 +97,15 @@ bool CacheEntry::is_state_intact(const Invocation& call, const Values& before) c
          std::ranges::all_of(effects.sources(), is_same_object);
 }
 
-std::optional<CacheEntry::Mismatch> CacheEntry::run(
-    const Invocation& call, const aten::Mode& current, handle read_marks, bool explains,
-    object& result, std::optional<runtime::Findings>& findings) const {
+std::optional<Mismatch> CacheEntry::run(const Invocation& call, driver::Lookup& lookup,
+                                        object& result) const {
   Values values;
-  if (auto mismatch = match(call, current, explains, values)) return mismatch;
-  return executable ? run_on(values, call, read_marks, explains, result, findings) : std::nullopt;
+  if (auto mismatch = match(call, lookup.explains, values)) return mismatch;
+  return executable ? run_on(values, call, lookup, result) : std::nullopt;
 }
 
-std::optional<CacheEntry::Mismatch> CacheEntry::run_on(
-    Values& values, const Invocation& call, handle read_marks, bool explains, object& result,
-    std::optional<runtime::Findings>& findings) const {
+std::optional<Mismatch> CacheEntry::run_on(Values& values, const Invocation& call,
+                                           driver::Lookup& lookup, object& result) const {
   Running running;
   for (const InputSources::Tensor& input : inputs.tensors) {
     running.keep(values[input.source]);
@@ -152,7 +145,7 @@ std::optional<CacheEntry::Mismatch> CacheEntry::run_on(
   }
   for (size_t i = 0; marked && i < tensors.size(); ++i) {
     const int source = inputs.tensors[i].source;
-    read_marks(handle(values[source]), guards.label(source).name);
+    hooks.read_marks(handle(values[source]), guards.label(source).name);
   }
 
   runtime::Results results;
@@ -167,18 +160,14 @@ std::optional<CacheEntry::Mismatch> CacheEntry::run_on(
     miss = executable->run(tensors, numbers, frame, results);
   }
   if (miss) {
+    Mismatch mismatch = lookup.missed(*this, *miss, frame);
+    if (lookup.explains || miss->is_error()) mismatch.why = describe_miss(*miss, tensors, frame);
     // A tensor that brings marks of its own is not bound by those of an earlier one.
-    const bool remarked =
-        marked && miss->check != nullptr && miss->check->kind == ir::Check::Kind::Range;
-    if (!findings) findings.emplace();
-    return Mismatch{
-        .phase = Phase::Plan,
-        .miss = remarked ? std::nullopt : miss,
-        .has_worked = branches.learn(*miss, frame, *findings),
-        .why = explains || miss->is_error() ? describe_miss(*miss, tensors, frame) : ""};
+    if (marked && miss->fails(ir::Check::Kind::Range)) mismatch.miss.reset();
+    return mismatch;
   }
   frame.slots.clear();  // so that each result has one owner when Python takes it
-  if (refusal.empty()) result = effects.replay(values, results);
+  if (is_trace()) result = effects.replay(values, results);
   return std::nullopt;
 }
 

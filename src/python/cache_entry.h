@@ -1,58 +1,39 @@
-// One trace of a function: when it applies, and what to do then.
+// What a Python function's trace needs besides its plan: guards, inputs and effects.
 #pragma once
 
-#include "aten/mode.h"
+#include "driver/cache_entry.h"
 #include "python/effects/effects.h"
 #include "python/state/tensor_kind.h"
-#include "runtime/branches.h"
 
 namespace pliant::python {
 
-struct CacheEntry {
+struct CacheEntry final : driver::CacheEntry {
+  /// It matches calls with this one's signature.
+  CacheEntry(std::string home, const Invocation& call)
+      : home(std::move(home)), positional(call.positional), keywords(borrow(call.keywords)) {}
+
   std::string home;  // the function's file and line
-  aten::Mode mode;
-  size_t positional = 0;
+  size_t positional;
   object keywords;  // their names, or null
   Guards guards;
+  std::vector<TensorKind::Expiry> expiries;
   InputSources inputs;
-  std::optional<runtime::Executable> executable;
   Effects effects;
   std::optional<int> first_after_operator;  // as in SourceTable
   bool keeps_gil = false;  // so that two threads do not take the same item out of a container
-  /// If not empty, why calls that match must run eagerly. The executable then only checks sizes.
-  std::string refusal;
-  bool has_started = false;  // as in Captured
-  std::vector<TensorKind::Expiry> expiries;
-  /// Why the entries before it did not serve.
-  std::string cause;
-  runtime::Branches branches;
-  int64_t serial = 0;         // later captures have greater ones
-  mutable int64_t calls = 0;  // that it has matched
 
-  struct Mismatch {
-    enum class Phase : uint8_t { Mode, Signature, Guard, Plan };
-    Phase phase;
-    int guard = -1;
-    std::optional<runtime::Miss> miss;
-    bool is_spent = false;    // no later call can match either
-    bool has_worked = false;  // the plan ran in vain, and there are findings
-    std::string why;
-  };
-
-  /// Serves the call, or says why not: in words if it `explains`, or if it expects an error.
-  std::optional<Mismatch> run(const Invocation& call, const aten::Mode& current, handle read_marks,
-                              bool explains, object& result,
-                              std::optional<runtime::Findings>& findings) const;
+  /// Serves the call, or says why not.
+  std::optional<driver::Mismatch> run(const Invocation& call, driver::Lookup& lookup,
+                                      object& result) const;
   /// As `run`, with these values of the sources, on which no guard is tested.
-  std::optional<Mismatch> run_on(Values& values, const Invocation& call, handle read_marks,
-                                 bool explains, object& result,
-                                 std::optional<runtime::Findings>& findings) const;
+  std::optional<driver::Mismatch> run_on(Values& values, const Invocation& call,
+                                         driver::Lookup& lookup, object& result) const;
 
  private:
-  std::optional<Mismatch> match(const Invocation& call, const aten::Mode& current, bool explains,
-                                Values& values) const;
+  std::optional<driver::Mismatch> match(const Invocation& call, bool explains,
+                                        Values& values) const;
   [[nodiscard]] bool is_state_intact(const Invocation& call, const Values& before) const;
-  [[nodiscard]] std::string describe_miss(const runtime::Miss& miss, runtime::Inputs inputs,
+  [[nodiscard]] std::string describe_miss(const runtime::Miss& miss, runtime::Inputs tensors,
                                           const runtime::Frame& frame) const;
 };
 

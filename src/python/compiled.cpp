@@ -1,13 +1,13 @@
-// The Python object behind `pliant.compile`. It is written against the C API for its vectorcall
-// entry.
+#include "python/compiled.h"
+
 #include "explain/html.h"
 #include "python/function.h"
-#include "python/observer/observer.h"
 #include "python/state/reads.h"
 
 namespace pliant::python {
 namespace {
 
+// Written against the C API, for its vectorcall entry.
 struct Compiled {
   PyObject base;
   vectorcallfunc vectorcall;
@@ -86,9 +86,10 @@ object share_compiled(handle lender, handle wrapped) {
 object make_compiled(const object& wrapped, std::string name, std::string home,
                      std::vector<std::string> argument_names, bool fullgraph, bool dynamic,
                      size_t trace_limit, int64_t bucket_bytes) {
-  auto function = std::make_unique<Function>(Function::Options{std::move(name), std::move(home),
-                                                               std::move(argument_names), fullgraph,
-                                                               dynamic, trace_limit, bucket_bytes});
+  auto function = std::make_unique<Function>(
+      Function::Options{{std::move(name), std::move(home), fullgraph, trace_limit, bucket_bytes},
+                        std::move(argument_names),
+                        dynamic});
   object self = allocate(wrapped);
   unpack(self).function = function.release();
   return self;

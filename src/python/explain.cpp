@@ -1,4 +1,4 @@
-#include "python/function.h"
+#include "python/explain.h"
 
 namespace pliant::python {
 namespace {
@@ -33,25 +33,6 @@ explain::Report::Trace describe_trace(const CacheEntry& entry, std::string title
   if (entry.executable)
     std::ranges::move(explain::sections_of(*entry.executable), std::back_inserter(trace.sections));
   return trace;
-}
-
-explain::Report Function::report() const {
-  explain::Report report{
-      options_.name,
-      c10::str(counters_.calls, " calls, ", counters_.captures, " captures, ", counters_.compiles,
-               " compiles, ", counters_.eager_calls, " eager calls"),
-      announced_};
-  const auto add = [&](const Function& function, const std::string& of) {
-    int number = 0;
-    for (const EntryPtr& entry : function.entries_.in_order_of_capture()) {
-      if (entry->refusal.empty())
-        report.traces.push_back(describe_trace(*entry, c10::str("trace ", ++number, of)));
-    }
-  };
-  add(*this, "");
-  for (const Part& part : parts_)
-    add(*part.function, " of submodule " + part.function->options_.name);
-  return report;
 }
 
 }  // namespace pliant::python

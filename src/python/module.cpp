@@ -1,4 +1,6 @@
+#include "python/compiled.h"
 #include "python/function.h"
+#include "python/hooks.h"
 #include "python/models/models.h"
 #include "python/state/tensor_kind.h"
 #include "python/subclasses/distributed.h"
@@ -45,8 +47,8 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   module.def("allow_compiling", [](bool allowed) { Function::compiling_is_allowed = allowed; });
   module.def("set_hooks", [](handle from) {
     const auto get = [&](const char* name) { return object(from.attr(name)).release(); };
-    Function::hooks = {get("CaptureError"),     get("MarkError"), get("read_marks"),
-                       get("warn_of_fallback"), get("logger"),    get("identify")};
+    hooks = {get("CaptureError"),     get("MarkError"), get("read_marks"),
+             get("warn_of_fallback"), get("logger"),    get("identify")};
   });
   module.def("set_shims", [](py::dict shims, py::dict wrapper_shims) {
     substitutes.shims = shims.release();
@@ -70,7 +72,7 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   module.def("kernels_compiled", [] { return Backend::of(c10::kCPU).compiled_count(); });
   module.def(
       "set_debug_options",
-      [](bool verify, bool reference) { Function::debug_options = {verify, reference}; },
+      [](bool verify, bool reference) { Function::pass_options = {verify, reference}; },
       py::arg("verify"), py::arg("reference"));
 }
 

@@ -6,7 +6,7 @@
 namespace pliant::python {
 namespace {
 
-thread_local PartsInFallback* innermost = nullptr;
+thread_local SubmodulesInFallback* innermost = nullptr;
 
 // What `torch.compiler.disable` wraps a function in.
 constexpr const char* kDisabled = "DisableContext.__call__.<locals>._fn";
@@ -17,7 +17,7 @@ handle module_call() {
   return function;
 }
 
-object call_part(Function& owner, handle module, handle arguments, handle keywords) {
+object call_submodule(Function& owner, handle module, handle arguments, handle keywords) {
   std::vector<PyObject*> all = {module.ptr()};
   for (const handle argument : arguments) all.push_back(argument.ptr());
   const size_t positional = all.size();
@@ -25,33 +25,34 @@ object call_part(Function& owner, handle module, handle arguments, handle keywor
     all.push_back(argument.ptr());
   const object names =
       all.size() > positional ? tuple_of(&PyTuple_Type, keys_of(keywords)) : object();
-  const PartsInFallback none(nullptr, {});  // for whatever Python the plan runs
-  return owner.part_for(module)->call({module_call().ptr(), all.data(), positional, names.ptr()});
+  const SubmodulesInFallback none(nullptr, {});  // for whatever Python the plan runs
+  return owner.function_for(module)->call(
+      {module_call().ptr(), all.data(), positional, names.ptr()});
 }
 
 }  // namespace
 
-PartsInFallback::PartsInFallback(Function* owner, handle entered)
+SubmodulesInFallback::SubmodulesInFallback(Function* owner, handle entered)
     : owner_(owner), entered_(entered), outer_(std::exchange(innermost, this)) {
   if (owner != nullptr) diversion_.emplace(module_call(), divert);
 }
 
-PartsInFallback::~PartsInFallback() { innermost = outer_; }
+SubmodulesInFallback::~SubmodulesInFallback() { innermost = outer_; }
 
 /// Torch's function passes its arguments to `self._compiled_call_impl`, if there is one.
-object PartsInFallback::divert(handle module) {
-  PartsInFallback* self = innermost;
+object SubmodulesInFallback::divert(handle module) {
+  SubmodulesInFallback* self = innermost;
   if (self == nullptr || !self->diversion_ || Observer::current() != nullptr ||
       std::exchange(self->entered_, {}).is(module) || self->diversion_->is_inside(kDisabled))
     return {};
   PyObject* (*const call)(PyObject*, PyObject*, PyObject*) = [](auto callee, auto arguments,
                                                                 auto keywords) {
     return raising_in_python([&] {
-      return call_part(*innermost->owner_, callee, arguments,
-                       keywords != nullptr ? borrow(keywords) : py::dict());
+      return call_submodule(*innermost->owner_, callee, arguments,
+                            keywords != nullptr ? borrow(keywords) : py::dict());
     });
   };
-  static PyMethodDef definition = {"call_part",
+  static PyMethodDef definition = {"call_submodule",
                                    reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call)),
                                    METH_VARARGS | METH_KEYWORDS};
   static const handle name_space = import_name("types", "SimpleNamespace");

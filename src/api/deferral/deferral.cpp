@@ -30,8 +30,8 @@ Deferral* Deferral::active() {
 
 Flat Deferral::run(const detail::Function::Body& body, const Flat& arguments) {
   if (const char* obstacle = aten::Mode::current().obstacle()) {
-    call_.announce(obstacle);
-    call_.note_eager_run();
+    visit_.announce(obstacle);
+    visit_.note_eager_run();
     return body(arguments);
   }
   Flat given{.numbers = arguments.numbers};
@@ -142,8 +142,8 @@ void Deferral::take(const c10::OperatorHandle& op, Stack& stack) {
   const Step::Op* step = can_wait(op) ? write_down(op, arguments) : nullptr;
   if (step == nullptr || !step->is_deferred) {
     if (step != nullptr && !step->refusal.empty()) {
-      call_.announce(step->refusal);
-      call_.note_eager_run();
+      visit_.announce(step->refusal);
+      visit_.note_eager_run();
     }
     run_now(op, stack, operands);
     return;
@@ -193,17 +193,17 @@ const Step::Op* Deferral::write_down(const c10::OperatorHandle& op,
   aten::Mode mode = aten::Mode::current();
   mode.grad = false;
   if (const char* obstacle = mode.obstacle()) {
-    call_.announce(obstacle);
-    call_.note_eager_run();
+    visit_.announce(obstacle);
+    visit_.note_eager_run();
     return nullptr;
   }
   if (draft_ && draft_->mode() != mode) flush();
-  if (!draft_) draft_ = std::make_unique<Draft>(*this, scripts_, call_, mode);
+  if (!draft_) draft_ = std::make_unique<Draft>(*this, scripts_, visit_, mode);
   try {
     return draft_->write(op, arguments);
   } catch (const Draft::PastLimit&) {
     is_past_limit_ = true;
-    call_.note_eager_run();
+    visit_.note_eager_run();
     return nullptr;
   }
 }

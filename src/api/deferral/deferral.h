@@ -12,7 +12,7 @@ namespace pliant::api {
 
 class Deferral {
  public:
-  Deferral(Scripts& scripts, Ledger::Call& call) : scripts_(scripts), call_(call) {}
+  Deferral(Scripts& scripts, Account::Visit& visit) : scripts_(scripts), visit_(visit) {}
   Deferral(const Deferral&) = delete;
   Deferral& operator=(const Deferral&) = delete;
   ~Deferral();
@@ -67,7 +67,7 @@ class Deferral {
   void run_now(const c10::OperatorHandle& op, Stack& stack, const Operands& operands);
 
   Scripts& scripts_;
-  Ledger::Call& call_;
+  Account::Visit& visit_;
   int graph_task_ = torch::autograd::get_current_graph_task_id();
   std::recursive_mutex mutex_;  // the function may hand a stand-in to another thread
   std::unique_ptr<Draft> draft_;

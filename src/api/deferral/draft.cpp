@@ -23,8 +23,8 @@ Stack without_values(std::span<const c10::IValue> arguments,
 
 }  // namespace
 
-Draft::Draft(const Deferral& owner, Scripts& scripts, Ledger::Call& call, const aten::Mode& mode)
-    : owner_(owner), scripts_(scripts), call_(call), mode_(mode), last_(scripts.root(mode)) {}
+Draft::Draft(const Deferral& owner, Scripts& scripts, Account::Visit& visit, const aten::Mode& mode)
+    : owner_(owner), scripts_(scripts), visit_(visit), mode_(mode), last_(scripts.root(mode)) {}
 
 bool Draft::is_stale(const at::Tensor& real) const {
   const auto it = known_inputs_.find(real.unsafeGetTensorImpl());
@@ -34,10 +34,10 @@ bool Draft::is_stale(const at::Tensor& real) const {
 /// The step with the present key.
 const Step* Draft::find_or_add(const std::function<std::optional<Step>()>& make) {
   if (const Step* step = scripts_.find(key_)) return step;
-  if (!call_.may_add()) throw PastLimit();
+  if (!visit_.may_add()) throw PastLimit();
   std::optional<Step> step = make();
   if (!step) return nullptr;
-  call_.note_addition();
+  visit_.add();
   return scripts_.add(key_, std::move(*step));
 }
 
@@ -166,11 +166,12 @@ Flat Draft::run_script(const std::vector<ValueId>& results) {
   for (const ValueId id : results) key_ << id;
   try {
     const Step* end = find_or_add([&] {
-      return Step{Step::Return{std::make_unique<Traces>(function_of(script_, results))}};
+      return Step{Step::Return{
+          std::make_unique<CompiledPure>(function_of(script_, results), visit_.account)}};
     });
-    return std::get<Step::Return>(end->action).traces->call(arguments, call_);
+    return std::get<Step::Return>(end->action).compiled->call(arguments, visit_);
   } catch (const PastLimit&) {
-    call_.note_eager_run();
+    visit_.note_eager_run();
     return function_of(script_, results).body(arguments);
   }
 }

@@ -14,7 +14,7 @@ class Draft {
   struct PastLimit : std::exception {};
 
   /// It will run in this thread's present state. Only grad mode may differ from op to op.
-  Draft(const Deferral& owner, Scripts& scripts, Ledger::Call& call, const aten::Mode& mode);
+  Draft(const Deferral& owner, Scripts& scripts, Account::Visit& visit, const aten::Mode& mode);
 
   [[nodiscard]] const aten::Mode& mode() const { return mode_; }
   /// Whether a tensor is an input whose `requires_grad` has been changed since it was first used.
@@ -45,7 +45,7 @@ class Draft {
 
   const Deferral& owner_;
   Scripts& scripts_;
-  Ledger::Call& call_;
+  Account::Visit& visit_;
   aten::Mode mode_;
   at::ThreadLocalState thread_state_;
   const void* last_;  // the step that the next one follows, or the root

@@ -59,7 +59,7 @@ struct Step {
   };
   /// The last step of a script, which makes no value.
   struct Return {
-    std::unique_ptr<Traces> traces;
+    std::unique_ptr<CompiledPure> compiled;
   };
 
   std::variant<Input, Constant, Size, Arithmetic, Op, Return> action;

@@ -6,56 +6,59 @@
 #include "explain/misses.h"
 
 namespace pliant::api {
+namespace {
 
 using capture::Refusal;
-using Verdict = Trace::Outcome::Verdict;
+using driver::Captured;
+using Outcome = Captured::Outcome;
+using Phase = driver::Mismatch::Phase;
 
-class Trace::Attempt final : public Frontend {
+class Attempt final : public Frontend {
  public:
-  Attempt(Trace& trace, capture::Assumptions assumptions)
-      : trace_(trace), capture_(*this, assumptions) {
-    trace.repeats_.clear();
-    trace.arguments_.clear();
-    trace.outside_.clear();
-  }
+  Attempt(const Flat& arguments, capture::Assumptions assumptions)
+      : arguments_(arguments),
+        entry_(std::make_shared<CacheEntry>(arguments.numbers)),
+        capture_(*this, assumptions) {}
 
   /// Throws Retry.
-  runtime::Trace run(const PureFunction& function, const Flat& arguments) {
+  Captured run(const PureFunction& function) {
     try {
-      return record(function, arguments);
+      return {.entry = entry_, .trace = record(function)};
     } catch (const capture::Retry&) {
       throw;
     } catch (const Refusal& refusal) {
-      trace_.refusal = refusal.what();
-      trace_.is_lasting = !refusal.passing;
+      return stop(Outcome::Refused, refusal.what(), !refusal.passing);
     } catch (const std::exception& error) {
-      trace_.refusal = summary_of(error);
-      trace_.threw = true;
-      trace_.is_lasting = !recorder_.eager_fails;
+      return stop(recorder_.eager_fails ? Outcome::EagerFails : Outcome::Failed,
+                  aten::summary_of(error), !recorder_.eager_fails);
     }
-    return capture::entry_conditions(recorder_);
   }
 
   [[nodiscard]] at::Tensor stand_in_for(const at::Tensor& real) const override {
-    if (const auto it = adopted_.find(real.unsafeGetTensorImpl()); it != adopted_.end())
+    if (const auto it = reached_.find(real.unsafeGetTensorImpl()); it != reached_.end())
       return it->second;
-    trace_.outside_.emplace_back(real.getIntrusivePtr());
     const std::vector<capture::DimensionSpec> fixed(real.dim(), {.is_static = true});
     const at::Tensor traced =
-        capture::add_input(recorder_, real, c10::str("captured", adopted_.size()), fixed);
-    return adopted_[real.unsafeGetTensorImpl()] = traced;
+        capture::add_input(recorder_, real, c10::str("captured", reached_.size()), fixed);
+    entry_->reached.emplace_back(real.getIntrusivePtr());
+    return reached_[real.unsafeGetTensorImpl()] = traced;
   }
 
  private:
-  runtime::Trace record(const PureFunction& function, const Flat& arguments) {
-    Flat given{.numbers = arguments.numbers};
-    for (size_t i = 0; i < arguments.tensors.size(); ++i) {
-      const at::Tensor& real = arguments.tensors[i];
+  Captured stop(Outcome outcome, std::string reason, bool is_repeatable) {
+    if (!is_repeatable) return {outcome, std::move(reason)};
+    return {outcome, std::move(reason), entry_, capture::entry_conditions(recorder_)};
+  }
+
+  Flat traced_arguments(const PureFunction& function) {
+    const Tensors& tensors = arguments_.tensors;
+    Flat given{.numbers = arguments_.numbers};
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const at::Tensor& real = tensors[i];
       const auto is_same = [&](const at::Tensor& other) { return other.is_same(real); };
-      const size_t first =
-          std::ranges::find_if(arguments.tensors, is_same) - arguments.tensors.begin();
+      const size_t first = std::ranges::find_if(tensors, is_same) - tensors.begin();
       if (first < i && !recorder_.assumptions().distinct_inputs) {
-        trace_.repeats_.emplace_back(i, first);
+        entry_->repeats.emplace_back(i, first);
         given.tensors.push_back(given.tensors[first]);
         continue;
       }
@@ -67,9 +70,13 @@ class Trace::Attempt final : public Frontend {
       const bool is_fixed = i < function.has_fixed_sizes.size() && function.has_fixed_sizes[i];
       const std::vector<capture::DimensionSpec> dims(real.dim(), {.is_static = is_fixed});
       given.tensors.push_back(capture::add_input(recorder_, real, c10::str("argument", i), dims));
-      trace_.arguments_.push_back(i);
+      entry_->arguments.push_back(i);
     }
+    return given;
+  }
 
+  runtime::Trace record(const PureFunction& function) {
+    const Flat given = traced_arguments(function);
     const aten::Mode mode = aten::Mode::current();
     Flat results = function.body(given);
     if (recorder_.failure) std::rethrow_exception(recorder_.failure);
@@ -77,88 +84,80 @@ class Trace::Attempt final : public Frontend {
     for (at::Tensor& tensor : results.tensors) {
       if (capture::Traced::of(tensor) == nullptr) tensor = stand_in_for(tensor);
     }
-    trace_.result_numbers_ = results.numbers;
-    runtime::Trace recorded = capture::finish(recorder_, results.tensors, {}, trace_.results_);
-    for (const size_t position : trace_.results_) {
-      const runtime::OutputSpec& spec = recorded.output_specs[position];
-      trace_.inputs_behind_.push_back(
+    entry_->result_numbers = results.numbers;
+    runtime::Trace trace = capture::finish(recorder_, results.tensors, {}, entry_->results);
+    for (const size_t position : entry_->results) {
+      const runtime::OutputSpec& spec = trace.output_specs[position];
+      entry_->inputs_behind.push_back(
           spec.kind == runtime::OutputSpec::Kind::Input ? static_cast<int>(spec.index) : -1);
     }
-    return recorded;
+    return trace;
   }
 
-  Trace& trace_;
+  const Flat& arguments_;
+  std::shared_ptr<CacheEntry> entry_;
   capture::Capture capture_;
   capture::Recorder& recorder_ = capture_.recorder();
-  mutable std::unordered_map<const c10::TensorImpl*, at::Tensor> adopted_;
+  mutable std::unordered_map<const c10::TensorImpl*, at::Tensor> reached_;
 };
 
-Trace::Trace(const PureFunction& function, const Flat& arguments) : numbers_(arguments.numbers) {
-  if (const char* obstacle = mode_.obstacle()) {
-    refusal = obstacle;
-    return;
+}  // namespace
+
+Captured capture_call(const PureFunction& function, const Flat& arguments) {
+  Captured captured = driver::with_retries({}, [&](capture::Assumptions assumptions) {
+    return Attempt(arguments, assumptions).run(function);
+  });
+  if (auto* entry = static_cast<CacheEntry*>(captured.entry.get());
+      entry != nullptr && entry->is_spent()) {
+    entry->reached.clear();
+    captured.outcome = Outcome::Refused;
+    captured.reason = "it makes a tensor from memory of its own, as `from_blob` does";
+    captured.trace.reset();
   }
-  std::optional<runtime::Trace> recorded;
-  for (capture::Assumptions assumptions; !recorded;) {
-    ++attempts;
-    try {
-      recorded = Attempt(*this, assumptions).run(function, arguments);
-    } catch (const capture::Retry& retry) {
-      if (std::exchange(assumptions.*retry.refuted, false)) continue;
-      refusal = "its aliasing cannot be followed";
-      is_lasting = false;
-      return;
-    }
-  }
-  if (is_spent()) {
-    outside_.clear();
-    refusal = "it makes a tensor from memory of its own, as `from_blob` does";
-    return;
-  }
-  graph = recorded->canonical_text;
-  try {
-    // NOLINTNEXTLINE(concurrency-mt-unsafe)
-    const bool verifies = std::getenv("_PLIANT_TEST_VERIFY") != nullptr;
-    executable_.emplace(std::move(*recorded), runtime::CompileOptions{{.verify = verifies}});
-  } catch (const std::exception& error) {
-    if (refusal.empty()) refusal = "its graph cannot be compiled: " + summary_of(error);
-  }
+  return captured;
 }
 
-bool Trace::is_spent() const {
-  return std::ranges::any_of(outside_, [](const auto& tensor) { return tensor.expired(); });
+bool CacheEntry::is_spent() const {
+  return std::ranges::any_of(reached, [](const auto& tensor) { return tensor.expired(); });
 }
 
-Trace::Outcome Trace::run(const Flat& arguments, Flat& results) const {
-  const auto repeats = [&](const auto& pair) {
-    return arguments.tensors[pair.first].is_same(arguments.tensors[pair.second]);
+std::optional<driver::Mismatch> CacheEntry::run(const Flat& given, driver::Lookup& lookup,
+                                                Flat& made) const {
+  const auto because = [&](const char* why, Phase phase, bool is_spent = false) {
+    return driver::Mismatch{
+        .phase = phase, .is_spent = is_spent, .why = lookup.explains ? why : ""};
   };
-  if (aten::Mode::current() != mode_ || arguments.numbers != numbers_ ||
-      !std::ranges::all_of(repeats_, repeats))
-    return {};
-  if (!executable_) return {Verdict::Refused, refusal};
+  if (given.numbers != numbers)
+    return because("a number among its arguments has another value", Phase::Signature, is_spent());
+  for (const auto& [later, earlier] : repeats) {
+    if (!given.tensors[later].is_same(given.tensors[earlier]))
+      return because("two of its arguments are no longer one tensor", Phase::Guard, is_spent());
+  }
+  if (!executable) return std::nullopt;
 
   Tensors held;
-  for (const auto& tensor : outside_) {
-    if (!held.emplace_back(tensor.lock()).defined()) return {};
+  for (const auto& tensor : reached) {
+    if (!held.emplace_back(tensor.lock()).defined())
+      return because("a tensor that it reaches by itself has been freed", Phase::Guard, true);
   }
   c10::SmallVector<const at::Tensor*, 8> inputs;
-  for (const size_t i : arguments_) inputs.push_back(&arguments.tensors[i]);
+  for (const size_t i : arguments) inputs.push_back(&given.tensors[i]);
   for (const at::Tensor& tensor : held) inputs.push_back(&tensor);
 
   runtime::Frame frame;
-  runtime::Results made;
-  if (const auto miss = executable_->run(inputs, {}, frame, made)) {
-    if (!miss->is_error()) return {};
-    return {Verdict::Failed,
-            explain::describe_miss(*executable_, *miss, inputs, frame, "a tensor").text};
+  runtime::Results outputs;
+  if (const auto miss = executable->run(inputs, {}, frame, outputs)) {
+    driver::Mismatch mismatch = lookup.missed(*this, *miss, frame);
+    if (lookup.explains || miss->is_error())
+      mismatch.why = explain::describe_miss(*executable, *miss, inputs, frame, "a tensor").text;
+    return mismatch;
   }
-  if (!refusal.empty()) return {Verdict::Refused, refusal};
-  results.numbers = result_numbers_;
-  for (size_t i = 0; i < results_.size(); ++i)
-    results.tensors.push_back(inputs_behind_[i] >= 0 ? *inputs[inputs_behind_[i]]
-                                                     : made.tensors[results_[i]]);
-  return {Verdict::Served};
+  if (!is_trace()) return std::nullopt;
+  made.numbers = result_numbers;
+  for (size_t i = 0; i < results.size(); ++i)
+    made.tensors.push_back(inputs_behind[i] >= 0 ? *inputs[inputs_behind[i]]
+                                                 : outputs.tensors[results[i]]);
+  return std::nullopt;
 }
 
 }  // namespace pliant::api

@@ -1,93 +1,81 @@
 #include "api/pure/function.h"
 
-#include "transaction/communicator.h"
-#include "transaction/transaction.h"
-
 namespace pliant::api {
 
-using Verdict = Trace::Outcome::Verdict;
+/// Holds the account's lock, but for whatever runs a plan or the user's code, or waits.
+class CompiledPure::CppCall final : public driver::FrontendCall {
+ public:
+  CppCall(CompiledPure& compiled, const Flat& arguments, Account::Visit& visit)
+      : FrontendCall(visit.tally),
+        compiled_(compiled),
+        arguments_(arguments),
+        visit_(visit),
+        lock_(visit.account.mutex) {}
 
-Flat Traces::call(const Flat& arguments, Ledger::Call& call) {
-  transaction::communicator->enter_call(0);
-  const auto leave = c10::make_scope_exit([] { transaction::communicator->leave_call(); });
-  const transaction::JournalScope journal;
   Flat results;
-  const Trace::Outcome outcome = replay(arguments, results);
-  if (outcome.verdict == Verdict::Served) return results;
-  return outcome.verdict == Verdict::Missed ? capture_and_call(arguments, call)
-                                            : run_eagerly(arguments, outcome, call);
-}
 
-Flat Traces::capture_and_call(const Flat& arguments, Ledger::Call& call) {
-  std::unique_lock lock(capturing_);
-  remove_spent(call);
-  Flat results;
-  Trace::Outcome outcome;
-  std::shared_ptr<const Trace> refused;
-  // Another thread may have captured this very call. And a first call may set up state lazily, so
-  // that its own trace does not fit: hence two tries.
-  for (int tries = 0; !refused; ++tries) {
-    outcome = replay(arguments, results);
-    if (outcome.verdict == Verdict::Served) return results;
-    if (outcome.verdict != Verdict::Missed || !call.may_add()) break;
-    if (tries == 2) {
-      outcome = {Verdict::Refused, "its trace does not fit the very call that it was made from"};
-      break;
-    }
-    const auto trace = std::make_shared<const Trace>(function_, arguments);
-    call.note_captures(trace->attempts);
-    if (trace->refusal.empty()) {
-      call.note_graph(trace->graph);
-      add(trace, call);
-    } else {
-      refused = trace;
-      outcome = {trace->threw ? Verdict::Failed : Verdict::Refused, trace->refusal};
-    }
+  std::optional<driver::Mismatch> run(const driver::CacheEntry& entry,
+                                      driver::Lookup& lookup) override {
+    return without_lock(
+        [&] { return static_cast<const CacheEntry&>(entry).run(arguments_, lookup, results); });
   }
-  lock.unlock();
-  results = run_eagerly(arguments, outcome, call);
-  if (refused && refused->is_lasting) add(refused, call);
-  return results;
-}
 
-Flat Traces::run_eagerly(const Flat& arguments, const Trace::Outcome& outcome,
-                         Ledger::Call& call) const {
-  if (outcome.verdict == Verdict::Refused) call.announce(outcome.reason);
-  call.note_eager_run();
-  transaction::communicator->begin_last_attempt();
-  Flat results = function_.body(arguments);
-  // Only now, since eager may throw too, and then its error is the one to show.
-  if (outcome.verdict == Verdict::Failed) call.announce(outcome.reason);
-  return results;
-}
-
-Trace::Outcome Traces::replay(const Flat& arguments, Flat& results) const {
-  const std::shared_ptr<const List> traces = list();
-  for (const auto& trace : *traces) {
-    if (Trace::Outcome outcome = trace->run(arguments, results); outcome.verdict != Verdict::Missed)
-      return outcome;
+  void run_eagerly(bool /*compiles_submodules*/) override {
+    results = without_lock([&] { return compiled_.function_.body(arguments_); });
   }
-  return {};
-}
 
-std::shared_ptr<const Traces::List> Traces::list() const {
-  const std::lock_guard lock(mutex_);
-  return list_;
-}
+  bool with_capture_lock(const std::function<void()>& action) override {
+    const auto capturing = without_lock([&] { return std::unique_lock(compiled_.capturing_); });
+    action();
+    return true;
+  }
 
-void Traces::add(const std::shared_ptr<const Trace>& trace, Ledger::Call& call) {
-  const std::lock_guard lock(mutex_);
-  List traces = *list_;
-  traces.insert(trace->refusal.empty() ? traces.begin() : traces.end(), trace);
-  list_ = std::make_shared<const List>(std::move(traces));
-  call.note_addition();
-}
+  driver::Captured capture() override {
+    return without_lock([&] { return capture_call(compiled_.function_, arguments_); });
+  }
 
-void Traces::remove_spent(Ledger::Call& call) {
-  const std::lock_guard lock(mutex_);
-  List traces = *list_;
-  call.note_removals(std::erase_if(traces, [](const auto& trace) { return trace->is_spent(); }));
-  list_ = std::make_shared<const List>(std::move(traces));
+  [[nodiscard]] std::shared_ptr<driver::CacheEntry> unguarded_entry() const override {
+    return std::make_shared<CacheEntry>(arguments_.numbers);
+  }
+
+  void unlocked(const std::function<void()>& action) override { without_lock(action); }
+
+  [[nodiscard]] passes::Options pass_options() const override {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe)
+    return {.verify = std::getenv("_PLIANT_TEST_VERIFY") != nullptr};
+  }
+
+  [[nodiscard]] size_t kind() const override {
+    driver::KindDigest digest;
+    for (const at::Tensor& tensor : arguments_.tensors) digest.add(tensor);
+    return digest.value();
+  }
+
+  // The limit is on the user's calls, each of which may run several pure functions.
+  [[nodiscard]] bool has_room(size_t /*entries*/, size_t /*limit*/) const override {
+    return visit_.has_room();
+  }
+  void on_entry_added() override { visit_.note_addition(); }
+  void on_entry_removed() override { visit_.note_removal(); }
+
+ private:
+  template <class Action>
+  std::invoke_result_t<Action> without_lock(const Action& action) {
+    lock_.unlock();
+    const auto relock = c10::make_scope_exit([&] { lock_.lock(); });
+    return action();
+  }
+
+  CompiledPure& compiled_;
+  const Flat& arguments_;
+  Account::Visit& visit_;
+  std::unique_lock<std::recursive_mutex> lock_;
+};
+
+Flat CompiledPure::call(const Flat& arguments, Account::Visit& visit) {
+  CppCall call(*this, arguments, visit);
+  driver_.call(call);
+  return std::move(call.results);
 }
 
 }  // namespace pliant::api

@@ -1,30 +1,24 @@
-// The traces of one pure function, and the decision between them, a capture and eager.
 #pragma once
 
+#include "api/pure/account.h"
 #include "api/pure/cache_entry.h"
-#include "api/pure/ledger.h"
+#include "driver/driver.h"
 
 namespace pliant::api {
 
-class Traces {
+/// A pure function with its driver. Any thread may call it.
+class CompiledPure {
  public:
-  explicit Traces(PureFunction function) : function_(std::move(function)) {}
+  CompiledPure(PureFunction function, Account& account)
+      : function_(std::move(function)), driver_(account.options, account.ledger) {}
 
-  Flat call(const Flat& arguments, Ledger::Call& call);
+  Flat call(const Flat& arguments, Account::Visit& visit);
 
  private:
-  using List = std::vector<std::shared_ptr<const Trace>>;
-
-  [[nodiscard]] std::shared_ptr<const List> list() const;
-  void add(const std::shared_ptr<const Trace>& trace, Ledger::Call& call);
-  void remove_spent(Ledger::Call& call);
-  Trace::Outcome replay(const Flat& arguments, Flat& results) const;
-  Flat capture_and_call(const Flat& arguments, Ledger::Call& call);
-  Flat run_eagerly(const Flat& arguments, const Trace::Outcome& outcome, Ledger::Call& call) const;
+  class CppCall;
 
   PureFunction function_;
-  mutable std::mutex mutex_;  // for the pointer to the list
-  std::shared_ptr<const List> list_ = std::make_shared<const List>();
+  driver::Driver driver_;  // guarded by the account's lock
   std::recursive_mutex capturing_;
 };
 

@@ -1,8 +1,11 @@
-#include "python/cpython/stance.h"
+#include "python/stance.h"
 
 #include "python/cpython/cpython.h"
 
 namespace pliant::python {
+
+using driver::Stance;
+
 namespace {
 
 /// The stance cannot change unless one dict does: Dynamo's globals, or `sys.modules` before that.
