@@ -22,6 +22,7 @@ demo-cpp: build
 
 test test-all sanitize: export PLIANT_CACHE_DIR =
 test: build
+	$(PYTHON) scripts/check_layers.py --build $(BUILD)
 	$(BUILD)/pliant_tests --gtest_brief=1
 	$(BUILD)/pliant_api_tests --gtest_brief=1
 	$(PYTHON) -m pytest -q
@@ -54,12 +55,13 @@ wheel: $(VENV)/ready
 
 # From version 22 on, clang-tidy passes over torch's headers. It needs them precompiled by its own clang.
 lint: $(VENV)/ready
+	$(PYTHON) scripts/check_layers.py
 	clang-format-19 --dry-run --Werror $(CPP_FILES)
 	$(PYTHON) -m ruff format --check
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
 	CC=clang-22 CXX=clang++-22 cmake -B $(BUILD)/lint $(CMAKE_OPTIONS)
-	ninja -C $(BUILD)/lint $(foreach layer,runtime python,CMakeFiles/pliant_$(layer).dir/cmake_pch.hxx.pch)
+	ninja -C $(BUILD)/lint $(foreach layer,core runtime python tests,CMakeFiles/pliant_$(layer).dir/cmake_pch.hxx.pch)
 	run-clang-tidy-22 -quiet -p $(BUILD)/lint '/(src|tests|examples)/.*\.cpp$$'
 
 format: $(VENV)/ready

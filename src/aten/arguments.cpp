@@ -6,32 +6,35 @@ namespace pliant::aten {
 namespace {
 
 using ir::Argument;
+using Kind = Argument::Items::Kind;
 
 Argument opaque(const c10::IValue& value) { return {Argument::Opaque{value.tagKind()}}; }
 
-Argument to_items(c10::ArrayRef<c10::IValue> values, const MakeHole& hole) {
-  Argument::Items items;
-  for (const c10::IValue& value : values) items.push_back(to_argument(value, hole));
+Argument to_items(c10::ArrayRef<c10::IValue> values, const MakeHole& hole, Kind kind = Kind::List) {
+  Argument::Items items{.kind = kind};
+  for (const c10::IValue& value : values) items.all.push_back(to_argument(value, hole));
   return {std::move(items)};
 }
 
-c10::IValue from_items(const Argument::Items& items, const c10::Type& type, const Tensors& tensors,
+c10::IValue from_items(const Argument::Items& given, const c10::Type& type, const Tensors& tensors,
                        at::IntArrayRef numbers) {
-  const at::ArrayRef<c10::TypePtr> types = type.containedTypes();
   if (type.kind() == c10::TypeKind::OptionalType)
-    return from_items(items, *type.expectRef<c10::OptionalType>().getElementType(), tensors,
+    return from_items(given, *type.expectRef<c10::OptionalType>().getElementType(), tensors,
                       numbers);
-  TORCH_CHECK(!types.empty(), "pliant: an operator takes several values as one ", type.str());
+  static const std::array<c10::TypePtr, 2> kAny = {c10::AnyType::get(), c10::AnyType::get()};
+  const at::ArrayRef<c10::TypePtr> types =
+      type.containedTypes().empty() ? kAny : type.containedTypes();
+  const std::vector<Argument>& items = given.all;
   const auto item = [&](size_t i) {
     return to_value(items[i], *types[i % types.size()], tensors, numbers);
   };
-  if (type.kind() == c10::TypeKind::ListType) {
+  if (given.kind == Kind::List) {
     c10::impl::GenericList list(types[0]);
     list.reserve(items.size());
     for (size_t i = 0; i < items.size(); ++i) list.push_back(item(i));
     return list;
   }
-  if (type.kind() == c10::TypeKind::DictType) {
+  if (given.kind == Kind::Dict) {
     const c10::impl::GenericDict dict(types[0], types[1]);
     for (size_t i = 0; i < items.size(); i += 2) dict.insert(item(i), item(i + 1));
     return dict;
@@ -58,12 +61,12 @@ Argument to_argument(const c10::IValue& value, const MakeHole& hole) {
   if (value.isString()) return {value.toStringRef()};
   if (value.isDevice()) return {Argument::Device{value.toDevice().str()}};
   if (value.isList()) return to_items(value.toListRef(), hole);
-  if (value.isTuple()) return to_items(value.toTupleRef().elements(), opaque);
+  if (value.isTuple()) return to_items(value.toTupleRef().elements(), opaque, Kind::Tuple);
   if (!value.isGenericDict()) return opaque(value);
   Stack entries;
   for (const auto& entry : value.toGenericDict())
     entries.insert(entries.end(), {entry.key(), entry.value()});
-  return to_items(entries, opaque);
+  return to_items(entries, opaque, Kind::Dict);
 }
 
 c10::IValue to_value(const Argument& argument, const c10::Type& type, const Tensors& tensors,
@@ -99,7 +102,7 @@ std::vector<Argument> arrange_results(const Stack& results,
     return value.isTensor() ? Argument{Argument::Tensor{position(value.toTensor())}}
                             : opaque(value);
   };
-  return std::get<Argument::Items>(to_items(results, hole).value);
+  return std::get<Argument::Items>(to_items(results, hole).value).all;
 }
 
 Stack fill_results(const c10::OperatorHandle& op, std::span<const Argument> results,

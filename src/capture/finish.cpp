@@ -155,7 +155,7 @@ class Finisher {
     const Sizes strides = recorder_.builder().layout(first).strides;
     ir::Argument::Items holes;
     for (size_t d = 0; d < strides.size(); ++d)
-      holes.push_back({ir::Argument::Number{d, shape::Type::Int}});
+      holes.all.push_back({ir::Argument::Number{d, shape::Type::Int}});
     const ir::Operator restride{.name = "pliant::_restride",
                                 .arguments = {{ir::Argument::Tensor{0}}, {holes}}};
     at::Tensor example;

@@ -91,7 +91,7 @@ Search Cache::search(FrontendCall& call, const aten::Mode& mode, Effort effort,
       const std::pair progress(static_cast<int>(mismatch->phase), mismatch->guard);
       if (progress > std::exchange(furthest, std::max(furthest, progress)))
         search.why = std::move(mismatch->why);
-      if (mismatch->is_spent) spent_.push_back(entry);
+      if (mismatch->is_spent || entry->is_spent()) spent_.push_back(entry);
     } else if (mismatch->has_worked) {
       left = narrowed = narrow(left, *lookup.findings);
       if (waste.add(left) && effort == Effort::Bounded) {

@@ -37,6 +37,9 @@ class Cache {
   bool remove(const EntryPtr& entry);
 
   [[nodiscard]] size_t size() const { return list_->size(); }
+  [[nodiscard]] bool has_spent() const {
+    return std::ranges::any_of(*list_, &CacheEntry::is_spent);
+  }
   [[nodiscard]] List in_order_of_capture() const;
 
  private:

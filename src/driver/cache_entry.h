@@ -22,6 +22,8 @@ struct CacheEntry {
   mutable int64_t calls = 0;  // that it has matched
 
   [[nodiscard]] bool is_trace() const { return refusal.empty(); }
+  /// Whether no call can match any more, if that is known without a call. It must be quick.
+  [[nodiscard]] virtual bool is_spent() const { return false; }
 };
 
 using EntryPtr = std::shared_ptr<const CacheEntry>;

@@ -92,7 +92,8 @@ void Driver::call_slowly(FrontendCall& call, const aten::Mode& mode) {
   // Once the user has been told why, these cost no second search.
   if (!call.is_inside_capture) {
     if (is_banned && !ban_raises && ledger_.has_announced_ban) return run_eagerly(call);
-    if (!is_banned && is_full(call) && ledger_.has_announced_limit) return run_eagerly(call, true);
+    if (!is_banned && is_full(call) && ledger_.has_announced_limit && !cache_.has_spent())
+      return run_eagerly(call, true);
     if (!is_banned && skip_capture(call, kind)) return;
   }
 
@@ -167,12 +168,9 @@ Captured Driver::capture(FrontendCall& call, const aten::Mode& mode, const std::
     captured.entry->cause = cause;
   }
   if (captured.outcome != Outcome::Traced) return captured;
-  try {
-    install(call, captured);
-  } catch (const std::exception& error) {
+  if (const std::optional<std::string> error = install(call, captured)) {
     captured.outcome = Outcome::Refused;
-    captured.reason =
-        located(options_.home, "its graph cannot be compiled: " + aten::summary_of(error));
+    captured.reason = located(options_.home, "its graph cannot be compiled: " + *error);
     captured.trace.reset();
     return captured;
   }
@@ -180,7 +178,7 @@ Captured Driver::capture(FrontendCall& call, const aten::Mode& mode, const std::
   return captured;
 }
 
-void Driver::install(FrontendCall& call, Captured& captured) {
+std::optional<std::string> Driver::install(FrontendCall& call, Captured& captured) {
   CacheEntry& entry = *captured.entry;
   entry.refusal = captured.reason;
   entry.has_started = captured.has_started;
@@ -190,14 +188,20 @@ void Driver::install(FrontendCall& call, Captured& captured) {
     const std::array texts = {std::exchange(captured.trace->canonical_text, {}),
                               std::exchange(captured.trace->sharded_text, {})};
     const runtime::CompileOptions options{call.pass_options(), ledger_.costs};
-    call.unlocked([&] {
-      entry.executable.emplace(std::move(*captured.trace), options);
-      entry.branches = runtime::Branches(entry.executable->forward());
-    });
+    try {
+      call.unlocked([&] {
+        entry.executable.emplace(std::move(*captured.trace), options);
+        entry.branches = runtime::Branches(entry.executable->forward());
+      });
+    } catch (const std::exception& error) {
+      entry.executable.reset();
+      return aten::summary_of(error);
+    }
     if (entry.is_trace()) ledger_.note_graph(texts);
   }
   cache_.add(captured.entry);
   call.on_entry_added();
+  return std::nullopt;
 }
 
 void Driver::run_eagerly(FrontendCall& call, bool compiles_submodules) {
@@ -241,7 +245,7 @@ void Driver::fall_back_from(FrontendCall& call, size_t kind, Captured& captured)
     count_failure(true);
     throw;
   }
-  captured.entry ? install(call, captured) : count_failure(false);
+  if (!captured.entry || install(call, captured)) count_failure(false);
   ledger_.announce(options_, fallback);
   if (!may_raise) run_eagerly(call, fallback.compiles_submodules);
 }

@@ -34,7 +34,8 @@ class Driver {
                            Captured& captured);
   void drop_spent_entries(FrontendCall& call, const std::string& why);
   Captured capture(FrontendCall& call, const aten::Mode& mode, const std::string& cause);
-  void install(FrontendCall& call, Captured& captured);
+  /// Compiles the entry and adds it to the cache. Returns the error, if it cannot be compiled.
+  std::optional<std::string> install(FrontendCall& call, Captured& captured);
   [[nodiscard]] bool is_full(const FrontendCall& call) const {
     return !call.has_room(cache_.size(), options_.trace_limit);
   }

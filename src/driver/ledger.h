@@ -52,10 +52,11 @@ class Ledger {
  public:
   /// How a front end tells its user that the function of this name runs eagerly.
   struct Voice {
-    void (*warn)(const std::string& name, const std::string& reason);
-    void (*raise)(const std::string& name, const std::string& reason);
+    using Message = std::function<void(const std::string& name, const std::string& reason)>;
+    Message warn;
+    Message raise;
   };
-  explicit Ledger(Voice voice) : voice_(voice) {}
+  explicit Ledger(Voice voice) : voice_(std::move(voice)) {}
 
   /// Raises under `fullgraph`, and else warns.
   void announce(const Options& options, const Fallback& fallback);

@@ -8,21 +8,23 @@ namespace {
 std::string real(double value) { return to_string(Expr::real(value)); }
 
 std::string listed(std::span<const Argument> arguments, Names tensors, Names numbers) {
-  const Overloaded text{
-      [](std::monostate) -> std::string { return "None"; },
-      [](Argument::UndefinedTensor) -> std::string { return "None"; },
-      [](bool flag) -> std::string { return flag ? "True" : "False"; },
-      [](std::integral auto number) { return std::to_string(number); },
-      [](double number) { return real(number); },
-      [](const std::string& string) { return '"' + string + '"'; },
-      [](const Argument::Complex& z) {
-        return "complex(" + real(z.value.real()) + ", " + real(z.value.imag()) + ")";
-      },
-      [](const Argument::Device& device) { return device.name; },
-      [](const Argument::Opaque& object) { return "<" + object.type + ">"; },
-      [&](Argument::Tensor tensor) { return tensors[tensor.operand]; },
-      [&](const Argument::Number& number) { return numbers[number.index]; },
-      [&](const Argument::Items& items) { return "[" + listed(items, tensors, numbers) + "]"; }};
+  const Overloaded text{[](std::monostate) -> std::string { return "None"; },
+                        [](Argument::UndefinedTensor) -> std::string { return "None"; },
+                        [](bool flag) -> std::string { return flag ? "True" : "False"; },
+                        [](std::integral auto number) { return std::to_string(number); },
+                        [](double number) { return real(number); },
+                        [](const std::string& string) { return '"' + string + '"'; },
+                        [](const Argument::Complex& z) {
+                          return "complex(" + real(z.value.real()) + ", " + real(z.value.imag()) +
+                                 ")";
+                        },
+                        [](const Argument::Device& device) { return device.name; },
+                        [](const Argument::Opaque& object) { return "<" + object.type + ">"; },
+                        [&](Argument::Tensor tensor) { return tensors[tensor.operand]; },
+                        [&](const Argument::Number& number) { return numbers[number.index]; },
+                        [&](const Argument::Items& items) {
+                          return "[" + listed(items.all, tensors, numbers) + "]";
+                        }};
   std::vector<std::string> parts;
   for (const Argument& argument : arguments) parts.push_back(std::visit(text, argument.value));
   return join(parts);

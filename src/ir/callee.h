@@ -37,8 +37,11 @@ struct Argument {
   struct Opaque {
     std::string type;
   };
-  /// The operator's schema says whether it is a list, a tuple, or a dict's keys and values in turn.
-  using Items = std::vector<Argument>;
+  struct Items {
+    enum class Kind : uint8_t { List, Tuple, Dict };
+    std::vector<Argument> all;  // a dict's keys and values in turn
+    Kind kind = Kind::List;
+  };
 
   std::variant<std::monostate, bool, int64_t, uint64_t, double, std::string, Complex, Device,
                UndefinedTensor, Opaque, Tensor, Number, Items>
@@ -48,7 +51,7 @@ struct Argument {
   template <class... Kinds>
   [[nodiscard]] bool contains() const {
     const auto* items = std::get_if<Items>(&value);
-    return items != nullptr ? std::ranges::any_of(*items, &Argument::contains<Kinds...>)
+    return items != nullptr ? std::ranges::any_of(items->all, &Argument::contains<Kinds...>)
                             : (std::holds_alternative<Kinds>(value) || ...);
   }
 };

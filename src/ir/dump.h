@@ -1,4 +1,4 @@
-// With `PLIANT_DUMP=1`, the output of each stage of the compiler goes to the standard error stream.
+// With `PLIANT_DUMP=1`, the compiler prints each form of a program to the standard error stream.
 #pragma once
 
 #include <functional>

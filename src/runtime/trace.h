@@ -14,8 +14,8 @@ struct OutputSpec {
     Output,        // an output of the plan
     AliasOfInput,  // these two share memory with it, and are strangers to it in autograd
     AliasOfOutput,
-    View,     // an autograd view of an earlier output spec
-    Sharded,  // a wrapper of an earlier output spec
+    View,     // an autograd view of an earlier result
+    Sharded,  // a wrapper of an earlier result
   };
   Kind kind;
   size_t index;

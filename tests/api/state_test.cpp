@@ -9,6 +9,7 @@
 #include <torch/nn/modules/transformerlayer.h>
 
 #include <future>
+#include <thread>
 
 #include <torch/csrc/autograd/autograd.h>
 
@@ -269,6 +270,60 @@ TEST(State, APureFunctionRunsOnlyToBeTraced) {
   for (const int64_t size : {2, 3, 4})
     EXPECT_TRUE(agree(compiled(at::zeros({size})), at::ones({size})));
   EXPECT_EQ(runs, 1);
+}
+
+/// Only one side of its branch can be captured.
+Tensor scale_by_first_if_positive(const Tensor& x) {
+  return (x.sum() > 0).item<bool>() ? x * x.const_data_ptr<float>()[0] : x - 1;
+}
+
+TEST(Policy, ARefusalBehindABranchLeavesTheOtherSideCompiled) {
+  const Warnings warnings;
+  const auto compiled = compile(scale_by_first_if_positive, {.pure = true});
+  for (const Tensor& x : {at::full({3}, 2.0), at::full({3}, -2.0), at::full({5}, -1.0)})
+    EXPECT_TRUE(agree(compiled(x), scale_by_first_if_positive(x)));
+  EXPECT_EQ(compiled.stats().eager_calls, 1);
+  EXPECT_EQ(compiled.stats().compiles, 1);
+  EXPECT_EQ(warnings.count(), 1);
+}
+
+TEST(Policy, AFreedTensorGivesBackItsRoomAfterTheLimitIsReached) {
+  const Warnings warnings;
+  Tensor weight = at::full({1}, 2.0);
+  const auto compiled =
+      compile([&](const Tensor& x) { return x * weight; }, {.recompile_limit = 1, .pure = true});
+  compiled(at::ones({3}));
+  compiled(at::ones({3, 2}));
+  EXPECT_EQ(compiled.stats().eager_calls, 1);
+
+  weight = at::full({1}, 3.0);
+  for (const int64_t size : {3, 5})
+    EXPECT_TRUE(agree(compiled(at::ones({size})), at::full({size}, 3.0)));
+  EXPECT_EQ(compiled.stats().eager_calls, 1);
+}
+
+TEST(Policy, AWarningIsGivenWithoutTheFunctionsLock) {
+  struct Handler final : c10::WarningHandler {
+    std::function<void()> action;
+    void process(const c10::Warning& /*warning*/) override { action(); }
+  };
+  const auto compiled = compile(scale_by_first_if_positive, {.pure = true});
+  int64_t calls = 0;
+  Handler handler;
+  handler.action = [&] { std::thread([&] { calls = compiled.stats().calls; }).join(); };
+  const c10::WarningUtils::WarningHandlerGuard guard(&handler);
+  compiled(at::full({3}, 2.0));
+  EXPECT_EQ(calls, 1);
+}
+
+TEST(Policy, CapturesThatKeepFailingBecomeRare) {
+  const Warnings warnings;
+  const auto compiled = compile(scale_by_first_if_positive, {.pure = true});
+  for (int call = 0; call < 100; ++call)
+    EXPECT_TRUE(agree(compiled(at::full({3}, 2.0)), at::full({3}, 4.0)));
+  EXPECT_EQ(compiled.stats().eager_calls, 100);
+  EXPECT_LT(compiled.stats().captures, 10);
+  EXPECT_EQ(warnings.count(), 1);
 }
 
 }  // namespace

@@ -1,6 +1,9 @@
 """Every Python snippet of the manual runs, and every link in it leads somewhere."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +24,21 @@ def test_snippets(page):
     for block in blocks(page, "python"):
         exec(compile(block, page, "exec"), names)
     assert "pliant" in names
+
+
+def test_the_architecture_shows_real_output(tmp_path):
+    page = "docs/architecture.md"
+    (tmp_path / "spread.py").write_text(blocks(page, "python")[0])
+    environment = os.environ | {"PLIANT_DUMP": "1", "_PLIANT_TEST_CPU": "haswell"}
+    command = [sys.executable, "spread.py"]
+    output = subprocess.check_output(
+        command, cwd=tmp_path, env=environment, stderr=subprocess.STDOUT, text=True
+    )
+    output = re.sub(rf"{re.escape(str(tmp_path))}/|; preds = .*", "", output)
+    _diagram, *shown = blocks(page, "(?:text|llvm)")
+    assert len(shown) == 6
+    for block in shown:
+        assert " ".join(block.split()) in " ".join(output.split())
 
 
 def test_the_cpp_snippet_is_that_of_a_test():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import sys
 from unittest import mock
 
 import torch
@@ -124,3 +125,24 @@ def try_other_sizes(fn, args, tolerance, kinds):
             text = pliant.explain(compiled)
             causes[kind] = text[text.rfind("captured because") :][:300]
     return causes
+
+
+def report(name):
+    """Surveys the entries of torch's `op_db` that have this name, in each dtype."""
+    pliant._C.set_debug_options(verify=True, reference=False)
+    entries = [op for op in table.op_db if name in (op.name, op.name.rpartition(".")[2])]
+    if not entries:
+        sys.exit(f"op_db has no entry named {name}")
+    for op in entries:
+        for dtype in (each for each in TOLERANCES if each in op.supported_dtypes("cpu")):
+            outcome = survey(op, dtype, rescale=dtype is torch.float32)
+            verdict = f"equals eager, library calls: {outcome.library_calls}"
+            print(
+                op.full_name, dtype, outcome.refusal or (verdict if outcome.runs else "no sample")
+            )
+            for kind, cause in outcome.recompiled.items():
+                print(f"  at {kind} sizes:", *cause.split("guards:")[0].split())
+
+
+if __name__ == "__main__":
+    report(sys.argv[1])

@@ -3,10 +3,6 @@
 namespace pliant::api {
 namespace {
 
-void warn(const std::string& name, const std::string& reason) {
-  TORCH_WARN("pliant runs ", name, " eagerly: ", reason);
-}
-
 void raise(const std::string& name, const std::string& reason) {
   throw CaptureError("pliant cannot capture " + name + ": " + reason);
 }
@@ -22,8 +18,15 @@ Account::Account(const Options& options)
     : options{.name = "a function",
               .fullgraph = options.fullgraph,
               .trace_limit = options.recompile_limit},
-      ledger({warn, raise}) {
+      ledger({std::bind_front(&Account::warn, this), raise}) {
   TORCH_CHECK_VALUE(options.recompile_limit > 0, "pliant: recompile_limit must be at least 1");
+}
+
+/// The caller holds the lock. A warning's handler may wait, or call the function.
+void Account::warn(const std::string& name, const std::string& reason) const {
+  mutex.unlock();
+  const auto relock = c10::make_scope_exit([&] { mutex.lock(); });
+  TORCH_WARN("pliant runs ", name, " eagerly: ", reason);
 }
 
 Stats Account::stats() const {

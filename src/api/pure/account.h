@@ -43,11 +43,13 @@ class Account {
   };
 
   const driver::Options options;
-  /// It is to the drivers what the GIL is to Python's. A warning's handler may call the function.
-  mutable std::recursive_mutex mutex;
+  /// It is to the drivers what the GIL is to Python's.
+  mutable std::mutex mutex;
   driver::Ledger ledger;
 
  private:
+  void warn(const std::string& name, const std::string& reason) const;
+
   size_t additions_ = 0;
 };
 

@@ -123,22 +123,21 @@ bool CacheEntry::is_spent() const {
 
 std::optional<driver::Mismatch> CacheEntry::run(const Flat& given, driver::Lookup& lookup,
                                                 Flat& made) const {
-  const auto because = [&](const char* why, Phase phase, bool is_spent = false) {
-    return driver::Mismatch{
-        .phase = phase, .is_spent = is_spent, .why = lookup.explains ? why : ""};
+  const auto because = [&](const char* why, Phase phase) {
+    return driver::Mismatch{.phase = phase, .why = lookup.explains ? why : ""};
   };
   if (given.numbers != numbers)
-    return because("a number among its arguments has another value", Phase::Signature, is_spent());
+    return because("a number among its arguments has another value", Phase::Signature);
   for (const auto& [later, earlier] : repeats) {
     if (!given.tensors[later].is_same(given.tensors[earlier]))
-      return because("two of its arguments are no longer one tensor", Phase::Guard, is_spent());
+      return because("two of its arguments are no longer one tensor", Phase::Guard);
   }
   if (!executable) return std::nullopt;
 
   Tensors held;
   for (const auto& tensor : reached) {
     if (!held.emplace_back(tensor.lock()).defined())
-      return because("a tensor that it reaches by itself has been freed", Phase::Guard, true);
+      return because("a tensor that it reaches by itself has been freed", Phase::Guard);
   }
   c10::SmallVector<const at::Tensor*, 8> inputs;
   for (const size_t i : arguments) inputs.push_back(&given.tensors[i]);

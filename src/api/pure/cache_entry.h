@@ -28,7 +28,7 @@ struct CacheEntry final : driver::CacheEntry {
   std::vector<int64_t> result_numbers;
 
   /// Whether a tensor that it has reached has died, so that no call can match.
-  [[nodiscard]] bool is_spent() const;
+  [[nodiscard]] bool is_spent() const override;
   /// Serves the call, or says why not.
   std::optional<driver::Mismatch> run(const Flat& given, driver::Lookup& lookup, Flat& made) const;
 };

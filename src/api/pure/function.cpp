@@ -69,7 +69,7 @@ class CompiledPure::CppCall final : public driver::FrontendCall {
   CompiledPure& compiled_;
   const Flat& arguments_;
   Account::Visit& visit_;
-  std::unique_lock<std::recursive_mutex> lock_;
+  std::unique_lock<std::mutex> lock_;
 };
 
 Flat CompiledPure::call(const Flat& arguments, Account::Visit& visit) {

@@ -1,6 +1,5 @@
 #include "capture/record/recorder.h"
 
-#include "capture/autograd/stages.h"
 #include "transaction/communicator.h"
 
 namespace pliant::capture {

@@ -25,15 +25,28 @@ c10::impl::LocalDispatchKeySet ThreadState::keys(bool is_capturing) {
   return keys;
 }
 
-ThreadState::ThreadState() : autocast_depth_(autocast_depth()) {
-  c10::impl::_force_tls_local_dispatch_key_set(keys(true));
-  replay_views();
-}
+ThreadState::ThreadState() : autocast_depth_(autocast_depth()) { replay_views(); }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the CPU has autocast
 ThreadState::~ThreadState() {
   leave_inference_modes();
+  c10::AutogradState::set_tls_state(autograd_);
+  Functions::set_state(functions_);
+  at::autocast::set_autocast_dtype(at::kCPU, autocast_dtype_);
   at::autocast::set_autocast_cache_enabled(autocast_caches_);
   while (autocast_depth() > autocast_depth_) at::autocast::decrement_nesting();
+}
+
+ThreadState::Lasting::Lasting(ThreadState& state)
+    : state_(state),
+      keeps_grad_mode_(at::GradMode::is_enabled() == state.autograd_.get_grad_mode()),
+      keeps_function_modes_(Functions::stack_len() == state.function_modes_) {}
+
+ThreadState::Lasting::~Lasting() {
+  if (keeps_grad_mode_) state_.autograd_.set_grad_mode(at::GradMode::is_enabled());
+  if (!keeps_function_modes_) return;
+  state_.functions_ = Functions::get_state();
+  state_.function_modes_ = Functions::stack_len();
 }
 
 void ThreadState::enter_inference_mode(bool enabled) {

@@ -4,8 +4,8 @@
 
 namespace pliant::capture {
 
-/// While it lives, this thread's ops come to capture's kernels. It then restores torch's
-/// thread-local state, whatever a program that was stopped halfway has left there.
+/// While it lives, this thread's ops come to capture's kernels. It then restores the thread-local
+/// state that a program can change, since the program may have been stopped halfway.
 class ThreadState {
  public:
   ThreadState();
@@ -16,14 +16,33 @@ class ThreadState {
   /// This thread's keys, with or without those that lead to capture.
   static c10::impl::LocalDispatchKeySet keys(bool is_capturing);
 
+  /// What changes while it lives is not restored: it is for code that runs once, for real.
+  class Lasting {
+   public:
+    explicit Lasting(ThreadState& state);
+    Lasting(const Lasting&) = delete;
+    Lasting& operator=(const Lasting&) = delete;
+    ~Lasting();
+
+   private:
+    ThreadState& state_;
+    bool keeps_grad_mode_;  // unless the program has set its own, and will set it back
+    bool keeps_function_modes_;
+  };
+
   /// These nest.
   void enter_inference_mode(bool enabled);
   void leave_inference_mode();
   void leave_inference_modes();
 
  private:
-  at::ThreadLocalStateGuard saved_{at::ThreadLocalState()};
-  // That does not cover these.
+  using Functions = at::impl::PythonTorchFunctionTLS;
+
+  c10::impl::ForceDispatchKeyGuard keys_{keys(true)};
+  c10::AutogradState autograd_ = c10::AutogradState::get_tls_state();
+  Functions functions_ = Functions::get_state();
+  int64_t function_modes_ = Functions::stack_len();
+  at::ScalarType autocast_dtype_ = at::autocast::get_autocast_dtype(at::kCPU);
   bool autocast_caches_ = at::autocast::is_autocast_cache_enabled();
   int autocast_depth_;
   bool began_in_inference_mode_ = c10::InferenceMode::is_enabled();

@@ -208,7 +208,7 @@ void Observer::run_for_real(Frame frame) {
     frame.trace_instructions(true);  // to stop it at its first
     throw WarmUp("it fills a cache or imports a module after it has changed something");
   }
-  for_real_.emplace();
+  for_real_.emplace(recorder_->thread_state());
 }
 
 void Observer::end_pause(handle value) {

@@ -123,9 +123,14 @@ class Observer final : public capture::Frontend {
     capture::Recorder::Pause recorder;
     CaptureLock::Away away;
   };
-  std::optional<Pause> pause_;             // while those frames run
-  std::optional<Interruptible> for_real_;  // likewise, if they may change things
-  object imported_;                        // the name that they were asked to import
+  struct ForReal {
+    explicit ForReal(capture::ThreadState& state) : lasting(state) {}
+    capture::ThreadState::Lasting lasting;
+    Interruptible interruptible;
+  };
+  std::optional<Pause> pause_;       // while those frames run
+  std::optional<ForReal> for_real_;  // likewise, if they may change things
+  object imported_;                  // the name that they were asked to import
 };
 
 }  // namespace pliant::python

@@ -1,5 +1,7 @@
 #include "python/state/input_table.h"
 
+#include "capture/record/facts.h"
+
 namespace pliant::python {
 
 void InputTable::add_tensor(int source, const at::Tensor& traced) {
@@ -15,7 +17,10 @@ void InputTable::add_number(int source, int plain, object symbolic) {
 }
 
 void InputTable::set_wrapper(const InputSources::Tensor& input) {
-  *std::ranges::find(sources_.tensors, input.source, &InputSources::Tensor::source) = input;
+  const auto found =
+      std::ranges::find(sources_.tensors, input.source, &InputSources::Tensor::source);
+  if (found == sources_.tensors.end()) throw capture::Refusal("a tensor subclass wraps another");
+  *found = input;
 }
 
 handle InputTable::real_tensor(handle traced) const {

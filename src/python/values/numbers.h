@@ -47,7 +47,7 @@ class NumbersInTorch {
 /// `f(arguments)` for a function of the `math` module or a builtin, if it can stay symbolic.
 object symbolic_call(std::string_view name, const py::tuple& arguments);
 
-// For capture::Host.
+// For capture::Frontend.
 c10::SymNode unwrap_node(const c10::SymNode& node);
 c10::SymNode wrap_float_node(const c10::SymNode& node);
 c10::SymNode node_behind(const at::Tensor& wrapped);

@@ -26,14 +26,15 @@ struct BackwardStage {
     ir::Sizes sizes;
     ShardingPtr sharding;  // that a sharded gradient is expected to have
   };
-  std::vector<std::optional<GradInput>>
-      grad_inputs;          // a user backward has one for a result that is no tensor
+  /// A user backward has an empty one for each result that is no tensor.
+  std::vector<std::optional<GradInput>> grad_inputs;
   std::vector<Link> exits;  // to earlier stages
   bool is_user_backward = false;
   bool is_hook = false;    // a user backward that stands in the way of one gradient
   bool is_custom = false;  // a custom operator's own node, which each forward makes
-  bool is_spent =
-      false;         // a user backward that is never bound, for a backward that the call has run
+  /// Whether it stands for nodes that a `backward()` inside the call has freed. Running it raises,
+  /// as in eager.
+  bool is_spent = false;
   size_t index = 0;  // among the user backwards, or among the joint graph's subgraphs
 };
 
