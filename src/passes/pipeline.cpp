@@ -55,7 +55,8 @@ Graph optimize(Graph graph, std::span<const WrittenInput> written, const Options
   run("skip-repeated-heads", skip_repeated_heads);
   run("narrow-to-slices", narrow_to_slices);
   // A pass that changes which values are read goes above these two. They add the copies that keep
-  // inputs, constants and outputs apart, and so must see the final readers.
+  // inputs, constants and outputs apart, and so must see the final readers. They do not mend a
+  // layout that a pass has changed.
   run("copy-before-writes", copy_before_writes);
   run("insert-copies", insert_copies);
   // These only reorder and group.

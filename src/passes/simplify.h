@@ -5,7 +5,7 @@
 namespace pliant::passes {
 
 /// Applies what is known about sizes, merges chains of views and equal nodes, and drops dead ones.
-/// No arithmetic is rewritten: infinities, NaN and signed zeros would tell.
+/// It leaves `x * 0` and the like: infinities, NaN and signed zeros would tell.
 [[nodiscard]] ir::Graph simplify(const ir::Graph& graph);
 
 /// Drops the nodes that no output needs, keeping those for which `keep` is true.

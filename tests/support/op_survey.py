@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 import sys
 from unittest import mock
 
@@ -40,6 +41,7 @@ class Outcome:
     runs: bool = False  # eager can run some sample
     refusal: str = ""  # the first, if any sample was refused
     library_calls: int = 0  # the most that any sample needed
+    plans: str = ""  # of all samples, forward and backward
     # Why the first sample that cost a compile did so, when made larger and when made tiny.
     recompiled: dict[str, str] = dataclasses.field(default_factory=dict)
 
@@ -75,7 +77,7 @@ def eager_runs(fn, args):
     return bool(outputs) or not any(x.requires_grad and not x.numel() for x in tensors(args))
 
 
-def survey(op, dtype, rescale=False):
+def survey(op, dtype, rescale=False, explains=False):
     """Fails if any call differs from eager's. Every call compared is a run of a plan."""
     function, blank = op.op, op.name in UNINITIALIZED
 
@@ -107,6 +109,7 @@ def survey(op, dtype, rescale=False):
             except pliant.CaptureError as error:
                 outcome.runs = True
                 outcome.refusal = outcome.refusal or str(error)
+    outcome.plans = pliant.explain(compiled) if explains else ""
     return outcome
 
 
@@ -127,6 +130,20 @@ def try_other_sizes(fn, args, tolerance, kinds):
     return causes
 
 
+def sweep(op, dtype):
+    """An op of one operand over its domain, at torch's default tolerance. Returns any difference."""
+    low, high = (
+        bound if bound is not None else far for bound, far in zip(op.domain, (-20, 20), strict=True)
+    )
+    x = torch.linspace(low, high, 1001).to(dtype)
+    fn = lambda x: op.op(x, **op.sample_kwargs("cpu", dtype, x)[0])  # noqa: E731
+    try:
+        assert_call_matches(pliant.compile(fn), fn, (x,))
+    except AssertionError as error:
+        return " ".join(str(error).split())
+    return ""
+
+
 def report(name):
     """Surveys the entries of torch's `op_db` that have this name, in each dtype."""
     pliant._C.set_debug_options(verify=True, reference=False)
@@ -135,13 +152,16 @@ def report(name):
         sys.exit(f"op_db has no entry named {name}")
     for op in entries:
         for dtype in (each for each in TOLERANCES if each in op.supported_dtypes("cpu")):
-            outcome = survey(op, dtype, rescale=dtype is torch.float32)
-            verdict = f"equals eager, library calls: {outcome.library_calls}"
+            outcome = survey(op, dtype, rescale=dtype is torch.float32, explains=True)
+            calls = sorted(set(re.findall(r"^ +library ([\w:. ]+)", outcome.plans, re.M)))
+            verdict = f"samples equal eager; library calls: {', '.join(calls) or 'none'}"
             print(
                 op.full_name, dtype, outcome.refusal or (verdict if outcome.runs else "no sample")
             )
             for kind, cause in outcome.recompiled.items():
                 print(f"  at {kind} sizes:", *cause.split("guards:")[0].split())
+            if isinstance(op, table.UnaryUfuncInfo) and (difference := sweep(op, dtype)):
+                print("  over its domain:", difference)
 
 
 if __name__ == "__main__":

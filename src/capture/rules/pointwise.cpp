@@ -1,5 +1,5 @@
 // Ops that work element by element. Each is written in the type that eager computes it in, and
-// rounds once, at the end.
+// rounds once, at the end. Where eager rounds half precision at each step, the rule declines it.
 #include <numbers>
 
 #include "capture/rules/rules.h"
@@ -36,6 +36,7 @@ class Operands {
     const Val x = call.value(i);
     return x.rank() == 0 ? x : call.builder.expand(x, sizes_);
   }
+  /// Rounded to the common dtype, and then widened to the type that eager computes in.
   Val operator[](size_t i) const { return raw(i).to(common_).to(math_type(common_)); }
   /// A number that is not rounded to half precision first.
   [[nodiscard]] Val factor(size_t i) const {
