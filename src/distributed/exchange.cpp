@@ -18,7 +18,7 @@ struct OpenCall {
 };
 
 struct State {
-  c10::SmallVector<OpenCall, 4> calls;  // the innermost is last
+  std::vector<OpenCall> calls;  // the innermost is last
   int64_t bucket_bytes = 0;
   int retrying_calls = 0;
   bool is_sending = false;
@@ -177,7 +177,8 @@ class Exchange final : public transaction::Communicator {
   int64_t leave_call() noexcept override {  // NOLINT(bugprone-exception-escape): only out of memory
     State& own = state;
     own.stop_retrying();
-    const OpenCall call = own.calls.pop_back_val();
+    const OpenCall call = own.calls.back();
+    own.calls.pop_back();
     if (!own.journal.empty() || !own.queue.empty() || !own.in_flight.empty()) settle(call);
     return own.transfers - call.first_transfer;
   }

@@ -131,11 +131,9 @@ def try_other_sizes(fn, args, tolerance, kinds):
 
 
 def sweep(op, dtype):
-    """An op of one operand over its domain, at torch's default tolerance. Returns any difference."""
-    low, high = (
-        bound if bound is not None else far for bound, far in zip(op.domain, (-20, 20), strict=True)
-    )
-    x = torch.linspace(low, high, 1001).to(dtype)
+    """How an op of one operand differs from eager over its domain, at the default tolerance."""
+    low, high = op.domain
+    x = torch.linspace(-20 if low is None else low, 20 if high is None else high, 1001).to(dtype)
     fn = lambda x: op.op(x, **op.sample_kwargs("cpu", dtype, x)[0])  # noqa: E731
     try:
         assert_call_matches(pliant.compile(fn), fn, (x,))
