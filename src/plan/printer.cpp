@@ -16,10 +16,11 @@ std::vector<std::string> each(const List& list, const Print& print) {
   return parts;
 }
 
-std::string order_of(const ir::Order& order) {
-  return order == ir::contiguous_order(order.size())
-             ? ""
-             : " order " + shape::to_string(ir::Sizes(order.begin(), order.end()));
+std::string declaration(int number, ir::DType dtype, const std::string& sizes,
+                        const ir::Order& order) {
+  std::string text = slot(number) + ": " + std::string(name(dtype)) + sizes;
+  if (order == ir::contiguous_order(order.size())) return text;
+  return text + " order " + shape::to_string(ir::Sizes(order.begin(), order.end()));
 }
 
 class Printer {
@@ -30,9 +31,9 @@ class Printer {
     for (const Register given : plan_.given) line("given " + text(given) + "!");
     evaluate(plan_.evaluated_before_inputs);
     for (const Constant& constant : plan_.constants) {
-      line(slot(constant.slot) + ": " + std::string(name(constant.dtype)) +
-           shape::to_string(ir::Sizes(constant.sizes.begin(), constant.sizes.end())) +
-           order_of(constant.order) + " = constant");
+      const ir::Sizes sizes(constant.sizes.begin(), constant.sizes.end());
+      line(declaration(constant.slot, constant.dtype, shape::to_string(sizes), constant.order) +
+           " = constant");
     }
     for (const Input& input : plan_.inputs)
       line(text(input.binding) + " = input " + std::to_string(input.index));
@@ -78,8 +79,8 @@ class Printer {
   }
 
   [[nodiscard]] std::string text(const Binding& binding) const {
-    return slot(binding.slot) + ": " + std::string(name(binding.dtype)) + list(binding.sizes) +
-           order_of(binding.order) + (binding.gaps.empty() ? "" : " gaps " + list(binding.gaps)) +
+    return declaration(binding.slot, binding.dtype, list(binding.sizes), binding.order) +
+           (binding.gaps.empty() ? "" : " gaps " + list(binding.gaps)) +
            (binding.unit_strides != kNone ? " unit strides " + text(binding.unit_strides) + "!"
                                           : "");
   }
@@ -104,8 +105,7 @@ class Printer {
   void print(const Launch& launch, const std::string& title = "launch") {
     line(title + (launch.shared > 0 ? ", shared loops " + std::to_string(launch.shared) : ""));
     for (const Launch::Result& result : launch.results) {
-      line(slot(result.slot) + ": " + std::string(name(result.dtype)) + list(result.sizes) +
-               order_of(result.order) + " = " +
+      line(declaration(result.slot, result.dtype, list(result.sizes), result.order) + " = " +
                (result.takes_over != kNone ? "memory of " + slot(result.takes_over) : "new"),
            1);
     }
