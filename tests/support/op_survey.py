@@ -73,8 +73,7 @@ def eager_runs(fn, args):
         torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
     except Exception:
         return False
-    # Whether a result that is made from no elements has a history is unspecified.
-    return bool(outputs) or not any(x.requires_grad and not x.numel() for x in tensors(args))
+    return True
 
 
 def survey(op, dtype, rescale=False, explains=False):

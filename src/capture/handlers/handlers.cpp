@@ -1,5 +1,6 @@
 #include "capture/handlers/handlers.h"
 
+#include "aten/operator_call.h"
 #include "capture/autograd/derivative.h"
 #include "capture/calls/library.h"
 #include "capture/rules/rules.h"
@@ -112,6 +113,35 @@ Tensors outputs_where(const Stack& results, bool (*is_differentiable)(const at::
   return outputs;
 }
 
+/// Whether eager's results have a history. For an operand with no elements, the parts of an op such
+/// as `linalg_cond` make a constant. Only running them under autograd tells.
+bool gives_history(const OpCall& call) {
+  const LibraryArguments arguments(call);
+  if (std::ranges::none_of(arguments.tensors, needs_gradient)) return false;
+  Expr is_empty = Expr::boolean(false);
+  for (const at::Tensor& tensor : arguments.tensors) {
+    if (needs_gradient(tensor))
+      is_empty = is_empty || eq(product(call.recorder.sizes_of(tensor)), 0);
+  }
+  if (is_empty.hint() == 0 || !aten::decomposes(call.op)) return true;
+
+  Tensors leaves;
+  for (const at::Tensor& tensor : arguments.tensors)
+    leaves.push_back(Traced::of(tensor)->example());
+  Stack stack;
+  {
+    const Recorder::Pause pause;
+    for (size_t i = 0; i < leaves.size(); ++i) {
+      if (needs_gradient(arguments.tensors[i])) leaves[i] = leaves[i].detach().requires_grad_();
+    }
+    stack = aten::OperatorCall(arguments.op).arguments(leaves, hints_of(arguments.numbers));
+    call.op.callBoxed(stack);
+  }
+  const Tensors recorded =
+      outputs_where(stack, [](const at::Tensor& x) { return x.requires_grad(); });
+  return std::ranges::any_of(recorded, &at::Tensor::defined) || !call.facts.guard(is_empty);
+}
+
 }  // namespace
 
 Stack library_call(OpCall& call) {
@@ -124,7 +154,7 @@ Stack uncast_library_call(OpCall& call) {
   call.run_example();
   record_library_call(call, "its parts would fix a size, or be slower than torch's kernel");
   Stack results = call.results();
-  if (std::ranges::any_of(LibraryArguments(call).tensors, needs_gradient))
+  if (gives_history(call))
     differentiate_by_rerun(call, outputs_where(results, [](const at::Tensor& x) {
                              return x.is_floating_point() || x.is_complex();
                            }));

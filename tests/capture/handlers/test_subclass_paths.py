@@ -106,6 +106,13 @@ def test_one_hot_checks_its_labels_at_any_number_of_classes():
     check(F.one_hot, *[(torch.tensor(ids, dtype=torch.long), n) for ids, n in batches])
 
 
+def test_a_constant_for_an_empty_operand_has_no_history():
+    empty = [(randn(*sizes, grad=True),) for sizes in [(2, 0, 0), (5, 0, 0), (0, 3, 3)]]
+    compiled = check(lambda x: torch.linalg.cond(x), *empty)
+    assert not compiled(*empty[1]).requires_grad
+    assert compiled(randn(2, 3, 3, grad=True)).requires_grad
+
+
 def test_one_hot_counts_the_classes():
     batches = [[0, 2], [5], [1, -1], [], [0, 0, 0]]
     check(lambda ids: F.one_hot(ids), *[(torch.tensor(ids, dtype=torch.long),) for ids in batches])
