@@ -54,7 +54,16 @@ void check_rows(const at::Tensor& values, int64_t dim, const at::Tensor& offsets
   }
 }
 
+void check_one_device(const char* op, at::TensorList operands) {
+  for (const at::Tensor& operand : operands) {
+    TORCH_CHECK(operand.device() == operands[0].device(), op,
+                ": expected operands on one device, but got ", operands[0].device(), " and ",
+                operand.device());
+  }
+}
+
 at::ScalarType working_type(const char* op, at::TensorList operands) {
+  check_one_device(op, operands);
   const at::ScalarType type = operands[0].scalar_type();
   for (const at::Tensor& operand : operands) {
     TORCH_CHECK(operand.scalar_type() == type, op, ": expected operands of one dtype, but got ",
@@ -62,6 +71,31 @@ at::ScalarType working_type(const char* op, at::TensorList operands) {
   }
   TORCH_CHECK(at::isFloatingType(type), op, ": expected a floating-point dtype, but got ", type);
   return type == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+SegmentProduct check_segment_matmul(const at::Tensor& x, const at::Tensor& offsets,
+                                    const at::Tensor& w) {
+  constexpr const char* kOp = "segment_matmul";
+  TORCH_CHECK(
+      x.dim() == 2 && w.dim() == 3 && x.size(1) == w.size(1) && offsets.numel() == w.size(0) + 1,
+      kOp, ": expected [tokens, k], [rows + 1] and [rows, k, n], but got ", x.sizes(), ", ",
+      offsets.sizes(), " and ", w.sizes());
+  return {read_offsets(kOp, offsets, x.size(0)), working_type(kOp, {x, w})};
+}
+
+SegmentProduct check_segment_outer(const at::Tensor& a, const at::Tensor& b,
+                                   const at::Tensor& offsets) {
+  constexpr const char* kOp = "segment_outer";
+  TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(0) == b.size(0), kOp,
+              ": expected [tokens, m] and [tokens, n], but got ", a.sizes(), " and ", b.sizes());
+  return {read_offsets(kOp, offsets, a.size(0)), working_type(kOp, {a, b})};
+}
+
+at::Tensor widened_for_cumsum(const at::Tensor& values) {
+  TORCH_CHECK(values.dim() > 0 && !values.is_complex(),
+              "a ragged cumsum takes real values with a dimension of tokens");
+  return values.to(values.is_floating_point() ? at::kDouble : at::kLong, false, true,
+                   at::MemoryFormat::Contiguous);
 }
 
 }  // namespace pliant::ops

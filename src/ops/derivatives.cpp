@@ -2,7 +2,7 @@
 // them.
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "ops/checks.h"
+#include "ops/attention_formula.h"
 
 namespace pliant::ops {
 namespace {
@@ -81,36 +81,6 @@ struct SegmentOuter : torch::autograd::Function<SegmentOuter> {
   }
 };
 
-/// Jagged attention row by row, in ops that can be differentiated again.
-Tensor attend_by_formula(const Tensors& qkv, const Tensor& q_offsets, const Tensor& k_offsets,
-                         std::optional<double> scale, bool causal, double dropout,
-                         const Tensor& kept) {
-  const std::vector<int64_t> queries = read_offsets("attention", q_offsets, qkv[0].size(0));
-  const std::vector<int64_t> keys = read_offsets("attention", k_offsets, qkv[1].size(0));
-  const int64_t heads = qkv[0].size(1);
-  const at::ScalarType type = working_type("attention", qkv);
-  // With no rows at all, the result must still depend on each operand.
-  Tensors rows = {(qkv[0].sum() + qkv[1].sum() + qkv[2].sum()).expand({0, heads, qkv[2].size(2)})};
-  int64_t first_weight = 0;
-  for (size_t i = 0; i + 1 < keys.size(); ++i) {
-    const auto row = [&](const Tensor& x, const std::vector<int64_t>& offsets) {
-      const Tensor part = x.slice(0, offsets[i], offsets[i + 1]).to(type).transpose(0, 1);
-      return part.repeat_interleave(heads / std::max<int64_t>(x.size(1), 1), 0);
-    };
-    Tensor scores = at::bmm(row(qkv[0], queries), row(qkv[1], keys).mT()) *
-                    scale.value_or(1 / std::sqrt(std::max<double>(qkv[0].size(2), 1)));
-    if (causal) scores = scores.masked_fill(at::ones_like(scores, at::kBool).triu(1), -INFINITY);
-    Tensor weights = scores.softmax(-1);
-    if (kept.defined()) {
-      weights = weights * kept.narrow(0, first_weight, weights.numel()).view(weights.sizes()) *
-                (dropout < 1 ? 1 / (1 - dropout) : 0);
-      first_weight += weights.numel();
-    }
-    rows.push_back(at::bmm(weights, row(qkv[2], keys)).transpose(0, 1));
-  }
-  return at::cat(rows).to(qkv[0].scalar_type());
-}
-
 /// The gradients of a function's operands, with a history. Each counts once, even if one operand
 /// was made from another.
 Tensors differentiate(const std::function<Tensor(const Tensors&)>& function, Tensors operands,
@@ -137,8 +107,9 @@ struct SegmentAttention : torch::autograd::Function<SegmentAttention> {
     const Tensors in = context->get_saved_variables();
     auto& options = context->saved_data;
     const auto formula = [&](const Tensors& qkv) {
-      return attend_by_formula(qkv, in[5], in[6], options["scale"].toOptional<double>(),
-                               options["causal"].toBool(), options["dropout"].toDouble(), in[7]);
+      return attend_with_history(check_jagged_attention(
+          qkv[0], qkv[1], qkv[2], in[5], in[6], options["scale"].toOptional<double>(),
+          options["causal"].toBool(), options["dropout"].toDouble(), in[7]));
     };
     Tensors results =
         at::GradMode::is_enabled()

@@ -11,20 +11,14 @@ class AttentionCall {
  public:
   AttentionCall(bool jagged, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                 std::optional<double> scale, bool causal)
-      : jagged_(jagged), q_(q), k_(k), v_(v), type_(ops::working_type(op(), {q, k, v})) {
-    const int64_t rank = jagged ? 3 : 4;
-    TORCH_CHECK(q.dim() == rank && k.dim() == rank && v.dim() == rank && leading(k) == leading(v) &&
-                    q.size(-1) == k.size(-1) && (jagged || q.size(0) == k.size(0)),
-                op(), ": expected q, k and v as ",
-                jagged ? "[tokens, heads, width]" : "[batch, heads, tokens, width]",
-                " with sizes that agree, but got ", q.sizes(), ", ", k.sizes(), " and ", v.sizes());
+      : jagged_(jagged), q_(q), k_(k), v_(v) {
+    const ops::AttentionTerms terms = ops::check_attention(jagged, q, k, v, scale);
+    type_ = terms.type;
     a_.heads = q.size(1);
-    a_.group = k.size(1) > 0 ? a_.heads / k.size(1) : 0;
-    TORCH_CHECK(a_.group * k.size(1) == a_.heads, op(), ": the ", a_.heads,
-                " heads of q are not a multiple of the ", k.size(1), " of k and v");
+    a_.group = terms.group;
     a_.width = q.size(-1);
     a_.value_width = v.size(-1);
-    a_.scale = scale.value_or(1 / std::sqrt(std::max<double>(a_.width, 1)));
+    a_.scale = terms.scale;
     a_.causal = causal;
     a_.q = vectors(q);
     a_.k = vectors(k);
@@ -33,24 +27,16 @@ class AttentionCall {
 
   AttentionCall& over_rows(const at::Tensor& q_offsets, const at::Tensor& k_offsets, double dropout,
                            const std::optional<at::Tensor>& kept) {
-    const std::vector<int64_t> queries = ops::read_offsets(op(), q_offsets, q_.size(0));
-    const std::vector<int64_t> keys = ops::read_offsets(op(), k_offsets, k_.size(0));
-    TORCH_CHECK(queries.size() == keys.size(), op(), ": q has ", queries.size() - 1,
-                " rows, but k has ", keys.size() - 1);
+    const ops::AttentionRows rows =
+        ops::check_attention_rows(q_, k_, q_offsets, k_offsets, dropout, kept);
     int64_t weights = 0;
-    for (size_t i = 0; i + 1 < keys.size(); ++i) {
-      const Sequence& row = a_.sequences.emplace_back(Sequence{
-          0, queries[i], queries[i + 1] - queries[i], keys[i], keys[i + 1] - keys[i], weights});
+    for (size_t i = 0; i < rows.count(); ++i) {
+      const Sequence& row = a_.sequences.emplace_back(
+          Sequence{0, rows.queries[i], rows.queries_in(i), rows.keys[i], rows.keys_in(i), weights});
       weights += a_.heads * row.queries * row.keys;
     }
-    TORCH_CHECK(dropout >= 0 && dropout <= 1, op(),
-                ": dropout probability has to be between 0 and 1, but got ", dropout);
-    if (dropout == 0) return *this;
-    TORCH_CHECK(
-        kept && kept->defined() && kept->scalar_type() == at::kBool && kept->numel() == weights,
-        op(), ": dropout needs a bool for each of the ", weights, " weights");
-    a_.kept = elements<bool>(held_.emplace_back(kept->contiguous()));
-    a_.kept_factor = dropout < 1 ? 1 / (1 - dropout) : 0;
+    if (rows.kept.defined()) a_.kept = elements<bool>(held_.emplace_back(rows.kept));
+    a_.kept_factor = rows.kept_factor;
     return *this;
   }
 
@@ -59,10 +45,10 @@ class AttentionCall {
       a_.sequences.push_back({i, 0, q_.size(2), 0, k_.size(2)});
     if (!given || !given->defined()) return *this;
     const at::ScalarType type = given->scalar_type();
-    TORCH_CHECK(type == at::kBool || type == at::kFloat || type == q_.scalar_type(), op(),
-                ": expected a mask of bool, float32 or the dtype of q, but got ", type);
+    TORCH_CHECK(type == at::kBool || type == at::kFloat || type == q_.scalar_type(),
+                "attention: expected a mask of bool, float32 or the dtype of q, but got ", type);
     const std::array sizes = {q_.size(0), q_.size(1), q_.size(2), k_.size(2)};
-    TORCH_CHECK(at::is_expandable_to(given->sizes(), sizes), op(), ": a mask of size ",
+    TORCH_CHECK(at::is_expandable_to(given->sizes(), sizes), "attention: a mask of size ",
                 given->sizes(), " does not broadcast to ", at::IntArrayRef(sizes));
     a_.mask_is_bool = type == at::kBool;
     const at::Tensor& mask = held_.emplace_back(a_.mask_is_bool ? *given : as_type(*given, type_));
@@ -85,11 +71,7 @@ class AttentionCall {
 
   QkvGradients backward(const at::Tensor& grad, const at::Tensor& out,
                         const at::Tensor& logsumexp) {
-    const Dims sizes = out_sizes();
-    TORCH_CHECK(
-        grad.sizes().equals(sizes) && out.sizes().equals(sizes) && logsumexp.sizes() == leading(q_),
-        op(), ": expected grad and out of size ", at::IntArrayRef(sizes), " and logsumexp of size ",
-        leading(q_), ", but got ", grad.sizes(), ", ", out.sizes(), " and ", logsumexp.sizes());
+    ops::check_attention_results(q_, v_, grad, out, logsumexp);
     a_.out = vectors(out);
     a_.logsumexp = heads_of(held_.emplace_back(as_type(logsumexp, type_)));
     const at::Tensor dq = allocate_heads(q_.sizes());
@@ -102,7 +84,6 @@ class AttentionCall {
   }
 
  private:
-  [[nodiscard]] const char* op() const { return jagged_ ? "segment_attention" : "attention"; }
   static at::IntArrayRef leading(const at::Tensor& x) { return x.sizes().slice(0, x.dim() - 1); }
 
   [[nodiscard]] Dims out_sizes() const {

@@ -2,12 +2,12 @@
 // and the heads of q are a multiple of those of k and v. None of these records a gradient.
 #pragma once
 
-#include "aten/torch.h"
+#include "ops/attention_checks.h"
 
 namespace pliant::cpu {
 
-using AttentionResults = std::tuple<at::Tensor, at::Tensor>;  // out and logsumexp
-using QkvGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+using ops::AttentionResults;
+using ops::QkvGradients;
 
 /// On [tokens, heads, width], with contiguous results. With dropout, `kept` says which weights
 /// survive: the [heads, queries, keys] of each row, one row after another.
