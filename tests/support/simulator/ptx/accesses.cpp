@@ -100,6 +100,8 @@ void decode_transfer(Statement& s) {
   const Type type = s.take_type();
   s.require((is_integer(type) || type == Type::F32 || type == Type::F64) &&
             count * bits_of(type) <= 128);
+  // LLVM 19 can fold a conversion to float64 into a load of float32, which ptxas refuses.
+  s.require(type != Type::F32 || s.argument(is_load ? 0 : 1).width != 64);
   const int size = std::countr_zero(static_cast<unsigned>(bits_of(type) / 8));
   if (is_load) {
     constexpr std::array kUnsigned = {load<uint8_t>, load<uint16_t>, load<uint32_t>,

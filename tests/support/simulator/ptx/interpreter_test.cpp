@@ -72,8 +72,8 @@ TEST_F(Interpreter, RefusesWhatItDoesNotKnow) {
   EXPECT_THAT(fault("sin.approx.f32 %r0, %r1;"), HasSubstr("line 16: unknown instruction"));
   for (const char* body :
        {"add.ftz.f32 %r0, %r1, %r1;", "add.s32 %r0, %r1;", "cvt.f32.s32 %r0, %t;", ".loc 1 2 3",
-        "mov.u32 %r4, 0;", "mov.u32 %tid.x, 0;", "bra nowhere;", "call.uni sinf, ();", "{",
-        ".shared .b8 large[49152];"})
+        ".reg .f64 %d; ld.f32 %d, [%own];", "mov.u32 %r4, 0;", "mov.u32 %tid.x, 0;", "bra nowhere;",
+        "call.uni sinf, ();", "{", ".shared .b8 large[49152];"})
     EXPECT_THAT(fault(body), testing::StartsWith("line ")) << body;
 }
 

@@ -84,7 +84,7 @@ class Reader {
   }
 
   void read_registers(Cursor& in) {
-    read_type(in);
+    const Type type = read_type(in);
     do {
       const std::string_view name = in.name();
       uint64_t count = 0;
@@ -93,7 +93,7 @@ class Reader {
         if (count == 0 || count > kMostRegisters) in.refuse("a bad number of registers");
         in.expect(">");
       }
-      symbols_.declare_registers(in, name, static_cast<Operand>(count));
+      symbols_.declare_registers(in, type, name, static_cast<Operand>(count));
     } while (in.take(","));
   }
 
@@ -182,6 +182,7 @@ class Reader {
         argument.operands.push_back(read_operand(in));
       }
     }
+    argument.width = symbols_.width(argument.operands[0]);
     return argument;
   }
 

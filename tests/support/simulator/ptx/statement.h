@@ -15,6 +15,7 @@ struct Argument {
   Form form = Form::Plain;
   std::vector<Operand> operands;
   uint64_t offset = 0;
+  int width = 0;  // of the first operand, if that is a register
 };
 
 /// A decoder takes the modifiers and the arguments in order. If any is left, the text is refused.

@@ -42,10 +42,12 @@ void Symbols::add(const Cursor& in, std::string_view name, Symbol symbol) {
     in.refuse(std::string(name) + " is declared twice");
 }
 
-void Symbols::declare_registers(const Cursor& in, std::string_view name, Operand count) {
+void Symbols::declare_registers(const Cursor& in, Type type, std::string_view name, Operand count) {
   Operand& registers = scopes_.back().registers;
   add(in, name, {registers, count});
+  widths_.resize(registers);
   registers += std::max(count, 1);
+  widths_.resize(registers, bits_of(type));
   kernel_.registers = std::max(kernel_.registers, registers);
 }
 
