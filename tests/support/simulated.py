@@ -91,6 +91,7 @@ def _device_module():
         is_available=lambda: True,
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
+        _lazy_init=lambda: None,  # without it torch 2.11 skips `synchronize`
         device_count=lambda: DEVICES,
         current_device=torch.accelerator.current_device_index,
         set_device=lambda device: torch.accelerator.set_device_index(_index(device)),

@@ -1,4 +1,6 @@
 // CUDA's autocast, from torch's own lists of ops. The kernels are boxed, as those compile quickly.
+#include <span>
+
 #include "support/simulator/device/device.h"
 
 namespace pliant::simulator {

@@ -3,6 +3,8 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include <bit>
+
 #include "support/simulator/controls.h"
 
 namespace pliant::simulator {

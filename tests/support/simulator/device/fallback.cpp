@@ -1,5 +1,8 @@
 // Gives the device each ATen kernel that the CPU has, with CUDA's rules for operands and its waits.
 // There is no catch-all: an op of another namespace runs only if it has a kernel for the device.
+#include <algorithm>
+#include <span>
+
 #include "support/simulator/device/aliases.h"
 #include "support/simulator/machine.h"
 
@@ -10,14 +13,20 @@ using Names = std::initializer_list<std::string_view>;
 using Arguments = std::span<c10::IValue>;
 
 /// The CPU has no kernel of its own for these, but their composites would not serve this device.
-constexpr Names kComposites = {"aten::copy_", "aten::convolution", "aten::_convolution",
-                               "aten::convolution_backward"};
+constexpr Names kComposites = {"aten::copy_",        "aten::convolution",
+                               "aten::_convolution", "aten::convolution_backward",
+                               "aten::mode.values",  "aten::conj_physical_"};
 
 // From here on, ops go by their names with no namespace, overload or final underscore.
 
 /// These have kernels below or in fused.cpp.
-constexpr Names kWrittenByHand = {"empty", "empty_strided", "_efficientzerotensor",
-                                  "native_dropout", "_fused_sdp_choice"};
+constexpr Names kWrittenByHand = {"empty",
+                                  "empty_strided",
+                                  "_efficientzerotensor",
+                                  "native_dropout",
+                                  "native_layer_norm",
+                                  "native_layer_norm_backward",
+                                  "_fused_sdp_choice"};
 /// The CPU's kernels of these never look at the data.
 constexpr Names kViews = {"as_strided",
                           "view",

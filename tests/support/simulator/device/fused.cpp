@@ -1,5 +1,5 @@
 // Kernels that CUDA has and the CPU lacks, or has in another form: dropout, efficient attention,
-// RMS norm and the cells of recurrent layers.
+// norms and the cells of recurrent layers.
 #include <ATen/OpMathType.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/native/transformers/sdp_utils_cpp.h>
@@ -22,6 +22,12 @@ bool is_given(const Optional& tensor) { return tensor && tensor->defined(); }
 
 /// In the type that CUDA computes in.
 Tensor widened(const Tensor& tensor) { return tensor.to(at::toOpMathType(tensor.scalar_type())); }
+
+void check_device(const Tensor& tensor, c10::Device device) {
+  TORCH_CHECK(tensor.device() == device,
+              "Expected all tensors to be on the same device, but found at least two devices, ",
+              device, " and ", tensor.device(), "!");
+}
 
 // Dropout.
 
@@ -87,7 +93,7 @@ struct Attention {
   }
 
   Tensor read(const Tensor& tensor) {
-    TORCH_CHECK(tensor.device() == like.device(), "Expected all tensors to be on the same device");
+    check_device(tensor, like.device());
     return aliases.on_host(tensor).to(at::kFloat);
   }
 
@@ -157,6 +163,46 @@ Four efficient_attention_backward(const Tensor& grad, const Tensor& query, const
   return {a.result(to_scores.matmul(a.k).mul_(a.scale)),
           a.result(to_scores.mT().matmul(a.q).mul_(a.scale)),
           a.result((weights * kept).mT().matmul(g)), to_bias};
+}
+
+// Layer norm. Unlike the CPU's, it takes no mixed types, and its statistics are never halves.
+
+struct LayerNorm {
+  explicit LayerNorm(const Tensor& input) : like(input), aliases(input.device()) {}
+
+  Tensor read(const Optional& tensor, bool is_statistic = false) {
+    if (!is_given(tensor)) return {};
+    check_device(*tensor, like.device());
+    const at::ScalarType type =
+        is_statistic ? at::toOpMathType(like.scalar_type()) : like.scalar_type();
+    TORCH_CHECK(tensor->dtype() == type, "expected scalar type ", type, " but found ",
+                tensor->scalar_type());
+    return widened(aliases.on_host(*tensor));
+  }
+
+  Tensor result(const Tensor& x) { return x.defined() ? aliases.on_device(x.to(like.dtype())) : x; }
+
+  const InKernel in_kernel;
+  Tensor like;
+  Aliases aliases;
+};
+
+Three layer_norm(const Tensor& input, at::IntArrayRef shape, const Optional& weight,
+                 const Optional& bias, double epsilon) {
+  LayerNorm n(input);
+  const auto [y, mean, rstd] =
+      at::native_layer_norm(n.read(input), shape, n.read(weight), n.read(bias), epsilon);
+  return {n.result(y), n.aliases.on_device(mean), n.aliases.on_device(rstd)};
+}
+
+Three layer_norm_backward(const Tensor& grad, const Tensor& input, at::IntArrayRef shape,
+                          const Tensor& mean, const Tensor& rstd, const Optional& weight,
+                          const Optional& bias, std::array<bool, 3> is_wanted) {
+  LayerNorm n(input);
+  const auto [to_input, to_weight, to_bias] =
+      at::native_layer_norm_backward(n.read(grad), n.read(input), shape, n.read(mean, true),
+                                     n.read(rstd, true), n.read(weight), n.read(bias), is_wanted);
+  return {n.result(to_input), n.result(to_weight), n.result(to_bias)};
 }
 
 // RMS norm.
@@ -249,6 +295,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("_scaled_dot_product_efficient_attention", efficient_attention);
   library.impl("_scaled_dot_product_efficient_attention_backward", efficient_attention_backward);
   library.impl("native_dropout", native_dropout);
+  library.impl("native_layer_norm", layer_norm);
+  library.impl("native_layer_norm_backward", layer_norm_backward);
   library.impl("_fused_rms_norm", rms_norm);
   library.impl("_fused_rms_norm_backward", rms_norm_backward);
   library.impl("_thnn_fused_lstm_cell", lstm_cell);
