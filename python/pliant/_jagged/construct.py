@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nested._internal import nested_tensor as nested
 
 from pliant._jagged.rows import Rows
-from pliant._jagged.tensor import Jagged, stand_in_for
+from pliant._jagged.tensor import Jagged, require_one_device, stand_in_for
 
 ORIGIN = "a jagged tensor that the function builds"
 
@@ -72,9 +72,10 @@ def from_list(
     ends = [0]
     for length in lengths:
         ends.append(ends[-1] + length)
-    offsets = torch.stack([torch.scalar_tensor(end, dtype=torch.long) for end in ends])
+    offsets = torch.stack([torch.scalar_tensor(n, dtype=torch.long, device="cpu") for n in ends])
     rows = Rows(offsets, None, extremes(min(lengths), max(lengths)), ORIGIN, tight=True)
-    return Jagged(values, rows, dim + 1), offsets
+    rows = rows.uploaded(values.device)
+    return Jagged(values, rows, dim + 1), rows.offsets
 
 
 def from_spans(tensor: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Jagged, Tensor, Any]:
@@ -82,7 +83,7 @@ def from_spans(tensor: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Jagged,
     count, width = tensor.size(0), tensor.size(1)
     limits = int(lengths.min()), int(lengths.max())
     lengths = lengths.expand(count)
-    begins = starts.expand(count) + width * torch.arange(count)
+    begins = starts.expand(count) + width * torch.arange(count, device=tensor.device)
     offsets = torch.cat([begins, begins[-1:] + lengths[-1:]])
     values = tensor.view(count * width, *tensor.shape[2:])
     gaps = (lengths[1:-1] != width).any() | (offsets[2:-2] - offsets[1:-3] != width).any()
@@ -102,9 +103,10 @@ def from_padded(
     max_seqlen: int | None = None,
     sum_S: int | None = None,
 ) -> Jagged:
-    tokens = int(offsets[-1]) if sum_S is None else sum_S
-    cache = extremes(min_seqlen, max_seqlen)
-    rows = stand_in_for(torch.empty(tokens, 0), offsets, None, 1, cache, ORIGIN).rows
+    require_one_device(padded, offsets, None)
+    rows = Rows(offsets, None, extremes(min_seqlen, max_seqlen), ORIGIN)
+    tokens = rows.end() if sum_S is None else sum_S
+    rows.check(torch.empty(tokens, 0), 0)
     flat = padded.movedim(ragged_idx, 1)[rows.owners(tokens), rows.positions(tokens)]
     return Jagged(flat.movedim(0, ragged_idx - 1), rows, ragged_idx)
 

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from pliant import _C
 from pliant._jagged.dispatch import RULES, Unsupported, run
 from pliant._jagged.results import cache_extremes
-from pliant._jagged.rows import Rows, ops
+from pliant._jagged.rows import Rows
 from pliant._jagged.sizes import RaggedNumber, is_size
 from pliant._jagged.tensor import Jagged
 
@@ -51,6 +51,39 @@ def origin_of(offsets: Tensor, arguments: dict[str, Any]) -> str:
     return "a jagged tensor that is not an argument"
 
 
+def host_copy_of(rows: Rows) -> Rows:
+    """The ops of one fallback share it, until a version shows a write."""
+    state, offsets, lengths = _C.fallback_state(), rows.offsets, rows.lengths
+    lists = [offsets] if lengths is None else [offsets, lengths]
+    if state is None or any(x.is_inference() for x in lists):
+        return rows.host_copy or rows.fetched()
+    copies = state.setdefault("host copies", WeakTensorKeyDictionary()).setdefault(offsets, {})
+    versions = [x._version for x in lists]
+    if id(lengths) not in copies or copies[id(lengths)][0] != versions:
+        copies[id(lengths)] = versions, rows.host_copy or rows.fetched(), lengths  # to keep its id
+    copy: Rows = copies[id(lengths)][1]
+    return copy
+
+
+class LastingRows(Rows):
+    """Rows that outlive an op, so their offsets may have been written since."""
+
+    def on_host(self) -> Rows:
+        return self if self.offsets.is_cpu else host_copy_of(self)
+
+
+def rows_for_one_op(offsets: Tensor, lengths: Tensor | None, cache: Any, origin: str) -> Rows:
+    rows = Rows(offsets, lengths, cache, origin)
+    if not offsets.is_cpu:
+        rows.host_copy = host_copy_of(rows)
+    return rows
+
+
+def is_served(x: Tensor) -> bool:
+    lengths = x._lengths if type(x) is nested.NestedTensor else None
+    return _C.compiles_for(x.device) and (lengths is None or lengths.device == x.device)
+
+
 class Conversion:
     """From the arguments of one op to stand-ins, and from its results back."""
 
@@ -62,7 +95,8 @@ class Conversion:
     def rows_of(self, offsets: Tensor, lengths: Tensor | None, cache: Any) -> Rows:
         key = id(offsets), id(lengths)
         if key not in self.rows:
-            self.rows[key] = Rows(offsets, lengths, cache, origin_of(offsets, self.arguments))
+            origin = origin_of(offsets, self.arguments)
+            self.rows[key] = rows_for_one_op(offsets, lengths, cache, origin)
         return self.rows[key]
 
     def stand_in(self, x: Any) -> Any:
@@ -76,11 +110,9 @@ class Conversion:
             return number if factor == 1 else RaggedNumber(number.rows, number.by_row() * factor)
         if type(x) is not nested.NestedTensor:
             return x
-        values = _C.values_of(x)
-        ops._check_rows(values, x._ragged_idx - 1, x._offsets, x._lengths)
-        batch = Jagged(
-            values, self.rows_of(x._offsets, x._lengths, x._metadata_cache), x._ragged_idx
-        )
+        values, rows = _C.values_of(x), self.rows_of(x._offsets, x._lengths, x._metadata_cache)
+        rows.check(values, x._ragged_idx - 1)
+        batch = Jagged(values, rows, x._ragged_idx)
         self.real[id(batch)] = batch, x
         return batch
 
@@ -89,6 +121,8 @@ class Conversion:
             return x
         if id(x) in self.real:
             return self.real[id(x)][1]
+        if x.rows.host_copy is not None:
+            host_copy_of(x.rows)  # which keeps it for the next op
         sources = (batch.dense for batch, _ in self.real.values())
         is_shared = is_view or any(
             x.dense.untyped_storage() is y.untyped_storage() for y in sources
@@ -115,7 +149,7 @@ def with_our_size(sizes: Any, x: Any, arguments: dict[str, Any]) -> Any:
         return sizes
     key = id(x._offsets), id(x._lengths)
     if key not in state:  # one Rows for the call, since it keeps what has been assumed of them
-        state[key] = Rows(x._offsets, x._lengths, {}, origin_of(x._offsets, arguments))
+        state[key] = LastingRows(x._offsets, x._lengths, {}, origin_of(x._offsets, arguments))
     return RaggedNumber(state[key])
 
 
@@ -133,13 +167,14 @@ def torch_function(cls: Any, function: Any, types: Any, args: Any = (), kwargs: 
         sizes = TORCHS_OWN.__func__(cls, function, types, args, kwargs)
         is_for_torch = sys._getframe(1).f_code.co_filename.startswith(LIBRARIES)
         return sizes if is_for_torch else with_our_size(sizes, args[0], arguments)
-    if name == "_nested_view_from_jagged" and args[0].is_cpu:
-        ops._check_rows(args[0].detach(), args[4] - 1, args[1], args[3])
-        built_at[args[1]] = users_line()
+    if name == "_nested_view_from_jagged" and _C.compiles_for(args[0].device):
+        line = users_line()
+        rows_for_one_op(args[1], args[3], {}, line).check(args[0].detach(), args[4] - 1)
+        built_at[args[1]] = line
     if name in RULES and name not in LEFT_TO_TORCH:
         with torch._C.DisableTorchFunctionSubclass():
             leaves = tree_leaves((args, kwargs))
-            is_ours = all(x.is_cpu for x in leaves if isinstance(x, Tensor))
+            is_ours = all(is_served(x) for x in leaves if isinstance(x, Tensor))
             conversion = Conversion(arguments)
             given = tree_map(conversion.stand_in, (args, kwargs or {})) if is_ours else None
         try:

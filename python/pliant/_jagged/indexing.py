@@ -21,29 +21,32 @@ def row_of(x: Jagged, start: int, length: int) -> Tensor:
 def unbind(_: Any, x: Jagged, dim: int = 0) -> Any:
     if x.wrap(dim) > 0:
         return wrapped(x, x.dense.unbind(x.inner(dim)), x.ragged - (x.wrap(dim) < x.ragged))
-    spans = zip(x.rows.starts().tolist(), x.rows.sizes().tolist(), strict=True)
+    rows = x.rows.on_host()
+    spans = zip(rows.starts().tolist(), rows.sizes().tolist(), strict=True)
     return tuple([row_of(x, start, length) for start, length in spans])
 
 
 def places_in_rows(x: Jagged, rows: Any, positions: Any) -> Tensor:
-    """Where the tokens at these positions of these rows are."""
-    lengths = x.rows.sizes()[rows]
+    """Where the tokens at these positions of these rows are. The host tests its own indices."""
+    is_on_host = positions.is_cpu and (type(rows) is slice or rows.is_cpu)
+    spans = x.rows.on_host() if is_on_host else x.rows
+    lengths = spans.sizes()[rows]
+    positions = positions.to(lengths.device)
     inside = (positions >= -lengths) & (positions < lengths)
 
     def error() -> IndexError:
-        row = torch.arange(len(x))[rows].expand(inside.shape)[~inside][0]
-        return IndexError(
-            f"an index is out of range for row {row}, of {x.rows.sizes()[row]} tokens"
-        )
+        row = torch.arange(len(x), device=lengths.device)[rows].expand(inside.shape)[~inside][0]
+        return IndexError(f"an index is out of range for row {row}, of {spans.sizes()[row]} tokens")
 
     require(inside, error)
-    return x.rows.starts()[rows].add(positions + lengths * (positions < 0))
+    places: Tensor = spans.starts()[rows].add(positions + lengths * (positions < 0))
+    return places.to(x.dense.device, non_blocking=True)
 
 
 def position_in_rows(x: Jagged, index: Any) -> Tensor:
     """An index into the ragged dimension, which may be made from a ragged size."""
     if type(index) is not RaggedNumber:
-        return torch.scalar_tensor(index, dtype=torch.long)
+        return torch.scalar_tensor(index, dtype=torch.long, device="cpu")
     by_row: Tensor = RaggedNumber(x.rows).beside(index, "indexing")
     if by_row.is_floating_point():
         raise TypeError("an index into a jagged tensor must be an integer, not a float")
@@ -53,7 +56,8 @@ def position_in_rows(x: Jagged, index: Any) -> Tensor:
 @rule("select")
 def select(_: Any, x: Jagged, dim: int, index: int) -> Any:
     if x.wrap(dim) == 0:
-        return row_of(x, int(x.rows.starts()[index]), int(x.rows.sizes()[index]))
+        rows = x.rows.on_host()
+        return row_of(x, int(rows.starts()[index]), int(rows.sizes()[index]))
     if x.wrap(dim) != x.ragged:
         return x.like(x.dense.select(x.inner(dim), index), x.ragged - (x.wrap(dim) < x.ragged))
     places = places_in_rows(x, slice(None), position_in_rows(x, index))
@@ -85,9 +89,9 @@ def sliced(x: Jagged, dim: int, part: slice) -> Jagged:
     if dim == 0 and part.step is None and x.rows.lengths is None:
         # Whole rows that follow each other are a view.
         lengths = x.rows.sizes()[part]
-        start = int(x.rows.starts()[part][:1].sum())
+        start = int(x.rows.on_host().starts()[part][:1].sum())
         rows = Rows.of_lengths(lengths, f"a part of {x.rows.origin}")
-        return Jagged(row_of(x, start, int(rows.offsets[-1])), rows, x.ragged)
+        return Jagged(row_of(x, start, rows.end()), rows, x.ragged)
     if dim == 0:
         return gathered(x, x.rows.starts()[part], x.rows.sizes()[part])
 

@@ -13,16 +13,21 @@ from pliant._jagged.tokenwise import by_token, on_tokens
 
 def cast(x: Tensor) -> Tensor:
     """As autocast treats the operands of a product."""
-    casts = torch.is_autocast_enabled("cpu") and x.is_floating_point()
-    return x.to(torch.get_autocast_dtype("cpu")) if casts and x.dtype is not torch.float64 else x
+    kind = x.device.type
+    casts = torch.is_autocast_enabled(kind) and x.is_floating_point()
+    return x.to(torch.get_autocast_dtype(kind)) if casts and x.dtype is not torch.float64 else x
 
 
 def stacked(x: Tensor, rows: Rows, heads: torch.Size) -> tuple[Tensor, Tensor]:
-    """`[..., tokens, width]` as one matrix, in which each head has its own copy of the rows."""
+    """`[..., tokens, width]` as one matrix, in which each head has its own copy of the rows.
+
+    Their offsets are on the host.
+    """
+    rows = rows.on_host()
     if not heads:
         return cast(x), rows.bounds()
     count, tokens = heads.numel(), x.size(-2)
-    starts = (torch.arange(count)[:, None] * tokens + rows.starts()).flatten()
+    starts = (torch.arange(count, device="cpu")[:, None] * tokens + rows.starts()).flatten()
     bounds = torch.cat([starts, starts.new_full((1,), count * tokens)])
     return cast(x).expand(*heads, -1, -1).contiguous().view(count * tokens, x.size(-1)), bounds
 
@@ -86,23 +91,24 @@ def reflected_matmul(function: Any, b: Any, a: Any) -> Any:
 
 
 def by_heads(x: Any) -> tuple[Tensor, Rows]:
-    """`[tokens, heads, width]`. A dense operand is a batch whose rows are equally long."""
+    """`[tokens, heads, width]`, and its rows on the host. A dense operand's are equally long."""
     if type(x) is Jagged:
         if x.ragged != x.dim() - 2:
             raise RuntimeError("attention needs the dimension before the last to be the ragged one")
         flat, rows = x.flat()
     else:
         flat = x.movedim(-2, 1).flatten(0, 1)
-        rows = Rows(torch.arange(len(x) + 1) * x.size(-2), None, {}, "a dense tensor", tight=True)
-    return cast(flat if flat.dim() == 3 else flat[:, None]), rows
+        offsets = torch.arange(len(x) + 1, device="cpu") * x.size(-2)
+        rows = Rows(offsets, None, {}, "a dense tensor", tight=True)
+    return cast(flat if flat.dim() == 3 else flat[:, None]), rows.on_host()
 
 
-def dropout_mask(queries: Rows, keys: Rows, heads: int, probability: float) -> Tensor:
+def dropout_mask(queries: Rows, keys: Rows, q: Tensor, probability: float) -> Tensor:
     """Eager's draw: one for the `[heads, queries, keys]` weights of all rows, row after row."""
     if probability > 1:
         raise RuntimeError(f"dropout probability has to be between 0 and 1, but got {probability}")
-    weights = int((queries.sizes() * keys.sizes()).sum()) * heads
-    return torch.empty(weights, dtype=torch.bool).bernoulli_(1 - probability)
+    weights = int((queries.sizes() * keys.sizes()).sum()) * q.size(1)
+    return torch.empty(weights, dtype=torch.bool, device=q.device).bernoulli_(1 - probability)
 
 
 @rule("scaled_dot_product_attention")
@@ -125,7 +131,7 @@ def attention(
     (q, q_rows), (k, k_rows), (v, _) = by_heads(query), by_heads(key), by_heads(value)
     if not enable_gqa and q.size(1) != k.size(1) and k.size(1) != 1:
         raise RuntimeError(f"{q.size(1)} query heads and {k.size(1)} key heads need enable_gqa")
-    kept = dropout_mask(q_rows, k_rows, q.size(1), dropout_p) if dropout_p > 0 else None
+    kept = dropout_mask(q_rows, k_rows, q, dropout_p) if dropout_p > 0 else None
     bounds = q_rows.bounds(), k_rows.bounds()
     result = ops._segment_attention(q, k, v, *bounds, scale, is_causal, dropout_p, kept)[0]
     result = result if query.dim() == 4 else result[:, 0]

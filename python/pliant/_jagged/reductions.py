@@ -10,7 +10,7 @@ from torch import Tensor
 from pliant._jagged.dispatch import Unsupported, rule
 from pliant._jagged.rows import along, ops
 from pliant._jagged.tensor import Jagged
-from pliant._jagged.tokenwise import learn_as_if_padded, pointwise, wrapped
+from pliant._jagged.tokenwise import is_widened, learn_as_if_padded, pointwise, wrapped
 
 
 def widened(x: Tensor) -> Tensor:
@@ -103,6 +103,11 @@ def sum_type(x: Tensor) -> torch.dtype:
     return x.dtype if x.is_floating_point() else torch.int64
 
 
+def asked_type(op: str, x: Jagged, dtype: torch.dtype | None) -> torch.dtype | None:
+    """An op's `dtype` argument, as autocast leaves it."""
+    return torch.float32 if dtype is None and is_widened(op, x.dense) else dtype
+
+
 def real(s: Segments) -> Tensor:
     if not s.x.is_floating_point():
         raise RuntimeError(f"this reduction takes floating point values, not {s.x.dtype}")
@@ -131,7 +136,8 @@ def root(x: Tensor, degree: float) -> Tensor:
 def product(s: Segments) -> Tensor:
     dtype = sum_type(s.x)
     result = s.fold(widened(s.x.to(dtype)), "prod", 1)
-    return result if torch.is_autocast_enabled("cpu") else result.to(dtype)  # which widens prod
+    stays_wide = s.x.is_cpu and torch.is_autocast_enabled("cpu")
+    return result if stays_wide else result.to(dtype)
 
 
 def with_position(s: Segments, largest: bool) -> tuple[Tensor, Tensor]:
@@ -223,7 +229,7 @@ def reduce(function: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     if name not in OVER_ROWS or x.dense.is_complex():
         raise Unsupported
     kwargs.pop("keepdim", None)
-    dtype = kwargs.pop("dtype", None)
+    dtype = asked_type(name, x, kwargs.pop("dtype", None))
     result = OVER_ROWS[name](Segments(x if dtype is None else x.to(dtype), dims), **kwargs)
 
     def arranged(by_row: Tensor) -> Tensor:
@@ -258,6 +264,7 @@ def softmax(function: Any, x: Jagged, dim: Any = None, dtype: Any = None, **_: A
         return x.like(function(x.muted(), x.inner(dim), dtype=dtype))
     if function.__name__ == "softmax":
         learn_as_if_padded(x)
+    dtype = asked_type(function.__name__, x, dtype)
     s = Segments(x if dtype is None else x.to(dtype), [x.ragged])
     shifted = widened(real(s)) - s.spread(widened(s.extreme(s.x.detach(), True)))
     weights = shifted.exp()
@@ -272,4 +279,5 @@ def cumsum(function: Any, x: Jagged, dim: int, dtype: Any = None) -> Jagged:
     if x.wrap(dim) != x.ragged:
         return x.like(function(x.dense, x.inner(dim), dtype=dtype))
     flat, rows = x.flat()
-    return x.unflat(ops._segment_cumsum(flat.to(dtype or sum_type(flat)), rows.bounds(), False))
+    flat = flat.to(asked_type("cumsum", x, dtype) or sum_type(flat))
+    return x.unflat(ops._segment_cumsum(flat, rows.bounds(), False))

@@ -30,8 +30,15 @@ def along(line: Tensor, rank: int) -> Tensor:
     return line.view(line.size(0), *[1] * (rank - 1))
 
 
+def is_list(x: Tensor) -> bool:
+    return x.dim() == 1 and x.dtype in (torch.int32, torch.int64)
+
+
 class Rows:
-    """Tokens may lie outside every row: in holes, which `lengths` leaves, or at either end."""
+    """Tokens may lie outside every row: in holes, which `lengths` leaves, or at either end.
+
+    Whatever the host has to know of rows on a GPU, it takes from `on_host`, and so it waits once.
+    """
 
     def __init__(
         self,
@@ -45,6 +52,7 @@ class Rows:
         self.cache = cache  # torch's own, of the shortest and the longest length
         # The comparisons of the ragged size that got eager's answer, until it is used as a number.
         self.assumptions: list[tuple[str, int, bool]] | None = []
+        self.host_copy: Rows | None = None
         self._start_over(tight)
 
     def _start_over(self, tight: bool | None) -> None:
@@ -60,8 +68,38 @@ class Rows:
     def follow_writes(self, values: Tensor, dim: int) -> None:
         """After a write to the offsets or the lengths, forgets what was derived from them."""
         if self._revision != self._revision_now():
-            ops._check_rows(values, dim, self.offsets, self.lengths)
+            self.host_copy = None
+            self.check(values, dim)
             self._start_over(None)
+
+    def on_host(self) -> "Rows":
+        if self.offsets.is_cpu:
+            return self
+        if self.host_copy is None:
+            self.host_copy = self.fetched()
+        return self.host_copy
+
+    def fetched(self) -> "Rows":
+        """A new copy on the host, for one wait. The offsets and lengths may be invalid."""
+        offsets, lengths = self.offsets, self.lengths
+        if lengths is None:
+            return Rows(offsets.cpu(), None, {}, self.origin)
+        if not (is_list(offsets) and is_list(lengths)) or offsets.device != lengths.device:
+            return Rows(offsets.cpu(), lengths.cpu(), {}, self.origin)
+        both = torch.cat([offsets, lengths]).cpu()
+        return Rows(both[: offsets.size(0)], both[offsets.size(0) :], {}, self.origin)
+
+    def uploaded(self, device: torch.device) -> "Rows":
+        """Tight rows that the layer has made on the host, with no wait."""
+        if self.offsets.device == device:
+            return self
+        rows = Rows(self.offsets.to(device, non_blocking=True), None, self.cache, self.origin, True)
+        rows.host_copy = self
+        return rows
+
+    def check(self, values: Tensor, dim: int) -> None:
+        host = self.on_host()
+        ops._check_rows(values, dim, host.offsets, host.lengths)
 
     @staticmethod
     def of_lengths(lengths: Tensor, origin: str) -> "Rows":
@@ -83,10 +121,14 @@ class Rows:
     def sizes(self) -> Tensor:
         return self.bounds()[1:] - self.starts() if self.lengths is None else self.lengths.long()
 
+    def end(self) -> int:
+        return int(self.on_host().offsets[-1])
+
     def is_tight(self, tokens: int) -> bool:
         """Whether every token is in a row."""
         if self._tight is None:
-            self._tight = bool((self.offsets[0] == 0) & (self.offsets[-1] == tokens))
+            offsets = self.on_host().offsets
+            self._tight = bool((offsets[0] == 0) & (offsets[-1] == tokens))
         return self._tight
 
     def owners(self, tokens: int) -> Tensor:
@@ -97,12 +139,15 @@ class Rows:
 
     def positions(self, tokens: int) -> Tensor:
         """The position of each token in its row. The rows must be tight."""
-        return torch.arange(tokens) - self.starts().index_select(0, self.owners(tokens))
+        places = torch.arange(tokens, device=self.offsets.device)
+        return places - self.starts().index_select(0, self.owners(tokens))
 
     def packed(self) -> tuple["Rows", Tensor]:
         """The same rows with nothing between them, and the place here of each token there."""
         if self._packed is None or self._places is None:
             self._packed = Rows.of_lengths(self.sizes(), self.origin)
+            if not self.offsets.is_cpu:
+                self._packed.host_copy = Rows.of_lengths(self.on_host().sizes(), self.origin)
             self._places = self._packed.places_from(self.starts())
         return self._packed, self._places
 
@@ -111,7 +156,7 @@ class Rows:
 
     def places_from(self, starts: Tensor, step: int = 1) -> Tensor:
         """For each token of these tight rows, its row's start plus `step` times its position."""
-        tokens = int(self.offsets[-1])
+        tokens = self.end()
         return starts.index_select(0, self.owners(tokens)) + self.positions(tokens) * step
 
     def require_same(self, other: "Rows", op: str) -> None:
@@ -129,4 +174,4 @@ class Rows:
 
         if self.count() != other.count():
             raise error()
-        require(self.sizes() == other.sizes(), error)
+        require(self.on_host().sizes() == other.on_host().sizes(), error)

@@ -59,7 +59,8 @@ class RaggedNumber(StandIn, torch.SymInt):
             return self.derived
         rows, sizes = self.rows, self.rows.sizes()
         for name, other, answer in rows.assumptions or ():
-            require(getattr(sizes, name)(other) == answer, lambda: disagreement(rows))
+            holds = getattr(rows.on_host().sizes(), name)(other) == answer
+            require(holds, lambda: disagreement(rows))
         rows.assumptions = None
         return sizes
 
@@ -100,7 +101,9 @@ class RaggedNumber(StandIn, torch.SymInt):
     def is_same_size(self, other: Any) -> bool:
         if type(other) is not RaggedNumber:
             return bool(torch.SymInt(self.node) == other)
-        return other.rows is self.rows or torch.equal(self.rows.sizes(), other.rows.sizes())
+        if other.rows is self.rows:
+            return True
+        return torch.equal(self.rows.on_host().sizes(), other.rows.on_host().sizes())
 
     def through(self, name: str, *operands: Any) -> Any:
         """A builtin or a function of the `math` module, which the observer sends here."""
@@ -128,7 +131,7 @@ class RaggedNumber(StandIn, torch.SymInt):
     def __bool__(self) -> bool:
         if self.derived is None:
             return bool(self != 0)
-        holds = self.derived != 0
+        holds = (self.derived != 0).cpu()
         answer = bool(holds.all())
         require(holds == answer, lambda: disagreement(self.rows))
         return answer

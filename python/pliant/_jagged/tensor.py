@@ -21,7 +21,7 @@ class Jagged(StandIn):
     """`dense` has every dimension but the batch, with all tokens along the ragged one."""
 
     stands_for = nested.NestedTensor
-    is_nested, is_cpu, is_cuda, is_meta, is_sparse = True, True, False, False, False
+    is_nested, is_meta, is_sparse = True, False, False
     layout = torch.jagged
 
     dense: Tensor
@@ -44,7 +44,13 @@ class Jagged(StandIn):
     def like(self, dense: Tensor, ragged: int | None = None) -> "Jagged":
         if dense is self.dense and ragged is None:
             return self
+        self.require_own_device(dense)
         return Jagged(dense, self.rows, self.ragged if ragged is None else ragged, self.learnt)
+
+    def require_own_device(self, x: Tensor) -> None:
+        """A move to another device is left to torch, which takes the offsets along."""
+        if x.device != self.dense.device:
+            raise Unsupported
 
     def tokens(self) -> int:
         return self.dense.size(self.ragged - 1)
@@ -89,7 +95,7 @@ class Jagged(StandIn):
 
     def in_rows(self) -> Tensor:
         """Whether each token is in a row, shaped to broadcast against `dense`."""
-        inside = torch.zeros(self.tokens(), dtype=torch.bool)
+        inside = torch.zeros(self.tokens(), dtype=torch.bool, device=self.dense.device)
         inside = inside.index_fill(0, self.rows.packed()[1], True)
         return along(inside, self.dense.dim()).movedim(0, self.ragged - 1)
 
@@ -113,10 +119,12 @@ class Jagged(StandIn):
         """The other batch, with its tokens where these are."""
         if other.rows is self.rows:
             return other
+        self.require_own_device(other.dense)
         if other.rows.packs_to(self.rows):
             return other.packed()
         self.rows.require_same(other.rows, op)
-        same = (self.rows.offsets == other.rows.offsets).all() & (self.tokens() == other.tokens())
+        ours, theirs = self.rows.on_host(), other.rows.on_host()
+        same = (ours.offsets == theirs.offsets).all() & (self.tokens() == other.tokens())
         if not same:
             return self.unflat(other.flat()[0], other.ragged, rest=1)
         return Jagged(other.dense, self.rows, other.ragged)
@@ -134,7 +142,7 @@ class Jagged(StandIn):
             return self.rows.cache[key].size(0)
         if key not in self.learnt:
             return None
-        sizes = self.rows.sizes()
+        sizes = self.rows.on_host().sizes()
         return int(F.pad(sizes, (0, 1)).max() if key == "max_seqlen" else sizes.min())
 
     def rebuilt_by(self) -> tuple[Any, ...]:
@@ -208,7 +216,7 @@ class Jagged(StandIn):
         _C.refuse("it formats a jagged tensor")
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("dtype", "device", "requires_grad"):
+        if name in ("dtype", "device", "is_cpu", "is_cuda", "requires_grad"):
             return getattr(self.dense, name)
         is_torchs = name in TORCHS_ATTRIBUTES or hasattr(nested.NestedTensor, name)
         if is_torchs and name in RULES:
@@ -261,6 +269,11 @@ for _name in [*OPERATORS, "__matmul__", "__rmatmul__", "__setitem__"]:
     setattr(Jagged, _name, _operator(_name))
 
 
+def require_one_device(values: Tensor, offsets: Tensor, lengths: Tensor | None) -> None:
+    if offsets.device != values.device or (lengths is not None and lengths.device != values.device):
+        _C.refuse("the parts of a jagged tensor are on different devices")
+
+
 def stand_in_for(
     values: Tensor,
     offsets: Tensor,
@@ -269,8 +282,10 @@ def stand_in_for(
     cache: dict[str, Tensor],
     origin: str,
 ) -> Jagged:
-    ops._check_rows(values, ragged - 1, offsets, lengths)
-    return Jagged(values, Rows(offsets, lengths, cache, origin), ragged)
+    require_one_device(values, offsets, lengths)
+    rows = Rows(offsets, lengths, cache, origin)
+    rows.check(values, ragged - 1)
+    return Jagged(values, rows, ragged)
 
 
 def stand_in_for_input(attributes: dict[str, Any], *parts: Any) -> Jagged:

@@ -26,7 +26,7 @@ WRITABLE = """
 """
 PURE = """
     _threshold alpha_dropout angle bfloat16 bool byte cdouble cfloat chalf char complex conj
-    cpu double empty_like float fmax fmin frexp full_like gelu half hardshrink imag int
+    double empty_like float fmax fmin frexp full_like gelu half hardshrink imag int
     isclose isfinite isinf isnan isneginf isposinf isreal log_sigmoid logaddexp logaddexp2 long
     maximum minimum ones_like polar positive rand_like randint_like randn_like real rsub short
     signbit softplus softshrink softsign tanhshrink zeros_like
@@ -47,7 +47,6 @@ NEVER_MUTED = {
         "chalf",
         "conj",
         "conj_physical",
-        "cpu",
         "double",
         "float",
         "half",
@@ -67,6 +66,15 @@ NEVER_MUTED = {
     *["requires_grad_", "where"],
 }
 
+# What a GPU's autocast runs in float32, of the ops that the layer takes apart.
+WIDENED_ON_GPU = "cumsum layer_norm linalg_vector_norm log_softmax logsumexp prod softmax sum"
+
+
+def is_widened(op: str, x: Tensor) -> bool:
+    if x.is_cpu or x.dtype not in (torch.float16, torch.bfloat16):
+        return False
+    return op in WIDENED_ON_GPU.split() and torch.is_autocast_enabled(x.device.type)
+
 
 def by_token(lead: Jagged, x: Tensor, rank: int) -> Tensor:
     """A dense operand that broadcasts against a batch of this rank, as one against its tokens."""
@@ -83,7 +91,7 @@ def by_token(lead: Jagged, x: Tensor, rank: int) -> Tensor:
     if x.size(1) == 1:
         return lead.unflat(x[:, 0].index_select(0, flat_rows.owners(tokens)), rest=1).dense
     # Eager takes an operand of full rank as padded. Any other must fit every row.
-    lengths, width = flat_rows.sizes(), x.size(1)
+    lengths, width = flat_rows.on_host().sizes(), x.size(1)
     fits = (F.pad(lengths, (0, 1)).max() == width) | (width == tokens)
     require(fits if is_full else lengths == width, lambda: _does_not_broadcast(width, lead))
     return lead.unflat(x[flat_rows.owners(tokens), flat_rows.positions(tokens)], rest=1).dense
@@ -110,6 +118,8 @@ def pointwise(function: Any, *args: Any, **kwargs: Any) -> Any:
         del kwargs["layout"]
     name, operands = function.__name__, [*args, *kwargs.values()]
     lead = next((x for x in operands if type(x) is Jagged), None)
+    if lead is not None and kwargs.get("device") is not None:  # before any number is drawn
+        lead.require_own_device(lead.dense.new_empty(0, device=kwargs["device"]))
     if lead is None or not (name in IN_PLACE or kwargs.get("inplace")):
         return on_dense(function, lead, args, kwargs)
     if args[0] is not lead:
@@ -196,15 +206,12 @@ def copy(function: Any, x: Jagged, **kwargs: Any) -> Jagged:
     return x.like(function(x.dense, **kwargs))
 
 
-@rule("to type type_as")
+@rule("to type type_as cpu cuda")
 def convert(function: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     args = tuple(y.dense if type(y) is Jagged else y for y in args)
     if type(x) is not Jagged:
         return function(x, *args, **kwargs)
-    result = function(x.dense, *args, **kwargs)
-    if isinstance(result, Tensor) and not result.is_cpu:
-        raise Unsupported
-    return wrapped(x, result)
+    return wrapped(x, function(x.dense, *args, **kwargs))
 
 
 @rule("new_zeros new_ones new_empty new_full")
@@ -264,6 +271,7 @@ def norm(function: Any, x: Any, normalized_shape: Any, *args: Any, **kwargs: Any
     if not is_layer_norm or weight is not None or bias is not None or count >= x.dim():
         raise Unsupported
     learn_as_if_padded(x)
+    x = x.float() if is_widened("layer_norm", x.dense) else x
     dims = list(range(x.dim() - count, x.dim()))
     centred = x - x.mean(dims, keepdim=True)
     return centred * (centred.square().mean(dims, keepdim=True) + kwargs.get("eps", 1e-5)).rsqrt()

@@ -108,7 +108,7 @@ struct Attention {
   }
 
   [[nodiscard]] Tensor scores(int64_t row) const {
-    const Tensor all = part(q, queries, row).to(at::kFloat).bmm(spread(k, row).mT()) * scale;
+    Tensor all = part(q, queries, row).to(at::kFloat).bmm(spread(k, row).mT()) * scale;
     if (mask == Mask::None) return all;
     const int64_t shift = mask == Mask::FromTopLeft ? 0 : all.size(2) - all.size(1);
     return all.masked_fill(at::ones_like(all, at::kBool).triu(shift + 1), -INFINITY);
