@@ -54,7 +54,7 @@ TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
 }
 
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
-#define NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
+#define NAME(op, ...) (#op __VA_OPT__("." #__VA_ARGS__)),
   add<CastPolicy::lower_precision_fp>(library, {AT_FORALL_LOWER_PRECISION_FP(NAME)});
   add<CastPolicy::fp32>(library, {AT_FORALL_FP32(NAME)});
   add<CastPolicy::fp32_set_opt_dtype>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(NAME)});

@@ -70,7 +70,7 @@ void replace_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::
     replace_tensors(item, change);
     list.push_back(std::move(item));
   }
-  value = std::move(list);
+  value = list;
 }
 
 bool is_written(const c10::Argument& argument) {
