@@ -6,10 +6,11 @@ BUILD := build$(SUFFIX)
 PYTHON := $(VENV)/bin/python
 CPP_FILES = $(shell find src include tests examples -name '*.cpp' -o -name '*.h')
 CLANG = CC=clang-19 CXX=clang++-19
+SIMULATED = PLIANT_CUDA=1 _PLIANT_TEST_DRIVER=$(CURDIR)/$(BUILD)/libpliant_simulator.so
 CMAKE_OPTIONS = -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPLIANT_DEVELOP=ON \
 	-DPython_EXECUTABLE=$(CURDIR)/$(PYTHON)
 
-.PHONY: demo demo-cpp test test-all test-packages sanitize bench wheel lint format build clean
+.PHONY: demo demo-cpp test test-all test-gpu gpu-bundle test-packages sanitize bench wheel lint format build clean
 
 demo: build
 	$(PYTHON) examples/demo.py
@@ -26,10 +27,18 @@ test: build
 	$(BUILD)/pliant_tests --gtest_brief=1
 	$(BUILD)/pliant_api_tests --gtest_brief=1
 	$(PYTHON) -m pytest -q
+	$(SIMULATED) $(PYTHON) -m pytest -q tests/backend/cuda
 
 # As `test`, with the whole of torch's op tables and 10,000 random programs.
 test-all: export PLIANT_TEST_ALL = 1
 test-all: test
+
+test-gpu: build
+	scripts/test-gpu $(PYTHON)
+
+# For a machine with a GPU and no network. Give it that machine's versions with WITH and TORCH.
+gpu-bundle: build
+	scripts/bundle-gpu-tests $(VENV) $(BUILD) dist/pliant-gpu.tar.xz
 
 test-packages: wheel
 	scripts/test-packages $(PYTHON)

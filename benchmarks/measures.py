@@ -36,6 +36,8 @@ def seconds_per_pass(work: Workload, program: Program, at_least: float) -> float
                     torch.autograd.grad(result, work.parameters)
                 del result
             passes += 1
+    if not work.calls[0][0].is_cpu:
+        torch.accelerator.synchronize()
     return (time.perf_counter() - start) / passes
 
 
@@ -62,7 +64,7 @@ def peak_megabytes(work: Workload, program: Program) -> float:
 def in_new_process(function: Callable[..., T], *args: Any) -> T:
     """With empty caches, so that every cold time is cold."""
     with tempfile.TemporaryDirectory() as folder:
-        for variable in ("TORCHINDUCTOR_CACHE_DIR", "PLIANT_CACHE_DIR"):
+        for variable in ("TORCHINDUCTOR_CACHE_DIR", "PLIANT_CACHE_DIR", "CUDA_CACHE_PATH"):
             os.environ[variable] = f"{folder}/{variable}"
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             return process.submit(function, *args).result()

@@ -21,7 +21,8 @@ if(PLIANT_PYTHON)
 endif()
 
 find_package(LLVM 19.1 REQUIRED CONFIG HINTS /usr/lib/llvm-19)
-llvm_map_components_to_libnames(LLVM_STATIC_LIBRARIES orcjit jitlink nativecodegen)
+llvm_map_components_to_libnames(LLVM_STATIC_LIBRARIES orcjit jitlink nativecodegen linker bitreader
+                                nvptxcodegen nvptxdesc nvptxinfo)
 # A wheel may need only what every Linux has. LLVM names Z3, which none of its code here calls, and zstd.
 get_target_property(LLVM_SUPPORT_NEEDS LLVMSupport INTERFACE_LINK_LIBRARIES)
 list(FILTER LLVM_SUPPORT_NEEDS EXCLUDE REGEX "z3")
@@ -30,6 +31,16 @@ set_target_properties(LLVMSupport PROPERTIES INTERFACE_LINK_LIBRARIES "${LLVM_SU
 add_library(pliant::llvm INTERFACE IMPORTED)
 target_include_directories(pliant::llvm INTERFACE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(pliant::llvm INTERFACE ${LLVM_STATIC_LIBRARIES} ${CMAKE_DL_LIBS})
+
+# The maths that kernels for a GPU call, as bitcode: these functions of libclc in both precisions.
+find_file(LIBCLC nvptx64--.bc PATHS /usr/lib/clc REQUIRED)
+set(GPU_FUNCTIONS "exp|exp2|expm1|log|log2|log10|log1p|a?(sin|cos|tan)h?|erfc?|pow|atan2|hypot|fmod")
+execute_process(COMMAND ${LLVM_TOOLS_BINARY_DIR}/llvm-extract --recursive --keep-const-init
+                        "--rfunc=^_Z[0-9](${GPU_FUNCTIONS})[fd]+$" ${LIBCLC} -o ${PROJECT_BINARY_DIR}/libclc.bc
+                COMMAND_ERROR_IS_FATAL ANY)
+file(READ ${PROJECT_BINARY_DIR}/libclc.bc GPU_MATHS HEX)
+string(REGEX REPLACE ".." "0x\\0," GPU_MATHS "${GPU_MATHS}")
+file(CONFIGURE OUTPUT generated/libclc.inc CONTENT "${GPU_MATHS}")
 
 # Torch's own CMake package wants a CUDA toolkit whenever the wheel has CUDA in it. Only the CPU
 # libraries are needed, and pybind11 must be the copy that torch was built with, which it ships.

@@ -7,6 +7,8 @@ import pliant
 import served
 
 os.environ["PLIANT_CACHE_DIR"] = ""  # so that every run generates its kernels
+# These need a GPU, or else a simulated one, which changes torch for the whole process.
+collect_ignore = [] if os.environ.get("PLIANT_CUDA") else ["backend/cuda"]
 
 
 @pytest.fixture(autouse=True)

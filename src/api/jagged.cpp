@@ -17,10 +17,11 @@ void check_types(const Jagged& x) {
               "pliant::Jagged: the offsets must be [rows + 1] of int64");
 }
 
-/// The row of each token. It raises unless the offsets fit the values.
+/// The row of each token. It raises unless the offsets fit the values, which only the host can see.
 at::Tensor rows_of(const Jagged& x) {
   check_types(x);
-  return call("pliant::_token_rows", {x.offsets, x.values.sym_size(0)})[0].toTensor();
+  return call("pliant::_token_rows", {x.offsets.cpu(), x.values.sym_size(0)})[0].toTensor().to(
+      x.values.device(), at::kLong, true);
 }
 
 at::Tensor zeros_by_row(const Jagged& x) {
@@ -43,7 +44,8 @@ at::Tensor Jagged::sum() const {
 
 at::Tensor Jagged::mean() const {
   const at::Tensor total = sum();
-  return total / as_leading(offsets.slice(0, 1) - offsets.slice(0, 0, -1), total.dim());
+  const at::Tensor lengths = offsets.slice(0, 1) - offsets.slice(0, 0, -1);
+  return total / as_leading(lengths.to(total.device(), at::kLong, !total.is_cpu()), total.dim());
 }
 
 Jagged Jagged::softmax() const {

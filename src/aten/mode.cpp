@@ -4,20 +4,14 @@
 #include <torch/csrc/autograd/anomaly_mode.h>
 
 #include "aten/keys.h"
+#include "aten/tensors.h"
 
 namespace pliant::aten {
-namespace {
-
-constexpr at::ScalarType kNone = at::ScalarType::Undefined;
-
-}  // namespace
 
 Mode Mode::current() {
   using Functions = at::impl::PythonTorchFunctionTLS;
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   const c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
-  const bool autocast = !keys.excluded_.has(c10::DispatchKey::AutocastCPU);
-  const at::ScalarType lower = at::autocast::get_autocast_dtype(at::kCPU);
   const at::impl::SavedTensorDefaultHooksTLS& saved = at::SavedTensorDefaultHooks::get_tls_state();
   static const at::Context& context = at::globalContext();
   const bool deterministic = context.deterministicAlgorithms();
@@ -31,14 +25,16 @@ Mode Mode::current() {
           .has_saved_tensor_hooks = !saved.stack.empty() || saved.disabled_error_message,
           .detects_anomalies = torch::autograd::AnomalyMode::is_enabled(),
           .default_dtype = c10::get_default_dtype_as_scalartype(),
-          .autocast_dtype = autocast ? lower : kNone,
-          .idle_autocast_dtype = autocast ? kNone : lower,
+          .autocast = current_autocast(),
           .autocast_caches = at::autocast::is_autocast_cache_enabled(),
           .deterministic = deterministic,
           .fills_empty_tensors = deterministic && context.deterministicFillUninitializedMemory(),
           .flash_attention = context.userEnabledFlashSDP(),
           .math_attention = context.userEnabledMathSDP(),
-          .mkldnn = context.userEnabledMkldnn()};
+          .efficient_attention = context.userEnabledMemEfficientSDP(),
+          .cudnn_attention = context.userEnabledCuDNNSDP(),
+          .mkldnn = context.userEnabledMkldnn(),
+          .cudnn = context.userEnabledCuDNN()};
 }
 
 const char* Mode::obstacle() const {
@@ -61,15 +57,21 @@ std::string Mode::to_string() const {
   const auto mention = [&](bool holds, const auto&... words) {
     if (holds) text += c10::str(", ", words...);
   };
-  mention(autocast_dtype != kNone, "autocast to ", autocast_dtype);
-  mention(idle_autocast_dtype != kNone && idle_autocast_dtype != at::kBFloat16,
-          "autocast off but set to ", idle_autocast_dtype);
+  const auto mention_autocast = [&](const char* whose, ir::Autocast state, ir::DType usual) {
+    mention(state.is_on || state.dtype != usual, whose,
+            state.is_on ? "autocast to " : "autocast off but set to ", to_torch(state.dtype));
+  };
+  mention_autocast("", autocast.cpu, ir::DType::BF16);
+  mention_autocast("GPU ", autocast.gpu, ir::DType::F16);
   mention(!autocast_caches, "no autocast cache");
   mention(deterministic, "deterministic algorithms");
   mention(fills_empty_tensors, "empty tensors filled");
   mention(!flash_attention, "no flash attention");
   mention(!math_attention, "no math attention");
+  mention(!efficient_attention, "no efficient attention");
+  mention(!cudnn_attention, "no cuDNN attention");
   mention(!mkldnn, "no mkldnn");
+  mention(!cudnn, "no cuDNN");
   mention(disabled_functions != at::impl::ENABLED, "__torch_function__ disabled");
   const char* cause = obstacle() != nullptr ? obstacle() : autograd_obstacle();
   mention(cause != nullptr, cause);

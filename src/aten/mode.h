@@ -6,9 +6,9 @@
 //   and the NNPACK and quantization engines: torch's kernels read them as a plan runs. Generated
 //   kernels run on the same threads, under the same floating-point flags, and in full precision.
 // - Whether nondeterminism only warns, and `set_warn_always`: read by library calls as they run.
-// - The order of the attention back ends, and those of them that need a GPU: a CPU ignores them.
-//   So it does the settings of cuDNN, cuBLAS, MIOpen and linear algebra, and whether the backward
-//   uses threads.
+// - The order of the attention back ends, the finer settings of cuDNN, cuBLAS, MIOpen and linear
+//   algebra, whether the backward uses threads, and the current stream: likewise.
+// - The current GPU: a trace that uses one tests that itself, so that no other starts CUDA.
 // - The default device, the Python dispatcher, functionalization, tracers and torch.func: each sets
 //   a dispatch key or is a torch-function mode, and so is an obstacle.
 // - The level and the switch of forward-mode AD: they matter only to a tensor with a tangent, and
@@ -16,13 +16,13 @@
 // - View replay: it changes how a view's backward is written, and not its value.
 // - Autocast's cached casts and its depth: a plan casts the current values.
 // - Whether `.grad` must have its tensor's layout, DTensor's implicit replication, and the autocast
-//   dtypes of other devices: few programs read them, so each read gets a guard of its own, as does
-//   any setting that the program itself asks for. See python/models/settings.h.
+//   dtypes of yet other devices: few programs read them, so each read gets a guard of its own, as
+//   does any setting that the program itself asks for. See python/models/settings.h.
 // - The random generator: a plan draws from it as eager does.
 // - Profiler callbacks and debug information: they only watch.
 #pragma once
 
-#include "aten/torch.h"
+#include "aten/devices.h"
 
 namespace pliant::aten {
 
@@ -37,14 +37,16 @@ struct Mode {
   bool has_saved_tensor_hooks;  // or a ban on them
   bool detects_anomalies;
   at::ScalarType default_dtype;
-  at::ScalarType autocast_dtype;       // if autocast is on
-  at::ScalarType idle_autocast_dtype;  // if it is off, since the program may turn it on
+  ir::ByDevice<ir::Autocast> autocast;
   bool autocast_caches;
   bool deterministic;
   bool fills_empty_tensors;
   bool flash_attention;
   bool math_attention;
+  bool efficient_attention;
+  bool cudnn_attention;
   bool mkldnn;
+  bool cudnn;
 
   static Mode current();
   /// Why nothing can be captured in this mode, or null.

@@ -1,6 +1,7 @@
 #include "aten/operator_call.h"
 
 #include "aten/arguments.h"
+#include "aten/devices.h"
 #include "aten/keys.h"
 #include "aten/operators.h"
 #include "aten/tensors.h"
@@ -21,9 +22,7 @@ c10::OperatorHandle find_operator(const ir::Operator& op) {
 }
 
 ir::CallSite current_call_site() {
-  return {at::autocast::is_autocast_enabled(at::kCPU),
-          from_torch(at::autocast::get_autocast_dtype(at::kCPU)).value(),
-          at::GradMode::is_enabled(), c10::InferenceMode::is_enabled()};
+  return {current_autocast(), at::GradMode::is_enabled(), c10::InferenceMode::is_enabled()};
 }
 
 void call_from(const ir::CallSite& site, const c10::OperatorHandle& op, Stack& stack) {
@@ -31,12 +30,10 @@ void call_from(const ir::CallSite& site, const c10::OperatorHandle& op, Stack& s
   if (site.inference != c10::InferenceMode::is_enabled()) inference_mode.emplace(site.inference);
   const BelowAutograd below;
   const at::AutoGradMode grad_mode(site.grad);
-  const auto restore = c10::make_scope_exit([before = at::autocast::get_autocast_dtype(at::kCPU)] {
-    at::autocast::set_autocast_dtype(at::kCPU, before);
-  });
   const c10::impl::ForceDispatchKeyGuard keys;
-  at::autocast::set_autocast_enabled(at::kCPU, site.autocast);
-  at::autocast::set_autocast_dtype(at::kCPU, to_torch(site.autocast_dtype));
+  const auto restore =
+      c10::make_scope_exit([before = current_autocast()] { set_autocast(before); });
+  set_autocast(site.autocast);
   op.callBoxed(stack);
 }
 

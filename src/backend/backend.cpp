@@ -15,8 +15,7 @@ void Backend::add(const Backend& backend) { backends().push_back(&backend); }
 std::span<const Backend* const> Backend::all() { return backends(); }
 
 const Backend* Backend::find(c10::Device device) {
-  const auto it = std::ranges::find(all(), device.type(),
-                                    [](const Backend* each) { return each->device().type(); });
+  const auto it = std::ranges::find(all(), device.is_cpu() ? c10::kCPU : device, &Backend::device);
   return it != all().end() ? *it : nullptr;
 }
 

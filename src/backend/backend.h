@@ -29,6 +29,8 @@ class Backend {
   [[nodiscard]] virtual plan::Capabilities capabilities() const = 0;
   /// Throws, with the cause, if this process cannot load code. It is quick to say so again.
   virtual void require_usable() const = 0;
+  /// Why no plan can run on this thread just now, or null.
+  [[nodiscard]] virtual const char* obstacle() const = 0;
 
   // The step must outlive its launcher. These throw if it cannot be compiled.
   [[nodiscard]] virtual std::unique_ptr<Launcher> load(const plan::Launch& step,
@@ -38,7 +40,7 @@ class Backend {
   [[nodiscard]] virtual at::Tensor load(const plan::Constant& constant) const = 0;
   /// Of the code that it compiles as steps run, and which belongs to no one plan.
   [[nodiscard]] virtual const kernel::Costs& shared_costs() const = 0;
-  /// How many times it has generated code.
+  /// How many times code has been generated, for any device.
   [[nodiscard]] virtual int64_t compiled_count() const = 0;
 
   /// Dense, and not initialised.
@@ -54,9 +56,24 @@ class Backend {
 
   /// From now on, draws from the device's default generator go to the calling thread's journal.
   virtual void journal_draws() const = 0;
+  /// Runs an operator that may draw. See backend/draws.h.
+  virtual void draw(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    Stack* stack) const = 0;
 
  protected:
   ~Backend() = default;
+};
+
+/// Those of one trace. The GPU's is null if it uses none.
+struct Backends : ir::ByDevice<const Backend*> {
+  Backends() : ByDevice{&Backend::of(c10::kCPU)} {}
+
+  [[nodiscard]] const Backend& of(const at::Tensor& tensor) const {
+    return *(tensor.is_cpu() ? cpu : gpu);
+  }
+  [[nodiscard]] ir::ByDevice<c10::Device> devices() const {
+    return {c10::kCPU, gpu != nullptr ? gpu->device() : c10::kMeta};
+  }
 };
 
 }  // namespace pliant::backend

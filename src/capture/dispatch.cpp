@@ -63,7 +63,10 @@ Stack read_item(OpCall& call) {
   if (is_opaque(dtype_of(example)))
     throw Refusal(c10::str("it reads a number of type ", example.scalar_type()));
   call.facts.require(ne(product(call.value(0).sizes()), 0));
-  const Expr hint = call.recorder.expr_of(call.recorder.backend().read_number(example));
+  at::Scalar value;
+  run_for_real(call.recorder,
+               [&] { value = call.recorder.backends().of(example).read_number(example); });
+  const Expr hint = call.recorder.expr_of(value);
   const Expr symbol = call.builder.read_number(call.value(0), hint.hint(), "item");
   if (hint.type() == shape::Type::Bool) return {call.facts.guard(ne(symbol, 0))};
   const c10::SymNode node = call.recorder.node_of(symbol);

@@ -1,6 +1,7 @@
 #include "capture/finish.h"
 
 #include "aten/aliasing.h"
+#include "aten/devices.h"
 #include "capture/autograd/autograd.h"
 #include "capture/calls/library.h"
 #include "capture/record/sharded.h"
@@ -160,9 +161,9 @@ class Finisher {
                                 .arguments = {{ir::Argument::Tensor{0}}, {holes}}};
     at::Tensor example;
     run_for_real(recorder_, [&] {
-      example = at::empty_strided(
-          hints_of(sizes), hints_of(strides),
-          at::dtype(aten::to_torch(first.dtype())).device(recorder_.backend().device()));
+      example = at::empty_strided(hints_of(sizes), hints_of(strides),
+                                  at::dtype(aten::to_torch(first.dtype()))
+                                      .device(recorder_.backends()[first.device()]->device()));
     });
     return record_routine(recorder_, "restride", ir::Library({restride}, strides),
                           {memory.contents}, {example}, {sizes})[0];
@@ -241,10 +242,11 @@ class Finisher {
 };
 
 runtime::Trace start_trace(Recorder& recorder) {
-  runtime::Trace trace{.device = recorder.backend().device(),
+  runtime::Trace trace{.backends = recorder.backends(),
                        .number_inputs = recorder.inputs().numbers()};
+  if (trace.backends.gpu != nullptr) trace.current_gpu = aten::current_gpu();
   for (const Inputs::Tensor& input : recorder.inputs().tensors())
-    trace.inputs.push_back({input.real.key_set(), input.real.requires_grad()});
+    trace.inputs.push_back({input.real.key_set(), input.real.requires_grad(), input.real.device()});
   return trace;
 }
 

@@ -60,6 +60,7 @@ at::Tensor communicate(Recorder& recorder, const Communication& op, const at::Te
   Traced& input = *Traced::of(x);
   if (is_opaque(dtype_of(input.example())))
     throw Refusal(c10::str("it communicates a tensor of ", x.scalar_type()));
+  if (!x.is_cpu()) throw Refusal(c10::str("it communicates a tensor on ", x.device()));
   Sizes sizes;
   try {
     sizes = result_sizes(facts, op, input.read().sizes());

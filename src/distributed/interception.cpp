@@ -72,9 +72,8 @@ bool exchange_tensors(const Form& form, const c10::FunctionSchema& schema,
   const Tensors outputs = aten::tensors_in(arguments[0]);
   const Tensors inputs = aten::tensors_in(arguments[form.input]);
   const auto is_usual = [&](const at::Tensor& x) {
-    return aten::is_plain(x) && backend::Backend::find(x.device()) != nullptr &&
-           x.device() == inputs[0].device() && x.scalar_type() == inputs[0].scalar_type() &&
-           x.sizes() == outputs[0].sizes();
+    return aten::is_plain(x) && x.is_cpu() && x.device() == inputs[0].device() &&
+           x.scalar_type() == inputs[0].scalar_type() && x.sizes() == outputs[0].sizes();
   };
   if (inputs.size() != 1 || !aten::is_plain(inputs[0])) return false;
   const Group group(arguments[form.input + 1].toCustomClass<c10d::ProcessGroup>());

@@ -1,6 +1,6 @@
 #include "distributed/transcript.h"
 
-#include "aten/mode.h"
+#include "aten/devices.h"
 #include "capture/record/sharded.h"
 #include "ir/printer.h"
 
@@ -42,9 +42,10 @@ void Transcript::add_constant(const at::Tensor& traced, std::shared_ptr<const ir
 }
 
 void Transcript::add_op(const LibraryArguments& arguments, const Stack& results) {
+  const ir::Autocast autocast = aten::autocast_of(ir::Device::Cpu);
   Line line{.call = arguments.op,
             .numbers = arguments.numbers,
-            .note = c10::toString(aten::Mode::current().autocast_dtype)};
+            .note = std::string(autocast.is_on ? ir::name(autocast.dtype) : "")};
   for (const at::Tensor& tensor : arguments.tensors) line.operands.push_back(number_of(tensor));
   bool has_effect = !arguments.op.written.empty();
   for (const c10::IValue& value : results) {

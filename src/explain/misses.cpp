@@ -37,7 +37,9 @@ std::string unfit_input(const Miss& miss, const ir::Graph& graph, const runtime:
   const bool is_foreign =
       !aten::is_plain(tensor) || backend::Backend::find(tensor.device()) == nullptr;
   if ((is_foreign && tensor.key_set() != kind.keys) || aten::has_tangent(tensor))
-    return should("", "a plain dense CPU tensor", c10::str("one with ", tensor.key_set()));
+    return should("", "a plain dense tensor on " + kind.device.str(),
+                  c10::str("one with ", tensor.key_set()));
+  if (tensor.device() != kind.device) return should(".device", kind.device, tensor.device());
   if (tensor.scalar_type() != aten::to_torch(value.dtype))
     return should(".dtype", c10::getDtypeNames(aten::to_torch(value.dtype)).first,
                   c10::getDtypeNames(tensor.scalar_type()).first);
@@ -65,10 +67,11 @@ Complaint describe_miss(const runtime::Executable& executable, const Miss& miss,
     case Miss::Cause::Check: return {miss.check->where, failed_check(*miss.check, frame)};
     case Miss::Cause::Result:
       return {notes[miss.step].where,
-              notes[miss.step].text + " gives another rank, dtype or layout"};
+              notes[miss.step].text + " gives another rank, dtype, device or layout"};
     case Miss::Cause::State:
       return {notes[miss.step].where,
               "Python state that it reads after a custom operator has changed while that ran"};
+    case Miss::Cause::Device: return {"", "another GPU is the current one"};
     case Miss::Cause::Overflow: return {"", "a size or a number does not fit 64 bits"};
     case Miss::Cause::Raised:
       return {miss.step < notes.size() ? notes[miss.step].where : "",

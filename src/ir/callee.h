@@ -7,6 +7,7 @@
 #include <utility>
 #include <variant>
 
+#include "ir/device.h"
 #include "ir/layout.h"
 #include "ir/scalar_ops.h"
 
@@ -56,10 +57,15 @@ struct Argument {
   }
 };
 
+struct Autocast {
+  bool is_on = false;
+  DType dtype = DType::BF16;  // which counts even if it is off, as the program may turn it on
+  friend bool operator==(Autocast, Autocast) = default;
+};
+
 /// What a custom operator's kernel can see of the place that it is called from.
 struct CallSite {
-  bool autocast;
-  DType autocast_dtype;
+  ByDevice<Autocast> autocast;
   bool grad;
   bool inference;
 };
@@ -87,6 +93,7 @@ struct Gradient {
   struct Tensor {
     DType dtype;
     size_t rank;
+    Device device;
     bool is_saved = true;
   };
   Operator op;
@@ -130,6 +137,7 @@ struct Reference {
   std::shared_ptr<const Node> node;
   DType dtype;
   Order order;
+  Device device;
 };
 
 struct Callee {

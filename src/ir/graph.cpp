@@ -14,6 +14,7 @@ ValueId Graph::add(Op op, std::vector<ValueId> operands, DType dtype, Sizes size
                    std::string where) {
   if (order.empty()) order = contiguous_order(sizes.size());
   const ValueId result = add_value({dtype, std::move(sizes), {std::move(order)}});
+  if (!operands.empty()) values[result].device = values[operands[0]].device;
   nodes.push_back({std::move(op), std::move(operands), {result}, std::move(where)});
   return result;
 }

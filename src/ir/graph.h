@@ -28,6 +28,8 @@ struct Value {
   /// For a version of an input that is written in place: the position of the operand whose memory
   /// it takes. Otherwise -1.
   int lies_in = -1;
+  /// Only a library call has operands on another device than its results.
+  Device device = Device::Cpu;
 };
 
 /// The tensor at this position among the arguments of a plan.
@@ -139,7 +141,8 @@ struct Graph {
 
   const Value& operator[](ValueId id) const { return values[id]; }
   ValueId add_value(Value value);
-  /// Appends a node with one result, dense in `order` (contiguous if that is empty).
+  /// Appends a node with one result, dense in `order` (contiguous if that is empty), and on the
+  /// device of its operands.
   ValueId add(Op op, std::vector<ValueId> operands, DType dtype, Sizes sizes, Order order = {},
               std::string where = {});
   /// The same graph with no nodes, for a pass to fill.

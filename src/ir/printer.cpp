@@ -19,6 +19,7 @@ std::vector<std::string> named(const std::vector<ValueId>& ids,
 
 std::string type(const Value& value, PrintOptions options) {
   std::string text = std::string(name(value.dtype)) + shape::to_string(value.sizes);
+  if (value.device == Device::Gpu) text += " on gpu";
   if (!options.layouts) return text;
   if (value.lies_in >= 0) return text + " in place";
   if (!value.packing.is_dense()) {

@@ -204,6 +204,9 @@ void verify(const Graph& graph) {
         expect(value.lies_in < 0 || (node.is<Write, Scatter, Library, Map>() &&
                                      value.lies_in < std::ssize(node.operands)),
                "it cannot write in place");
+        const auto is_beside = [&](ValueId other) { return graph[other].device == value.device; };
+        expect(node.is<Library>() || std::ranges::all_of(node.operands, is_beside),
+               "an operand is on another device");
       }
       Op op = node.op;
       for_each_expr(op, owned);

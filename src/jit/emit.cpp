@@ -19,8 +19,7 @@ enum class Level : uint8_t { Call, Row, Element };
 unsigned choose_lanes(const kernel::Body& body, const Target& target) {
   // A short reduction waits on its accumulator; two vectors at a time keep two chains going.
   constexpr int kShortBody = 8;
-  const bool reduces = std::ranges::any_of(
-      body, [](const auto& step) { return step.code == Code::Accumulate && step.index() < 0; });
+  const bool reduces = std::ranges::any_of(body, &Instruction::reduces);
   return target.vector_bits / 32 * (reduces && kernel::cost(body) <= kShortBody ? 2 : 1);
 }
 
@@ -82,8 +81,7 @@ class Emitter {
 
   /// Whether an instruction reduces along the row, in a register.
   [[nodiscard]] bool reduces_row(size_t i) const {
-    return body_[i].code == Code::Accumulate && body_[i].index() < 0 &&
-           variant_[body_[i].slot] == Stride::Still;
+    return body_[i].reduces() && variant_[body_[i].slot] == Stride::Still;
   }
 
   void emit_row(Value* row) {

@@ -1,26 +1,19 @@
 #include "jit/jit.h"
 
-#include <llvm/Config/llvm-config.h>
-#include <llvm/ExecutionEngine/Orc/CompileUtils.h>
-#include <llvm/IR/Module.h>
-#include <llvm/IR/Verifier.h>
 #include <llvm/MC/MCSubtargetInfo.h>
 #include <llvm/MC/TargetRegistry.h>
-#include <llvm/Support/FormatVariadic.h>
 #include <llvm/Support/TargetSelect.h>
-#include <llvm/Target/TargetMachine.h>
 #include <llvm/TargetParser/Host.h>
 #include <llvm/TargetParser/SubtargetFeature.h>
 #include <pthread.h>
 
-#include <atomic>
 #include <chrono>
 #include <map>
 #include <mutex>
 #include <unordered_map>
 
 #include "ir/dump.h"
-#include "jit/cache.h"
+#include "jit/codegen.h"
 #include "jit/emit.h"
 #include "jit/emit_tile.h"
 
@@ -28,19 +21,6 @@ namespace pliant::jit {
 namespace {
 
 constexpr const char* kEntryName = "pliant_kernel";
-
-/// All that decides what code a module becomes, besides the module.
-std::string settings_of(const llvm::TargetMachine& machine) {
-  const llvm::TargetOptions& options = machine.Options;
-  return llvm::formatv(
-      "LLVM {0} {1} {2} {3}\ncode model {4}, relocation {5}, level {6}, fusion {7}, "
-      "unsafe maths {8}{9}{10}{11}{12}\n",
-      LLVM_VERSION_STRING, machine.getTargetTriple().str(), machine.getTargetCPU(),
-      machine.getTargetFeatureString(), static_cast<int>(machine.getCodeModel()),
-      static_cast<int>(machine.getRelocationModel()), static_cast<int>(machine.getOptLevel()),
-      static_cast<int>(options.AllowFPOpFusion), +options.UnsafeFPMath, +options.NoInfsFPMath,
-      +options.NoNaNsFPMath, +options.NoSignedZerosFPMath, +options.ApproxFuncFPMath);
-}
 
 class Compiler {
  public:
@@ -70,7 +50,6 @@ class Compiler {
 
   [[nodiscard]] const Target& target() const { return target_; }
 
-  static inline std::atomic<int64_t> count = 0;
   static inline kernel::Costs tile_costs;
 
  private:
@@ -118,42 +97,19 @@ class Compiler {
     const auto start = std::chrono::steady_clock::now();
     llvm::LLVMContext context;
     context.setDiscardValueNames(true);
-    llvm::Module module("kernel", context);
-    module.setDataLayout(machine_->createDataLayout());
-    module.setTargetTriple(machine_->getTargetTriple().str());
-    emit(module, kEntryName, description..., target_);
+    const std::unique_ptr<llvm::Module> module = new_module(context, *machine_);
+    emit(*module, kEntryName, description..., target_);
     ir::dump("LLVM", [&] {
       std::string text;
-      llvm::raw_string_ostream(text) << *module.getFunction(kEntryName);
+      llvm::raw_string_ostream(text) << *module->getFunction(kEntryName);
       return text;
     });
-    // The settings and the IR are the key, so no change to pliant can make an entry stale.
-    std::string key = settings_of(*machine_);
-    const std::optional<DiskCache> cache = DiskCache::from_environment();
-    if (cache) llvm::raw_string_ostream(key) << module;
-    std::optional<std::string> object = cache ? cache->load(key) : std::nullopt;
-    if (object && costs != nullptr) ++costs->cache_hits;
-    if (!object) {
-      object = machine_code(module);
-      if (cache) cache->store(key, *object);
-    }
-
-    std::shared_ptr<const Code> code = load(*object, kEntryName);
+    std::shared_ptr<const Code> code = load(
+        generate_code(*machine_, *module, llvm::CodeGenFileType::ObjectFile, costs), kEntryName);
     if (costs != nullptr)
       costs->seconds +=
           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     return code;
-  }
-
-  std::string machine_code(llvm::Module& module) {
-    std::string problems;
-    llvm::raw_string_ostream stream(problems);
-    if (llvm::verifyModule(module, &stream))
-      throw std::logic_error("a malformed kernel: " + problems);
-    ++count;
-    auto object = llvm::orc::SimpleCompiler(*machine_)(module);
-    if (!object) throw std::runtime_error("LLVM: " + llvm::toString(object.takeError()));
-    return (*object)->getBuffer().str();
   }
 
   std::mutex mutex_;
@@ -180,7 +136,5 @@ kernel::Registers registers() {
 }
 
 const kernel::Costs& tile_costs() { return Compiler::tile_costs; }
-
-int64_t compiled_count() { return Compiler::count; }
 
 }  // namespace pliant::jit

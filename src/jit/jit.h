@@ -24,7 +24,7 @@ kernel::Registers registers();
 /// Those of this process's tiles, which belong to no one function.
 const kernel::Costs& tile_costs();
 
-/// How many times this process has generated machine code.
+/// How many times this process has generated code, for any device.
 int64_t compiled_count();
 
 }  // namespace pliant::jit

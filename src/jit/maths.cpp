@@ -1,6 +1,6 @@
 // Transcendental functions. Those that softmax and most activations rest on are inline in float32:
-// exp, erf, tanh and log. The rest call glibc's vector maths where it exists, and else libm lane by
-// lane. Coefficients that are not a series are minimax fits of the result's error.
+// exp, erf, tanh and log. The rest call glibc's vector maths where it exists, and else libm or
+// libclc lane by lane. Coefficients that are not a series are minimax fits of the result's error.
 #include <dlfcn.h>
 #include <llvm/Analysis/VectorUtils.h>
 #include <llvm/IR/Module.h>
@@ -8,6 +8,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "jit/libclc.h"
 #include "jit/vector_ops.h"
 
 namespace pliant::jit {
@@ -39,11 +40,12 @@ Value* VectorOps::maths(ir::PointOp op, llvm::ArrayRef<Value*> in) {
   if (single && op == ir::PointOp::Erf) return erf(in[0]);
   if (single && op == ir::PointOp::Tanh) return tanh(in[0]);
   if (single && op == ir::PointOp::Log) return log(in[0]);
-  return call_library(std::string(info(op).name) + (single ? "f" : ""), in);
+  return call_library(std::string(info(op).name), in);
 }
 
-Value* VectorOps::call_library(const std::string& name, llvm::ArrayRef<Value*> in) {
+Value* VectorOps::call_library(const std::string& function, llvm::ArrayRef<Value*> in) {
   llvm::Type* element = in[0]->getType()->getScalarType();
+  const std::string name = function + (element->isFloatTy() ? "f" : "");
   const auto call = [&](const std::string& symbol, llvm::ArrayRef<Value*> arguments) {
     llvm::Type* type = arguments[0]->getType();
     auto* signature = llvm::FunctionType::get(type, std::vector(arguments.size(), type), false);
@@ -67,7 +69,8 @@ Value* VectorOps::call_library(const std::string& name, llvm::ArrayRef<Value*> i
   for (unsigned lane = 0; lane < lanes_; ++lane) {
     std::vector<Value*> arguments;
     for (Value* x : in) arguments.push_back(b_.CreateExtractElement(x, lane));
-    result = b_.CreateInsertElement(result, call(name, arguments), lane);
+    Value* one = target_.has_libclc ? call_libclc(b_, function, arguments) : call(name, arguments);
+    result = b_.CreateInsertElement(result, one, lane);
   }
   return result;
 }
@@ -75,6 +78,7 @@ Value* VectorOps::call_library(const std::string& name, llvm::ArrayRef<Value*> i
 // In float64 the quotient of two float32 has the right whole part if that is under 2^28, and the
 // rest is then exact. Any other vector goes to the C library, one lane at a time.
 Value* VectorOps::remainder(Value* a, Value* b) {
+  if (target_.has_libclc) return call_library("fmod", {a, b});
   if (a->getType() != vector_of(b_.getFloatTy())) return b_.CreateFRem(a, b);
   llvm::Type* wide = vector_of(b_.getDoubleTy());
   const auto is_under = [&](Value* x, double limit) {

@@ -13,6 +13,7 @@ struct Target {
   char libmvec_isa = 0;  // the letter that glibc's vector maths uses for this width, or 0 if none
   bool has_fma = false;
   int vector_registers = 16;
+  bool has_libclc = false;  // in place of libm
 };
 
 /// The address of a function of the C maths libraries, or null.
@@ -43,7 +44,7 @@ class VectorOps {
 
   // In maths.cpp.
   llvm::Value* maths(ir::PointOp op, llvm::ArrayRef<llvm::Value*> in);
-  llvm::Value* call_library(const std::string& name, llvm::ArrayRef<llvm::Value*> in);
+  llvm::Value* call_library(const std::string& function, llvm::ArrayRef<llvm::Value*> in);
   llvm::Value* polynomial(llvm::Value* x, std::initializer_list<double> highest_first);
   llvm::Value* exp(llvm::Value* x);
   llvm::Value* moderate_exp2(llvm::Value* x);

@@ -33,6 +33,8 @@ struct Instruction {
     const bool has_one = has_cursor() && operands.size() > (writes() ? 1U : 0U);
     return has_one ? operands.back() : -1;
   }
+  /// Whether it accumulates, and is no scatter.
+  [[nodiscard]] bool reduces() const { return code == Code::Accumulate && index() < 0; }
   [[nodiscard]] bool has_cursor() const { return code != Code::Scalar && code != Code::Apply; }
 };
 

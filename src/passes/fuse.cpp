@@ -1,6 +1,7 @@
 #include "passes/fuse.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 #include "passes/loop.h"
@@ -55,11 +56,23 @@ struct Group {
     return true;
   }
 
+  /// On a GPU, the threads of a row combine what they have into one total for each reduction.
+  [[nodiscard]] bool suits_device(const Loop& next, size_t depth) const {
+    const auto reduces_whole_rows = [&](const Loop& loop) {
+      return !loop.reduced() ||
+             std::ranges::all_of(*loop.reduced() | std::views::drop(depth), std::identity());
+    };
+    return next.device() == Device::Cpu ||
+           (reduces_whole_rows(next) && std::ranges::all_of(loops, reduces_whole_rows));
+  }
+
   bool admit(const Loop& next, bool depends) {
+    if (next.device() != loops[0].device()) return false;
     const size_t depth = shared_with(next);
-    if (loops.back().can_absorb(next) && (depth > 0 || loops.size() == 1)) {
+    const bool has_rows = depth > 0 && suits_device(next, depth);
+    if (loops.back().can_absorb(next) && (has_rows || loops.size() == 1)) {
       loops.back().absorb(next);
-    } else if (depends && depth > 0 && loops.size() < kMaxNests) {
+    } else if (depends && has_rows && loops.size() < kMaxNests) {
       loops.push_back(next);
     } else {
       return false;
@@ -295,7 +308,9 @@ class Fuser {
   }
 
   Kernel finish(const Group& group) {
-    Kernel kernel{.shared = group.loops.size() > 1 ? group.shared : 0, .in_place = group.in_place};
+    Kernel kernel{.shared = group.loops.size() > 1 ? group.shared : 0,
+                  .in_place = group.in_place,
+                  .device = group.loops[0].device()};
     std::unordered_map<ValueId, Affine> scratch_layouts;
     for (const Loop& loop : group.loops) {
       for (const Access& access : loop.accesses()) {

@@ -128,7 +128,10 @@ Graph copy_before_writes(const Graph& graph) {
   const auto read_before = [&](size_t write, ValueId& id) {
     const auto [it, is_new] = copies.try_emplace({write, id});
     if (is_new)
-      it->second = out.add_value({graph[id].dtype, graph[id].sizes, {graph[id].packing.order}});
+      it->second = out.add_value({.dtype = graph[id].dtype,
+                                  .sizes = graph[id].sizes,
+                                  .packing = {graph[id].packing.order},
+                                  .device = graph[id].device});
     id = it->second;
   };
 

@@ -23,6 +23,7 @@ Graph insert_copies(const Graph& graph) {
     if (node.is<Constant>() && copies_constants) {
       const Value& value = graph[node.results[0]];
       const ValueId kept = out.add(node.op, {}, value.dtype, value.sizes, value.packing.order);
+      out.values[kept].device = value.device;
       places.push_back({kept, layout_of(value.packing, value.sizes)});
       node = {Map{PointOp::Copy}, {kept}, node.results, node.where};
     }

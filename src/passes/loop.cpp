@@ -53,6 +53,9 @@ bool Loop::can_absorb(const Loop& other) const {
       accesses_.size() + other.accesses_.size() > kMaxMergedCursors) {
     return false;
   }
+  // A GPU's thread keeps its totals in registers, so they must all be over the same loops.
+  if (device() == Device::Gpu && reduced_ && other.reduced_ && reduced_ != other.reduced_)
+    return false;
   // Whatever it reads of this loop's results must be the element that is in a register just then.
   return std::ranges::all_of(other.accesses_, [&](const Access& access) {
     const ValueId buffer = access.cursor.buffer;
@@ -79,6 +82,8 @@ void Loop::assign(const Assignment& assignment) {
     const std::vector<Expr>& strides = access.cursor.address.strides;
     parallel_depth_ =
         std::min<size_t>(parallel_depth_, std::ranges::find(strides, Expr(0)) - strides.begin());
+    std::ranges::transform(strides, std::back_inserter(reduced_.emplace()),
+                           [](Expr stride) { return stride == 0; });
   }
   std::vector<int> operands = offset(assignment.indices, map);
   operands.insert(operands.begin(), value);

@@ -64,6 +64,10 @@ class Loop {
   /// How many of the outer loops are not reduced over.
   [[nodiscard]] size_t parallel_depth() const { return parallel_depth_; }
 
+  /// For each loop, whether it is reduced over. Nothing if there is no reduction.
+  [[nodiscard]] const std::optional<std::vector<bool>>& reduced() const { return reduced_; }
+  [[nodiscard]] ir::Device device() const { return analysis_->graph[first_.buffer].device; }
+
   /// The loop nest, without the stores to buffers that `is_needed` rejects, nor what only they
   /// used.
   [[nodiscard]] LoopNest finish(const std::function<bool(ir::ValueId)>& is_needed,
@@ -87,6 +91,7 @@ class Loop {
   Assignment first_;
   ir::Sizes extents_;
   size_t parallel_depth_ = 0;
+  std::optional<std::vector<bool>> reduced_;
   kernel::Body body_;
   std::vector<Access> accesses_;
   std::vector<ir::Expr> scalars_;

@@ -3,6 +3,7 @@
 #include "ir/dump.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
+#include "passes/arrange.h"
 #include "passes/fuse.h"
 #include "passes/hoist.h"
 #include "passes/legalize.h"
@@ -74,6 +75,10 @@ Scheduled schedule(const Graph& graph, std::span<const WrittenInput> written) {
   for (const size_t output : overwrite_inputs(steps, graph, written, first_certain))
     in_place[output] = true;
   reuse_operands(steps, graph);
+  for (auto& step : steps) {
+    auto* kernel = std::get_if<Kernel>(&step);
+    if (kernel != nullptr && kernel->device == ir::Device::Gpu) arrange_for_gpu(*kernel);
+  }
   ir::dump("schedule", [&] { return to_string(steps, graph); });
   return {std::move(steps), first_certain, std::move(in_place)};
 }

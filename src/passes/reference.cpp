@@ -19,9 +19,9 @@ Graph lower_to_aten(const Graph& graph) {
       value.declared = value.sizes;
       std::vector<Expr> numbers = value.sizes;
       for_each_expr(node.op, [&](Expr e) { numbers.push_back(e); });
-      node.op =
-          Library({Reference{std::make_shared<const Node>(node), value.dtype, value.packing.order}},
-                  std::move(numbers));
+      node.op = Library({Reference{std::make_shared<const Node>(node), value.dtype,
+                                   value.packing.order, value.device}},
+                        std::move(numbers));
     }
     out.nodes.push_back(std::move(node));
   }

@@ -29,7 +29,8 @@ std::string to_string(const Kernel& kernel, std::span<const std::string> names) 
     for (const kernel::Instruction& instruction : nest.body) {
       if (instruction.writes()) written.push_back(names[nest.cursors[instruction.slot].buffer]);
     }
-    lines.push_back("  for " + shape::to_string(nest.extents) + ": " + ir::join(written) + " = " +
+    lines.push_back((kernel.device == ir::Device::Gpu ? "  on gpu for " : "  for ") +
+                    shape::to_string(nest.extents) + ": " + ir::join(written) + " = " +
                     ir::join(ops_of(nest), " "));
   }
   return ir::join(lines, "\n");

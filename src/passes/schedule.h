@@ -36,6 +36,9 @@ struct Kernel {
   std::vector<std::pair<ir::ValueId, ir::ValueId>> results;
   /// If it is a Write or a Scatter in the memory of an input, the position of that node.
   std::optional<size_t> in_place;
+  ir::Device device = ir::Device::Cpu;
+  /// On a GPU: whether neighbours in memory are in different rows, as in a sum over columns.
+  bool rows_are_adjacent = false;
 };
 
 /// A node that is not fused: a matmul, a library call or a bind.

@@ -14,7 +14,8 @@ using namespace ir;  // NOLINT(google-build-using-namespace)
 std::vector<Expr> fingerprint(const Graph& graph, Node node) {
   const Value& result = graph[node.results[0]];
   std::vector<Expr> key = {static_cast<int64_t>(node.op.index()),
-                           static_cast<int64_t>(result.dtype), result.lies_in};
+                           static_cast<int64_t>(result.dtype), result.lies_in,
+                           static_cast<int64_t>(result.device)};
   const auto append = [&](const auto& list) {
     key.emplace_back(static_cast<int64_t>(list.size()));
     key.insert(key.end(), list.begin(), list.end());

@@ -38,6 +38,7 @@ struct Binding {
   std::vector<ir::Spacing> spacing;  // empty if it is dense
   std::vector<Number> sizes, gaps;
   Register unit_strides = kNone;  // if it binds that symbol of its ir::Packing
+  ir::Device device = ir::Device::Cpu;
 };
 
 struct Input {
@@ -51,6 +52,7 @@ struct Constant {
   std::vector<int64_t> sizes;
   ir::Order order;
   std::shared_ptr<const ir::Bytes> bytes;
+  ir::Device device = ir::Device::Cpu;
 };
 
 /// A condition that the graph relies on, as a message or a search needs it.
@@ -108,6 +110,11 @@ struct Launch {
   std::vector<LoopNest> nests;
   std::vector<Result> results;
   std::vector<Scratch> scratch;
+
+  ir::Device device = ir::Device::Cpu;
+  // On a GPU. See passes/arrange.h.
+  bool rows_are_adjacent = false;
+  Register zero = kNone, one = kNone;  // its code needs no argument for these numbers
 };
 
 /// The products of the first operand with each of the others, in new contiguous tensors.
@@ -115,6 +122,7 @@ struct Product {
   std::vector<Operand> operands;
   std::vector<int> results;
   std::optional<Launch> epilogue;  // one loop that goes over the results element by element
+  ir::Device device = ir::Device::Cpu;
 };
 
 struct LibraryCall {
@@ -127,7 +135,7 @@ struct LibraryCall {
   bool is_last_custom = false;  // no custom operator comes after this one
 };
 
-/// Gives a register the one element of a tensor. On a device, that waits for all earlier steps.
+/// Gives a register the one element of a tensor. On a GPU, that waits for all earlier steps.
 struct Read {
   Operand operand;
   Register into;

@@ -64,7 +64,7 @@ class Planner {
     plan_.entry_steps = plan_.steps.size();
   }
 
-  void follow(const passes::Scheduled& scheduled, const Capabilities& capabilities) {
+  void follow(const passes::Scheduled& scheduled, const ir::ByDevice<Capabilities>& capabilities) {
     const passes::Schedule& schedule = scheduled.schedule;
     plan_.in_place = scheduled.in_place;
     for (size_t i = 0; i < schedule.size(); ++i) {
@@ -79,9 +79,10 @@ class Planner {
         test_what_is_known();
         continue;
       }
-      const auto* next = capabilities.epilogues && i + 1 < schedule.size()
-                             ? std::get_if<passes::Kernel>(&schedule[i + 1])
-                             : nullptr;
+      const auto* next =
+          capabilities[graph_[node.results[0]].device].epilogues && i + 1 < schedule.size()
+              ? std::get_if<passes::Kernel>(&schedule[i + 1])
+              : nullptr;
       const bool fuses = next != nullptr && passes::is_epilogue(*next, node, graph_);
       add_products(node, fuses ? next : nullptr);
       if (fuses) ++i;
@@ -140,6 +141,7 @@ class Planner {
     Binding binding{slot_of(id), value.dtype,
                     spacing.empty() && order == ir::contiguous_order(value.sizes.size()), order,
                     spacing};
+    binding.device = value.device;
     const auto number = [&](ir::Expr e) {
       const bool binds = e.kind() == shape::Kind::Symbol && !sizes_.is_bound(e);
       return Binding::Number{binds ? sizes_.bind(e) : sizes_.add(e), binds};
@@ -153,11 +155,8 @@ class Planner {
 
   Constant constant_of(const ir::Node& node) {
     const ir::Value& value = graph_[node.results[0]];
-    Constant constant{slot_of(node.results[0]),
-                      value.dtype,
-                      {},
-                      value.packing.order,
-                      node.as<ir::Constant>()->bytes};
+    Constant constant{slot_of(node.results[0]),       value.dtype, {}, value.packing.order,
+                      node.as<ir::Constant>()->bytes, value.device};
     std::ranges::transform(value.sizes, std::back_inserter(constant.sizes), &ir::Expr::hint);
     return constant;
   }
@@ -177,6 +176,12 @@ class Planner {
   Launch launch_of(const passes::Kernel& kernel) {
     ++plan_.kernels;
     Launch launch{kernel.shared, kernel.in_place.has_value()};
+    launch.device = kernel.device;
+    if (kernel.device == ir::Device::Gpu) {
+      launch.rows_are_adjacent = kernel.rows_are_adjacent;
+      launch.zero = sizes_.add(ir::Expr(0));
+      launch.one = sizes_.add(ir::Expr(1));
+    }
     for (const passes::LoopNest& from : kernel.nests) {
       Launch::LoopNest& nest =
           launch.nests.emplace_back(Launch::LoopNest{from.body,
@@ -271,18 +276,23 @@ class Planner {
   }
 
   void add_read(const ir::Node& node) {
+    const bool is_on_gpu = graph_[node.operands[0]].device == ir::Device::Gpu;
     append(Read{operand(node.operands[0]), sizes_.bind(node.as<ir::Bind>()->symbol)},
-           {.kind = Note::Kind::Read, .text = to_string(node, names_), .where = node.where});
+           {.kind = Note::Kind::Read,
+            .text = to_string(node, names_) + (is_on_gpu ? ", which waits for the GPU" : ""),
+            .where = node.where});
   }
 
   void add_products(const ir::Node& node, const passes::Kernel* epilogue) {
     if (epilogue != nullptr) wait_for(*epilogue);
-    Product step;
+    Product step{.device = graph_[node.results[0]].device};
     for (const ir::ValueId id : node.operands) step.operands.push_back(operand(id));
     for (const ir::ValueId id : node.results) step.results.push_back(slot_of(id));
     ++plan_.library_calls;
     Note note{Note::Kind::Library, "pliant::call matmul", to_string(node, names_),
-              "it is one of pliant's own routines", node.where};
+              step.device == ir::Device::Cpu ? "it is one of pliant's own routines"
+                                             : "torch multiplies on a GPU",
+              node.where};
     if (epilogue != nullptr) {
       step.epilogue = launch_of(*epilogue);
       note.kind = Note::Kind::Kernel;
@@ -335,7 +345,7 @@ class Planner {
 }  // namespace
 
 Plan make_plan(const ir::Graph& graph, const Interface& interface,
-               const Capabilities& capabilities) {
+               const ir::ByDevice<Capabilities>& capabilities) {
   Plan plan;
   Planner planner(plan, graph);
   planner.enter(interface);

@@ -13,13 +13,13 @@ struct Interface {
   std::vector<passes::WrittenInput> written;
 };
 
-/// What a plan may ask of its back end.
+/// What a plan may ask of the back end of a device.
 struct Capabilities {
   bool epilogues = false;  // running a loop on the parts of a matrix product as they are made
 };
 
 /// Schedules a graph that `passes::optimize` has given, and numbers its slots and registers.
 [[nodiscard]] Plan make_plan(const ir::Graph& graph, const Interface& interface,
-                             const Capabilities& capabilities);
+                             const ir::ByDevice<Capabilities>& capabilities);
 
 }  // namespace pliant::plan

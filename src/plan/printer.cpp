@@ -9,6 +9,8 @@ namespace {
 
 std::string slot(int number) { return "$" + std::to_string(number); }
 
+const char* on(ir::Device device) { return device == ir::Device::Gpu ? " on gpu" : ""; }
+
 template <class List, class Print>
 std::vector<std::string> each(const List& list, const Print& print) {
   std::vector<std::string> parts;
@@ -33,7 +35,7 @@ class Printer {
     for (const Constant& constant : plan_.constants) {
       const ir::Sizes sizes(constant.sizes.begin(), constant.sizes.end());
       line(declaration(constant.slot, constant.dtype, shape::to_string(sizes), constant.order) +
-           " = constant");
+           on(constant.device) + " = constant");
     }
     for (const Input& input : plan_.inputs)
       line(text(input.binding) + " = input " + std::to_string(input.index));
@@ -80,7 +82,7 @@ class Printer {
 
   [[nodiscard]] std::string text(const Binding& binding) const {
     return declaration(binding.slot, binding.dtype, list(binding.sizes), binding.order) +
-           (binding.gaps.empty() ? "" : " gaps " + list(binding.gaps)) +
+           on(binding.device) + (binding.gaps.empty() ? "" : " gaps " + list(binding.gaps)) +
            (binding.unit_strides != kNone ? " unit strides " + text(binding.unit_strides) + "!"
                                           : "");
   }
@@ -103,7 +105,8 @@ class Printer {
   }
 
   void print(const Launch& launch, const std::string& title = "launch") {
-    line(title + (launch.shared > 0 ? ", shared loops " + std::to_string(launch.shared) : ""));
+    line(title + on(launch.device) +
+         (launch.shared > 0 ? ", shared loops " + std::to_string(launch.shared) : ""));
     for (const Launch::Result& result : launch.results) {
       line(declaration(result.slot, result.dtype, list(result.sizes), result.order) + " = " +
                (result.takes_over != kNone ? "memory of " + slot(result.takes_over) : "new"),

@@ -55,6 +55,7 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
     substitutes.wrapper_shims = wrapper_shims.release();
   });
   define_jagged(module);
+  module.def("compiles_for", [](c10::Device device) { return Backend::find(device) != nullptr; });
   // For the shims. The observer answers these calls itself.
   for (const char* name : {"ask", "convert", "defer", "defer_if_opaque", "differentiate",
                            "enter_inference_mode", "hooks_on", "leave_inference_mode",

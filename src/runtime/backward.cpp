@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/anomaly_mode.h>
 
+#include "aten/devices.h"
 #include "runtime/autograd/answers.h"
 #include "runtime/autograd/stage_tape.h"
 #include "transaction/communicator.h"
@@ -43,19 +44,19 @@ bool has_same_data(const at::Tensor& a, const at::Tensor& b) {
          a.strides() == b.strides();
 }
 
-/// Whether autocast, which is on, would cast an operand of eager's backward.
-bool is_autocast(const ir::Graph& graph) {
-  const at::ScalarType lower = at::autocast::get_autocast_dtype(at::kCPU);
-  return std::ranges::any_of(graph.nodes, [&](const ir::Node& node) {
-    if (node.is<ir::Matmul>()) {
-      const at::ScalarType type = aten::to_torch(graph[node.results[0]].dtype);
-      return type != lower && type != at::kDouble;
-    }
-    if (!node.is<ir::Library>() || communicates(node)) return false;
-    const auto* op = callee_of(node)->template as<ir::Operator>();
-    return op == nullptr ||
-           aten::find_operator(*op).hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
-  });
+/// Whether a device's autocast would cast an operand of eager's backward.
+bool is_autocast(const ir::Graph& graph, ir::Device device) {
+  const auto [is_on, lower] = aten::autocast_of(device);
+  return is_on && std::ranges::any_of(graph.nodes, [&, lower = lower](const ir::Node& node) {
+           if (node.is<ir::Matmul>()) {
+             const ir::Value& result = graph[node.results[0]];
+             return result.device == device && result.dtype != lower &&
+                    result.dtype != ir::DType::F64;
+           }
+           if (!node.is<ir::Library>() || communicates(node)) return false;
+           const auto* op = callee_of(node)->template as<ir::Operator>();
+           return op == nullptr || aten::has_autocast_kernel(aten::find_operator(*op), device);
+         });
 }
 
 /// Whether this thread's state makes the ops of eager's backward do more than compute.
@@ -64,7 +65,7 @@ bool changes_ops(const ir::Graph& graph) {
   return at::GradMode::is_enabled() || c10::InferenceMode::is_enabled() ||
          torch::autograd::AnomalyMode::is_enabled() ||
          !(keys.included_ - c10::default_included_set).empty() ||
-         (at::autocast::is_autocast_enabled(at::kCPU) && is_autocast(graph));
+         is_autocast(graph, ir::Device::Cpu) || is_autocast(graph, ir::Device::Gpu);
 }
 
 /// Whether the gradient on an edge is to have its tensor's dtype, as a plan's has.
@@ -151,7 +152,8 @@ struct Backward::Rebuilder {
         player(backward.tape_.stages[stage], backward.interface_.given) {
     ir::Graph graph = recompute_saved(subgraph, recomputed);
     if (!recomputed.empty())
-      compiled.emplace(std::move(graph), backward.interface_, backward.backend_, backward.options_);
+      compiled.emplace(std::move(graph), backward.interface_, backward.backends_,
+                       backward.options_);
   }
 
   [[nodiscard]] std::vector<Edge> rebuild(TapePlayer::Forward forward, const Tensors& kept,
@@ -215,9 +217,7 @@ class Backward::Node final : public torch::autograd::Node {
     transaction::communicator->begin_last_attempt();
     const BackwardStage& stage = backward_->stages_[stage_];
     Tensors kept = take_kept();
-    TapePlayer::Forward forward{.symbols = *numbers_,
-                                .device = backward_->backend_.device(),
-                                .swapped = swapped_inputs(kept)};
+    TapePlayer::Forward forward{.symbols = *numbers_, .swapped = swapped_inputs(kept)};
     std::optional<Tensors> plain =
         can_use_plan(forward) ? plain_tangents(stage, tangents) : std::nullopt;
     if (!plain) return run_eagers_nodes(tangents, std::move(forward), kept);
@@ -334,12 +334,12 @@ class Backward::Node final : public torch::autograd::Node {
 
 Backward::Backward(std::vector<passes::BackwardGraph> subgraphs, std::vector<BackwardStage> stages,
                    Tape tape, std::vector<ir::Expr> forward_symbols,
-                   const backend::Backend& backend, CompileOptions options)
+                   const backend::Backends& backends, CompileOptions options)
     : subgraphs_(std::move(subgraphs)),
       stages_(std::move(stages)),
       tape_(std::move(tape)),
       interface_{.given = std::move(forward_symbols), .conforms = true},
-      backend_(backend),
+      backends_(backends),
       options_(std::move(options)),
       rebuilders_(stages_.size()) {
   // Now, while a failure can still become a fallback.
@@ -399,7 +399,7 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
       const at::IntArrayRef sizes(size, grad_input->sizes.size());
       size += sizes.size();
       const at::ScalarType type = aten::to_torch(grad_input->dtype);
-      node->add_input_metadata(at::device(backend_.device()).dtype(type),
+      node->add_input_metadata(at::device(grad_input->device).dtype(type),
                                c10::fromIntArrayRefKnownNonNegative(sizes),
                                grad_input->sharding != nullptr, false, type);
     }
@@ -410,7 +410,7 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
 
 std::vector<Edge> Backward::custom_node(size_t stage, Inputs inputs, const Forward& forward,
                                         std::vector<Edge> exits) const {
-  TapePlayer::Forward run{.symbols = *forward.numbers, .device = backend_.device()};
+  TapePlayer::Forward run{.symbols = *forward.numbers};
   Tensors kept;
   for (const auto [is_input, index, value] : subgraphs_[stages_[stage].index].kept) {
     kept.push_back(is_input ? *inputs[index] : forward.output(index));

@@ -12,7 +12,7 @@ namespace pliant::runtime {
 class Backward : public std::enable_shared_from_this<Backward> {
  public:
   Backward(std::vector<passes::BackwardGraph> subgraphs, std::vector<BackwardStage> stages,
-           Tape tape, std::vector<ir::Expr> forward_symbols, const backend::Backend& backend,
+           Tape tape, std::vector<ir::Expr> forward_symbols, const backend::Backends& backends,
            CompileOptions options);
 
   /// What it needs to know of each forward: the symbols, and then the sizes of the gradient inputs.
@@ -40,7 +40,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
     Variant(const passes::BackwardGraph& subgraph, const std::vector<bool>& present,
             std::vector<bool> wanted, const Backward& of)
         : yields(std::move(wanted)),
-          compiled(specialize_backward(subgraph, present, yields), of.interface_, of.backend_,
+          compiled(specialize_backward(subgraph, present, yields), of.interface_, of.backends_,
                    of.options_) {}
     std::vector<bool> yields;
     CompiledGraph compiled;
@@ -61,7 +61,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
   std::vector<BackwardStage> stages_;
   Tape tape_;
   plan::Interface interface_;
-  const backend::Backend& backend_;
+  backend::Backends backends_;
   CompileOptions options_;
   mutable std::mutex mutex_;
   mutable std::map<std::tuple<size_t, std::vector<bool>, std::vector<bool>>, Variant> variants_;

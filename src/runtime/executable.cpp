@@ -3,7 +3,9 @@
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
 #include "aten/aliasing.h"
+#include "aten/devices.h"
 #include "aten/keys.h"
+#include "runtime/executor/self_check.h"
 #include "transaction/communicator.h"
 #include "transaction/transaction.h"
 
@@ -37,8 +39,9 @@ at::Tensor as_inference(const at::Tensor& tensor) {
 // The plan reports the number results, then each output spec's geometry, then what the backward
 // needs.
 Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std::move(trace)) {
-  const backend::Backend& backend = backend::Backend::of(trace_.device);
-  backend.require_usable();
+  const backend::Backends& backends = trace_.backends;
+  backends.cpu->require_usable();
+  if (backends.gpu != nullptr) require_sound_kernels(*backends.gpu);
   const passes::JointGraph joint = std::move(trace_.joint);
   plan::Interface interface{.given = trace_.number_inputs, .reports = trace_.number_results};
   for (const Trace::Store& store : trace_.stores) {
@@ -54,7 +57,7 @@ Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std:
     report({spec.layout.offset});
   }
   if (trace_.stages.empty()) {
-    forward_.emplace(joint.graph, interface, backend, options);
+    forward_.emplace(joint.graph, interface, backends, options);
     return;
   }
   std::vector<ir::Expr> symbols;
@@ -63,13 +66,13 @@ Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std:
   passes::Partition parts = passes::partition(joint);
   backward_ =
       std::make_shared<Backward>(std::move(parts.subgraphs), std::move(trace_.stages),
-                                 std::move(trace_.tape), std::move(symbols), backend, options);
+                                 std::move(trace_.tape), std::move(symbols), backends, options);
   backward_reports_.begin = interface.reports.size();
   std::vector<ir::Expr> numbers = backward_->numbers();
   for (ir::Expr& e : numbers) e = joint.graph.scope->simplify(e);  // some symbols were abandoned
   report(numbers);
   backward_reports_.end = interface.reports.size();
-  forward_.emplace(std::move(parts.forward), interface, backend, options);
+  forward_.emplace(std::move(parts.forward), interface, backends, options);
 }
 
 std::optional<Miss> Executable::admit(Inputs inputs) const {
@@ -79,6 +82,16 @@ std::optional<Miss> Executable::admit(Inputs inputs) const {
     if (inputs[i]->key_set() != kind.keys || inputs[i]->requires_grad() != kind.requires_grad ||
         aten::has_tangent(*inputs[i]))
       return refuse(i);
+  }
+  if (const backend::Backend* gpu = trace_.backends.gpu) {
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (inputs[i]->device() != trace_.inputs[i].device) return refuse(i);
+    }
+    if (aten::current_gpu() != trace_.current_gpu) return Miss{Miss::Cause::Device};
+    if (const char* obstacle = gpu->obstacle()) {
+      return Miss{.cause = Miss::Cause::Raised,
+                  .error = std::make_exception_ptr(std::runtime_error(obstacle))};
+    }
   }
   const auto clash = written_.empty() ? std::nullopt : aten::find_overlap(inputs, written_);
   return clash ? std::optional(refuse(clash->second)) : std::nullopt;

@@ -1,6 +1,7 @@
 // What a capture hands to the runtime.
 #pragma once
 
+#include "backend/backend.h"
 #include "passes/partition.h"
 #include "runtime/autograd/stage.h"
 #include "runtime/autograd/tape.h"
@@ -35,10 +36,12 @@ struct OutputSpec {
 struct InputKind {
   c10::DispatchKeySet keys;
   bool requires_grad;
+  c10::Device device;
 };
 
 struct Trace {
-  c10::Device device;  // of all its tensors
+  backend::Backends backends;
+  std::optional<c10::Device> current_gpu;  // when it was captured, if it uses one
   passes::JointGraph joint;
   std::string canonical_text;  // of the forward
   std::string sharded_text;    // the same before its sharded tensors are cut up, if it has any

@@ -19,7 +19,7 @@ class Plans : public ir::GraphTest {
                Capabilities capabilities = {}) {
     graph.outputs = outputs;
     Plan plan = make_plan(passes::optimize(graph, interface.written, {.verify = true}), interface,
-                          capabilities);
+                          {capabilities});
     verify(plan);
     return plan;
   }

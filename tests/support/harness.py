@@ -7,24 +7,29 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
 import pliant
 
+GENERATORS = [torch]  # the modules whose random state is compared
+
 
 def tensors(value):
     return [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
 
 
-def twin(args):
-    """A copy with the same strides, aliasing and requires_grad."""
+def twin(args, device=None):
+    """A copy with the same strides, aliasing and requires_grad, on this device if one is given."""
     storages, seen = {}, {}
 
     def duplicate(x):
         if not isinstance(x, torch.Tensor):
             return copy.copy(x)
         if x.layout != torch.strided:
-            return x.detach().clone().requires_grad_(x.requires_grad)
+            return x.detach().to(device, copy=True).requires_grad_(x.requires_grad)
         if id(x) not in seen:
             storage = x.untyped_storage()
-            storage = storages.setdefault(storage._cdata, storage.clone())
-            y = torch.empty(0, dtype=x.dtype).set_(storage, x.storage_offset(), x.shape, x.stride())
+            if storage._cdata not in storages:
+                whole = torch.empty(0, dtype=torch.uint8, device=x.device).set_(storage)
+                storages[storage._cdata] = whole.to(device, copy=True).untyped_storage()
+            y = torch.empty(0, dtype=x.dtype, device=device or x.device)
+            y.set_(storages[storage._cdata], x.storage_offset(), x.shape, x.stride())
             seen[id(x)] = y.requires_grad_(x.requires_grad)
         return seen[id(x)]
 
@@ -58,7 +63,9 @@ def gradients(result, inputs):
     inputs = [x for x in inputs if x.requires_grad]
     if not outputs or not inputs:
         return []
-    tangents = [torch.linspace(-1, 2, y.numel()).to(y.dtype).view(y.shape) for y in outputs]
+    tangents = [
+        torch.linspace(-1, 2, y.numel()).to(y.device, y.dtype).view(y.shape) for y in outputs
+    ]
     found = torch.autograd.grad(outputs, inputs, tangents, allow_unused=True)
     # Whether an input with no elements gets an empty gradient or none is unspecified.
     return [g for g, x in zip(found, inputs, strict=True) if x.numel()]
@@ -72,7 +79,7 @@ def assert_call_matches(compiled, fn, args, tolerance=None, layouts=True):
     for function, given in ((fn, theirs), (compiled, ours)):
         torch.manual_seed(1)
         try:
-            outcomes.append((function(*given), torch.get_rng_state()))
+            outcomes.append((function(*given), [each.get_rng_state() for each in GENERATORS]))
         except pliant.CaptureError:
             raise
         except Exception as error:

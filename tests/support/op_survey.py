@@ -32,6 +32,17 @@ NOT_RESCALED = {"nn.functional.embedding_bag", "linalg.householder_product"}
 # Torch's own kernels for these end the process at size 0.
 NOT_SHRUNK = {"native_batch_norm", "_native_batch_norm_legit", "nn.functional.pdist"}
 NOT_SHRUNK |= {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
+# The float32 entries that are not captured whole. Each falls back to eager.
+REFUSED = {
+    "sparse.sampled_addmm": "it takes a sparse tensor",
+    "sparse.mm.reduce": "it takes a sparse tensor",
+    "to_sparse": "it makes a sparse tensor",
+    "resize_": "it changes the size of a tensor's memory",
+    "resize_as_": "it changes the size of a tensor's memory",
+    "as_strided": "its backward writes through as_strided",
+    "as_strided.partial_views": "its backward writes through as_strided",
+    "linalg.eig": "its backward raises for all but special gradients",
+}
 # What becomes of each size above 1.
 CHANGES = {"larger": (lambda n: 2 * n, lambda n: n + 3), "tiny": (lambda n: 1, lambda n: 0)}
 
@@ -41,6 +52,7 @@ class Outcome:
     runs: bool = False  # eager can run some sample
     refusal: str = ""  # the first, if any sample was refused
     library_calls: int = 0  # the most that any sample needed
+    gpu_kernels: bool = False  # some plan has one
     plans: str = ""  # of all samples, forward and backward
     # Why the first sample that cost a compile did so, when made larger and when made tiny.
     recompiled: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -76,7 +88,7 @@ def eager_runs(fn, args):
     return True
 
 
-def survey(op, dtype, rescale=False, explains=False):
+def survey(op, dtype, rescale=False, explains=False, device="cpu"):
     """Fails if any call differs from eager's. Every call compared is a run of a plan."""
     function, blank = op.op, op.name in UNINITIALIZED
 
@@ -94,9 +106,11 @@ def survey(op, dtype, rescale=False, explains=False):
         compiled = pliant.compile(fn, fullgraph=True)
         for sample in random.Random(0).sample(samples, min(len(samples), SAMPLES)):
             args = ((sample.input, *sample.args), sample.kwargs)
+            if device != "cpu" and not eager_runs(fn, args):
+                continue  # on a GPU, that may end the process
             try:
                 before = pliant.stats(compiled).eager_calls
-                if assert_call_matches(compiled, fn, args, tolerance):
+                if assert_call_matches(compiled, fn, moved(args, device), tolerance):
                     continue
                 assert pliant.stats(compiled).eager_calls == before
                 outcome.runs = True
@@ -104,23 +118,51 @@ def survey(op, dtype, rescale=False, explains=False):
                 outcome.library_calls = max(outcome.library_calls, calls)
                 if rescale and len(outcome.recompiled) < len(CHANGES):
                     kinds = [kind for kind in CHANGES if kind not in outcome.recompiled]
-                    outcome.recompiled |= try_other_sizes(fn, args, tolerance, kinds)
+                    outcome.recompiled |= try_other_sizes(fn, args, tolerance, kinds, device)
             except pliant.CaptureError as error:
                 outcome.runs = True
                 outcome.refusal = outcome.refusal or str(error)
     outcome.plans = pliant.explain(compiled) if explains else ""
+    outcome.gpu_kernels = device != "cpu" and "on gpu for" in pliant.explain(compiled)
     return outcome
 
 
-def try_other_sizes(fn, args, tolerance, kinds):
+def moved(args, device):
+    """Also those arguments that name a device."""
+    if device == "cpu":
+        return args
+    positional, keywords = twin(args, device)
+    return positional, keywords | ({"device": device} if "device" in keywords else {})
+
+
+def enlarged(fn, args):
+    """The same call with operands of some thousands of elements, unless its result would be huge."""
+    largest = max(tensors(args), key=torch.numel, default=torch.empty(0))
+    if largest.numel() < 2:
+        return []
+    factor = int((6000 / largest.numel()) ** (1 / sum(n > 1 for n in largest.shape)) / 4 + 1) * 4
+    other = rescaled(args, lambda n: n * factor)
+    try:
+        results = fn(*tree_map_only(torch.Tensor, lambda x: x.to("meta"), other))
+    except Exception:
+        return []
+    return [other] if sum(y.numel() for y in tensors([other, results])) < 300_000 else []
+
+
+def try_other_sizes(fn, args, tolerance, kinds, device):
     compiled = pliant.compile(fn, fullgraph=True)
-    compiled(*twin(args))
+    compiled(*twin(moved(args, device)))
     causes = {}
     for kind in kinds:
         before = pliant.stats(compiled)
-        for other in (rescaled(args, change) for change in CHANGES[kind]):
+        others = [rescaled(args, change) for change in CHANGES[kind]]
+        if kind == "larger" and device != "cpu" and before.library_calls == 0:
+            others += enlarged(fn, args)
+        for other in others:
             if eager_runs(fn, other):
-                assert_call_matches(compiled, fn, other, tolerance and 10 * tolerance)
+                assert_call_matches(
+                    compiled, fn, moved(other, device), tolerance and 10 * tolerance
+                )
         after = pliant.stats(compiled)
         assert after.eager_calls == before.eager_calls
         if after.compiles > before.compiles:

@@ -83,8 +83,8 @@ std::shared_ptr<Cell> Deferral::make_cell() {
 
 at::Tensor Deferral::stand_in_for(const at::Tensor& real, bool is_shared) {
   if (!real.defined() || !aten::is_plain(real) || aten::has_tangent(real)) return real;
-  const auto stand_in =
-      c10::make_intrusive<StandIn>(make_cell(), Forecast{real.key_set(), real.dtype()});
+  const auto stand_in = c10::make_intrusive<StandIn>(
+      make_cell(), Forecast{real.key_set(), real.dtype(), real.device()});
   stand_in->cell()->fill(real);
   stand_in->is_shared = is_shared;
   return at::Tensor(stand_in);

@@ -85,9 +85,9 @@ bool Probe::examine(Step::Op& next, const Script& script, const Tensors& inputs,
     next.chooses_rank = chooses_rank(next.op);
     for (const c10::IValue& result : stack) {
       const at::Tensor& example = result.toTensor();
-      next.results.push_back(example.defined()
-                                 ? Forecast{example.key_set(), example.dtype(), example.dim()}
-                                 : Forecast{});
+      next.results.push_back(example.defined() ? Forecast{example.key_set(), example.dtype(),
+                                                          example.device(), example.dim()}
+                                               : Forecast{});
       held_.push_back(static_cast<ValueId>(examples_.size()));
       examples_.emplace_back(example);
     }

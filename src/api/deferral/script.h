@@ -19,6 +19,7 @@ using ValueId = int;
 struct Forecast {
   c10::DispatchKeySet keys;  // empty if the tensor is undefined
   caffe2::TypeMeta dtype;
+  c10::Device device = c10::kCPU;
   int64_t rank = 0;
 };
 

@@ -96,7 +96,7 @@ class StandIn::History final : public autograd::DifferentiableViewMeta {
 };
 
 StandIn::StandIn(std::shared_ptr<Cell> cell, const Forecast& forecast)
-    : TensorImpl(forecast.keys, forecast.dtype, at::kCPU),
+    : TensorImpl(forecast.keys, forecast.dtype, forecast.device),
       cell_(std::move(cell)),
       rank_(forecast.rank) {
   cell_->stand_in = this;

@@ -46,6 +46,7 @@ class CpuBackend final : public backend::Backend {
   [[nodiscard]] c10::Device device() const override { return c10::kCPU; }
   [[nodiscard]] plan::Capabilities capabilities() const override { return {.epilogues = true}; }
   void require_usable() const override { jit::require_loading(); }
+  [[nodiscard]] const char* obstacle() const override { return nullptr; }
 
   [[nodiscard]] std::unique_ptr<Launcher> load(const plan::Launch& step,
                                                const kernel::SharedCosts& costs) const override {
@@ -82,6 +83,9 @@ class CpuBackend final : public backend::Backend {
   }
 
   void journal_draws() const override { cpu::journal_draws(); }
+  void draw(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) const override {
+    cpu::draw(op, keys, stack);
+  }
 };
 
 constexpr CpuBackend kBackend;

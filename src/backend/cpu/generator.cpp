@@ -1,6 +1,7 @@
 #include "backend/cpu/generator.h"
 
 #include "aten/keys.h"
+#include "backend/draws.h"
 #include "transaction/transaction.h"
 
 namespace pliant::cpu {
@@ -47,12 +48,18 @@ struct Draw final : transaction::Draw {
   GeneratorState before, after;
 };
 
+bool takes_generator(const c10::OperatorHandle& op) {
+  return op.schema().argumentIndexWithName("generator").has_value();
+}
+
+}  // namespace
+
 void draw(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   thread_local const at::Generator copy = at::detail::createCPUGenerator();
   thread_local bool is_drawing = false;
 
   transaction::Journal* const journal = transaction::Journal::current();
-  if (journal == nullptr || keys.highestBackendKey() != c10::BackendComponent::CPUBit ||
+  if (journal == nullptr || !takes_generator(op) ||
       (journal->transaction == nullptr && !journal->draws.has_next() && !is_drawing))
     return aten::call_device_kernel(op, keys, stack);
   const size_t count = op.schema().arguments().size();
@@ -93,20 +100,9 @@ void draw(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack)
   }
 }
 
-}  // namespace
-
-// A factory such as `rand` makes a tensor on some device, and fills it by one of these.
 void journal_draws() {
   static std::once_flag once;
-  std::call_once(once, [] {
-    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-      const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-      if (op && op->schema().argumentIndexWithName("generator") &&
-          !op->schema().argumentIndexWithName("device"))
-        aten::intercept<&draw>(*op);
-    }
-  });
+  std::call_once(once, backend::intercept_draws, takes_generator);
 }
 
 }  // namespace pliant::cpu

@@ -1,5 +1,6 @@
 #include "backend/cpu/matmul.h"
 
+#include "aten/products.h"
 #include "backend/cpu/balance.h"
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/loops.h"
@@ -176,19 +177,6 @@ void multiply_batch(const at::Tensor& a, const at::Tensor& b, const at::Tensor& 
   });
 }
 
-void library_matmul(const at::Tensor& a, const at::Tensor& b, const at::Tensor& result) {
-  // The leading dimensions fold into the rows, or into one batch.
-  const int64_t kept = b.dim() > 2 ? 2 : 1;
-  const auto folded = [&](const at::Tensor& x) {
-    if (x.dim() == kept + 1) return x;
-    Dims shape(x.sizes().slice(x.dim() - kept));
-    shape.insert(shape.begin(), c10::multiply_integers(x.sizes().slice(0, x.dim() - kept)));
-    return x.reshape(shape);
-  };
-  at::Tensor out = folded(result);
-  kept == 1 ? at::mm_out(out, folded(a), b) : at::bmm_out(out, folded(a), folded(b));
-}
-
 bool prefers_generated(const at::Tensor& a, const at::Tensor& b) {
   const at::ScalarType type = a.scalar_type();
   if ((type != at::kFloat && type != at::kDouble) || b.scalar_type() != type ||
@@ -208,13 +196,7 @@ bool prefers_generated(const at::Tensor& a, const at::Tensor& b) {
 }  // namespace
 
 at::Tensor allocate_product(const at::Tensor& a, const at::Tensor& b) {
-  const auto batch = [](const at::Tensor& x) { return x.sizes().slice(0, x.dim() - 2); };
-  TORCH_CHECK(a.dim() >= 1 && b.dim() >= 2 && a.size(-1) == b.size(-2) &&
-                  (b.dim() == 2 || (a.dim() == b.dim() && batch(a) == batch(b))),
-              "matmul: shapes ", a.sizes(), " and ", b.sizes(), " cannot be multiplied");
-  Dims sizes(a.sizes());
-  sizes.back() = b.size(-1);
-  return allocate_contiguous(sizes, a.scalar_type());
+  return allocate_contiguous(aten::product_sizes(a, b), a.scalar_type());
 }
 
 bool multiply_into(const at::Tensor& a, at::TensorList right, at::TensorList results,
@@ -228,7 +210,7 @@ bool multiply_into(const at::Tensor& a, at::TensorList right, at::TensorList res
   }
   for (size_t i = 0; i < right.size(); ++i) {
     if (!is_generated(right[i])) {
-      library_matmul(a, right[i], results[i]);
+      aten::multiply_into(a, right[i], results[i]);
     } else if (right[i].dim() == 2) {
       multiply_into(a, right[i], results[i], nullptr);
     } else if (results[i].numel() > 0) {
@@ -246,14 +228,8 @@ at::Tensor matmul(const at::Tensor& a, const at::Tensor& b) {
 }
 
 at::Tensor segment_matmul(const at::Tensor& x, const at::Tensor& offsets, const at::Tensor& w) {
-  constexpr const char* kOp = "segment_matmul";
-  TORCH_CHECK(
-      x.dim() == 2 && w.dim() == 3 && x.size(1) == w.size(1) && offsets.numel() == w.size(0) + 1,
-      kOp, ": expected [tokens, k], [rows + 1] and [rows, k, n], but got ", x.sizes(), ", ",
-      offsets.sizes(), " and ", w.sizes());
   const aten::BelowAutograd below;
-  const std::vector<int64_t> starts = ops::read_offsets(kOp, offsets, x.size(0));
-  const at::ScalarType type = ops::working_type(kOp, {x, w});
+  const auto [starts, type] = ops::check_segment_matmul(x, offsets, w);
   const at::Tensor a = as_type(x, type);
   const at::Tensor b = as_type(w, type);
   const at::Tensor result = allocate_contiguous({x.size(0), w.size(2)}, type);
@@ -272,12 +248,8 @@ at::Tensor segment_matmul(const at::Tensor& x, const at::Tensor& offsets, const 
 }
 
 at::Tensor segment_outer(const at::Tensor& a, const at::Tensor& b, const at::Tensor& offsets) {
-  constexpr const char* kOp = "segment_outer";
-  TORCH_CHECK(a.dim() == 2 && b.dim() == 2 && a.size(0) == b.size(0), kOp,
-              ": expected [tokens, m] and [tokens, n], but got ", a.sizes(), " and ", b.sizes());
   const aten::BelowAutograd below;
-  const std::vector<int64_t> starts = ops::read_offsets(kOp, offsets, a.size(0));
-  const at::ScalarType type = ops::working_type(kOp, {a, b});
+  const auto [starts, type] = ops::check_segment_outer(a, b, offsets);
   const at::Tensor left = as_type(a, type).t();
   const at::Tensor right = as_type(b, type);
   const at::Tensor result = allocate_contiguous({offsets.numel() - 1, a.size(1), b.size(1)}, type);

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "aten/arguments.h"
+#include "aten/devices.h"
 #include "capture/autograd/autograd.h"
 #include "capture/autograd/taping.h"
 #include "runtime/autograd/rerun.h"
@@ -75,20 +76,20 @@ bool is_product(Recorder& recorder, const at::Tensor& tensor) {
   return false;
 }
 
-at::ScalarType autocast_dtype() {
-  return at::autocast::is_autocast_enabled(at::kCPU) ? at::autocast::get_autocast_dtype(at::kCPU)
-                                                     : at::ScalarType::Undefined;
+/// That of an op on this tensor, if autocast is on.
+std::optional<DType> autocast_dtype(const at::Tensor& tensor) {
+  const ir::Autocast autocast = aten::autocast_of(aten::kind_of(tensor.device()));
+  return autocast.is_on ? std::optional(autocast.dtype) : std::nullopt;
 }
 
 /// The products of eager's formula are cast if the backward runs under autocast.
 Formula with_autocast(Formula formula) {
   return [formula = std::move(formula)](Tensors gradients, Tensors saved,
                                         const std::vector<bool>& wanted) {
-    const at::ScalarType lower = autocast_dtype();
     for (Tensors* list : {&gradients, &saved}) {
       for (at::Tensor& x : *list) {
-        if (lower != at::ScalarType::Undefined && x.defined() && x.scalar_type() != at::kDouble)
-          x = x.to(lower);
+        if (!x.defined() || x.scalar_type() == at::kDouble) continue;
+        if (const std::optional<DType> lower = autocast_dtype(x)) x = x.to(aten::to_torch(*lower));
       }
     }
     return formula(gradients, saved, wanted);
@@ -125,8 +126,8 @@ class RerunFormula {
     std::vector<std::vector<int64_t>> hints;
     std::vector<bool> needs;
     for (const at::Tensor& tensor : tensors) {
-      op.tensors.push_back(
-          {aten::from_torch(tensor.scalar_type()).value(), static_cast<size_t>(tensor.dim())});
+      op.tensors.push_back({aten::from_torch(tensor.scalar_type()).value(),
+                            static_cast<size_t>(tensor.dim()), aten::kind_of(tensor.device())});
       const Dims sizes = hints_of(sizes_.emplace_back(recorder_.sizes_of(tensor)));
       hints.emplace_back(sizes.begin(), sizes.end());
       needs.push_back(needs_gradient(tensor));
@@ -134,7 +135,7 @@ class RerunFormula {
     numbers_ = split.numbers;
     if (op.answer)
       run_for_real(recorder_, [&] {
-        runtime::find_saved(op, hints, needs, hints_of(numbers_), recorder_.backend().device());
+        runtime::find_saved(op, hints, needs, hints_of(numbers_), recorder_.backends().devices());
       });
 
     for (size_t i = 0; i < tensors.size(); ++i) {
@@ -181,10 +182,12 @@ class RerunFormula {
     ir::Gradient call = op_;
     call.inputs = inputs;
     call.outputs = present;
-    call.autocast = aten::from_torch(autocast_dtype());
+    call.autocast = autocast_dtype(examples.back());
     Tensors found;
-    run_for_real(recorder_,
-                 [&] { found = runtime::take_gradients(call, examples, hints_of(numbers_)); });
+    run_for_real(recorder_, [&] {
+      found = runtime::take_gradients(call, examples, hints_of(numbers_),
+                                      recorder_.backends().devices());
+    });
 
     std::vector<size_t> reached;
     std::vector<std::optional<Sizes>> sizes;

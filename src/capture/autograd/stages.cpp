@@ -15,7 +15,8 @@ namespace {
 
 BackwardStage::GradInput grad_input_of(Recorder& recorder, const Edge& edge) {
   const torch::autograd::InputMetadata& takes = edge.function->input_metadata(edge.input_nr);
-  BackwardStage::GradInput grad_input{aten::from_torch(takes.dtype().toScalarType()).value()};
+  BackwardStage::GradInput grad_input{aten::from_torch(takes.dtype().toScalarType()).value(),
+                                      takes.device()};
   for (const c10::SymInt& size : takes.shape_as_dim_vector())
     grad_input.sizes.push_back(recorder.expr_of(size));
   return grad_input;
@@ -248,19 +249,21 @@ class Stages::Cutter {
   at::Tensor placeholder(const BackwardStage::GradInput& grad_input, const ir::Order& order,
                          std::vector<ir::ValueId>& tangents) {
     if (const auto sharding = std::static_pointer_cast<const Sharding>(grad_input.sharding)) {
-      const at::Tensor local =
-          placeholder({grad_input.dtype, sharding->local_sizes(grad_input.sizes)}, order, tangents);
+      const at::Tensor local = placeholder(
+          {grad_input.dtype, grad_input.device, sharding->local_sizes(grad_input.sizes)}, order,
+          tangents);
       return make_sharded(recorder_, {local, sharding}, grad_input.sizes,
                           ir::layout_of({order}, grad_input.sizes).strides);
     }
-    const ir::Value value{grad_input.dtype, grad_input.sizes, {order}, grad_input.sizes};
+    ir::Value value{grad_input.dtype, grad_input.sizes, {order}, grad_input.sizes};
+    value.device = recorder_.use(grad_input.device);
     const Val tangent = recorder_.builder().add_external(
         ir::Input{static_cast<int>(tangents.size())}, {}, {value})[0];
     tangents.push_back(tangent.id);
     at::Tensor ones;
     run_for_real(recorder_, [&] {
-      ones = recorder_.backend()
-                 .allocate(hints_of(grad_input.sizes), order, aten::to_torch(grad_input.dtype))
+      ones = recorder_.backends()[value.device]
+                 ->allocate(hints_of(grad_input.sizes), order, aten::to_torch(grad_input.dtype))
                  .fill_(1);
     });
     return recorder_.make_tensor(recorder_.window_on(tangent), ones);

@@ -42,8 +42,10 @@ Kind kind_of(const c10::OperatorHandle& op) {
 std::string custom_refusal(const c10::OperatorHandle& op, std::span<const ir::Node> nodes,
                            const Tensors& results) {
   const std::string& name = op.schema().name();
+  const bool is_on_cpu = std::ranges::all_of(results, &at::Tensor::is_cpu);
   if (!op.hasKernelForDispatchKey(c10::DispatchKey::Autograd) &&
-      !op.hasKernelForDispatchKey(c10::DispatchKey::AutogradCPU))
+      !op.hasKernelForDispatchKey(is_on_cpu ? c10::DispatchKey::AutogradCPU
+                                            : c10::DispatchKey::AutogradCUDA))
     return "it needs the gradient of " + name + ", which has no autograd registered";
   std::unordered_set<ir::ValueId> own;
   for (const ir::Node& node : nodes) {
@@ -157,6 +159,7 @@ class Taping::Draft {
     op.tensors.push_back(
         {.value = value_of(tensor),
          .dtype = tensor.scalar_type(),
+         .device = tensor.device(),
          .memory = add(first.sizes(), first.builder->layout(first)),
          .own = add(window),
          .is_input = !traced.is_sharded() && traced.recorder()->inputs().contains(tensor),

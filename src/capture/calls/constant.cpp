@@ -18,10 +18,11 @@ at::Tensor record_constant(Recorder& recorder, const at::Tensor& real) {
   });
   Builder& builder = recorder.builder();
   const Sizes sizes(real.sizes().begin(), real.sizes().end());
-  const Val value =
+  const Val value = builder.on(
+      recorder.use(real.device()),
       real.numel() <= 1 && !is_opaque(dtype)
           ? builder.fill(recorder.expr_of(only), dtype, sizes)
-          : builder.add(ir::Constant{bytes}, {}, dtype, sizes, aten::classify(example).order);
+          : builder.add(ir::Constant{bytes}, {}, dtype, sizes, aten::classify(example).order));
   at::Tensor traced = recorder.make_tensor(recorder.window_on(value), example);
   recorder.distribution().add_constant(traced, std::move(bytes));
   return traced;

@@ -1,5 +1,6 @@
 #include "capture/calls/op_call.h"
 
+#include "aten/devices.h"
 #include "aten/operator_call.h"
 #include "capture/record/writes.h"
 
@@ -144,6 +145,12 @@ ir::Order OpCall::format_order() const {
   return order ? *order : ir::pointwise_order(window.sizes, {window.layout.strides});
 }
 
+ir::Device OpCall::device() const {
+  const bool is_on_cpu = recorder.backends().gpu == nullptr ||
+                         std::ranges::all_of(aten::tensors_in(arguments_), &at::Tensor::is_cpu);
+  return is_on_cpu ? ir::Device::Cpu : ir::Device::Gpu;
+}
+
 bool OpCall::has_opaque_dtype() const {
   bool found = false;
   const auto visit = [&](const at::Tensor& tensor) {
@@ -156,9 +163,10 @@ bool OpCall::has_opaque_dtype() const {
 
 std::vector<size_t> OpCall::written() const {
   // These update their running statistics without saying so in their schemas.
-  if (name_ == "native_batch_norm")
+  if (name_ == "native_batch_norm" || name_ == "cudnn_batch_norm" || name_ == "miopen_batch_norm")
     return arguments_[5].toBool() ? std::vector<size_t>{3, 4} : std::vector<size_t>{};
   if (name_ == "batch_norm_update_stats") return {1, 2};
+  if (name_.starts_with("batch_norm_gather_stats")) return {3, 4};
   std::vector<size_t> positions;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     if (aten::is_written(op.schema().arguments()[i])) positions.push_back(i);
@@ -188,6 +196,9 @@ c10::IValue OpCall::example_of(const c10::IValue& value) const {
 }
 
 void OpCall::run_example() {
+  // A draw can be undone only on a device that is known before it.
+  if (op.hasTag(at::Tag::nondeterministic_seeded) && named("device").isDevice())
+    recorder.use(named("device").toDevice());
   example_results_.clear();
   for (const c10::IValue& argument : arguments_) example_results_.push_back(example_of(argument));
   const auto site = aten::is_custom(op) ? std::optional(aten::current_call_site()) : std::nullopt;
@@ -198,6 +209,7 @@ void OpCall::run_example() {
     aten::for_each_tensor(result, [&](const at::Tensor& tensor) {
       run_for_real(recorder, [&] { examples_.push_back(aten::resolved(tensor)); });
       dtype_of(examples_.back());
+      recorder.use(tensor.device());
     });
   }
 }
@@ -248,6 +260,7 @@ void OpCall::separate_writes_from_reads() const {
 
 void OpCall::yield(Val value, ir::Order order) {
   const at::Tensor& wanted = example(results_.size());
+  value = builder.on(aten::kind_of(wanted.device()), value);
   if (in_place_) {
     facts.require_broadcasts_to(value.sizes(), traced(0).window().sizes);
     record_write(recorder, traced(0), value);

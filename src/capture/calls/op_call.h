@@ -49,6 +49,9 @@ class OpCall {
   /// The order that the `memory_format` argument asks of a result like the first argument.
   [[nodiscard]] ir::Order format_order() const;
 
+  /// The GPU, if a tensor among the arguments is there.
+  [[nodiscard]] ir::Device device() const;
+
   /// Whether an argument has one, or a result once the example has run.
   [[nodiscard]] bool has_opaque_dtype() const;
   /// The positions of the arguments that the op writes.

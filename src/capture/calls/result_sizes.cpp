@@ -128,7 +128,8 @@ std::unordered_map<std::string, Predict> predictions() {
     for (const std::string& name : names) table[name] = predict;
   };
   using C = const OpCall&;
-  add({"cumsum",
+  add({"_to_copy",
+       "cumsum",
        "cumprod",
        "logcumsumexp",
        "roll",
@@ -137,6 +138,7 @@ std::unordered_map<std::string, Predict> predictions() {
        "randn_like",
        "randint_like",
        "native_batch_norm",
+       "cudnn_batch_norm",
        "_native_batch_norm_legit_no_training",
        "group_norm",
        "native_group_norm",
@@ -156,6 +158,7 @@ std::unordered_map<std::string, Predict> predictions() {
   add({"scaled_dot_product_attention"},
       [](C c) { return Prediction{ending_in(c, {like(c, 2).back()})}; });
   add({"linear"}, [](C c) { return Prediction{ending_in(c, {like(c, 1).front()})}; });
+  add({"addmm."}, [](C c) { return Prediction{Sizes{like(c, 1).front(), like(c, 2).back()}}; });
   add({"topk"}, top_k);
   add({"convolution"}, convolution);
   add({"constant_pad_nd"}, padded);

@@ -1,4 +1,4 @@
-// Scaled dot-product attention: by our own kernel where eager would use its fused one.
+// Scaled dot-product attention: on the CPU, by our own kernel where eager would use its fused one.
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "capture/autograd/derivative.h"
@@ -58,6 +58,10 @@ Stack attention(OpCall& call) {
   if (!settings.userEnabledFlashSDP() || call[kDropout].toDouble() != 0 ||
       (call.has(kMask) && call.tensor(kMask).requires_grad()))
     throw Decline();
+  if (call.device() == ir::Device::Gpu) {
+    if (!settings.userEnabledMathSDP() || !settings.userEnabledMemEfficientSDP()) throw Decline();
+    return library_call(call);
+  }
   // The result has the query's order of dimensions. Ours has the tokens outside the heads.
   const ir::Order order = call.builder.order(call.value(kQuery));
   const bool is_contiguous = order == ir::contiguous_order(4);

@@ -14,6 +14,10 @@ Stack dropout(OpCall& call) {
   call.facts.require(ge(rate, 0) && le(rate, 1));
   if (!call[2].toBool() || call.facts.guard(eq(rate, 0))) return {x};
   if (call.facts.guard(eq(rate, 1)) || !x.is_floating_point()) throw Decline();
+  if (!x.is_cpu() && !call.is_in_place()) {  // one kernel, which draws in a way of its own
+    call.facts.guard(eq(rate, Expr::real(rate.real_hint())));
+    return {std::get<0>(at::native_dropout(x, rate.real_hint(), true))};
+  }
   const Expr kept = 1 - rate;
   at::Tensor mask = at::empty_like(x);
   const SymbolicArgument probability("aten::bernoulli_", 1, kept);
@@ -107,7 +111,9 @@ Stack repeat_interleave(OpCall& call) {
 /// A gradient that torch knows to be zero is a tensor of a special kind, with no memory.
 Stack zero_tensor(OpCall& call) {
   return {at::zeros_symint(call.recorder.sym_ints(call.numbers(0)),
-                           at::TensorOptions().dtype(call[1].toOptional<at::ScalarType>()))};
+                           at::TensorOptions()
+                               .dtype(call[1].toOptional<at::ScalarType>())
+                               .device(call[3].toOptional<c10::Device>()))};
 }
 
 Stack product_with_bias(OpCall& call, const at::Tensor& a, const at::Tensor& b, size_t bias) {
@@ -125,6 +131,10 @@ Stack linear(OpCall& call) {
     return library_call(call);
   if (call.tensor(1).dim() != 2) throw Decline();
   if (!call.has(2)) return {matmul(call.recorder, call.tensor(0), call.tensor(1).t())};
+  // Kept whole, it would have to run again for its derivative.
+  if (call.device() == ir::Device::Gpu && is_half(call.value(2).dtype()) &&
+      call.tensor(2).dim() == 1)
+    return {folded_addmm(call.recorder, call.tensor(0), call.tensor(1).t(), call.tensor(2))};
   return product_with_bias(call, call.tensor(0), call.tensor(1).t(), 2);
 }
 

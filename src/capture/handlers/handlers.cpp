@@ -1,5 +1,6 @@
 #include "capture/handlers/handlers.h"
 
+#include "aten/devices.h"
 #include "aten/operator_call.h"
 #include "capture/autograd/derivative.h"
 #include "capture/calls/library.h"
@@ -54,8 +55,9 @@ void broadcast_for_autograd(const OpCall& call, Stack& arguments) {
 /// formulas often fix sizes, so they are differentiated by running them again.
 bool traces_derivative(const OpCall& call) {
   static const std::unordered_set<std::string> costly_to_rerun = {
-      "convolution", "native_batch_norm", "native_group_norm", "max_pool2d_with_indices",
-      "avg_pool2d",  "nll_loss2d_forward"};
+      "convolution",       "native_batch_norm",       "cudnn_batch_norm",
+      "native_group_norm", "max_pool2d_with_indices", "avg_pool2d",
+      "nll_loss2d_forward"};
   // These have rules, but their formulas ask about sizes or values.
   static const std::unordered_set<std::string> untraceable = {"prod", "scatter_reduce"};
   const c10::FunctionSchema& schema = call.op.schema();
@@ -76,7 +78,7 @@ bool can_keep_whole(const OpCall& call) {
   };
   return schema.name().starts_with("aten::") && !schema.hasAnyAliasInfo() &&
          !call.op.hasTag(at::Tag::nondeterministic_seeded) &&
-         !at::autocast::is_autocast_enabled(at::kCPU) && returns_only_tensors(schema) &&
+         !aten::autocast_of(call.device()).is_on && returns_only_tensors(schema) &&
          std::ranges::none_of(std::array{"batch_norm", "instance_norm", "moving_avg"}, is_named);
 }
 
@@ -145,7 +147,7 @@ bool gives_history(const OpCall& call) {
 }  // namespace
 
 Stack library_call(OpCall& call) {
-  if (aten::decomposes(call.op) && at::autocast::is_autocast_enabled(at::kCPU)) throw Decline();
+  if (aten::decomposes(call.op) && aten::autocast_of(call.device()).is_on) throw Decline();
   return uncast_library_call(call);
 }
 
@@ -169,8 +171,8 @@ at::Tensor saved_copy(const at::Tensor& tensor) {
 Stack call_whole(OpCall& call, c10::DispatchKeySet keys) {
   const c10::OperatorHandle& op = call.op;
   // Autocast goes first, and calls the op again with its operands cast.
-  const bool casts = keys.has(c10::DispatchKey::AutocastCPU) &&
-                     op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU);
+  const bool casts =
+      keys.has_any(c10::autocast_dispatch_keyset) && aten::has_autocast_kernel(op, call.device());
   const bool is_opaque = call.has_opaque_dtype();
   Stack arguments = call.arguments();
   try {

@@ -105,4 +105,12 @@ at::Tensor matmul_add(Recorder& recorder, const at::Tensor& a, const at::Tensor&
   return product + broadcast_to(recorder, bias, sizes);
 }
 
+at::Tensor folded_addmm(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,
+                        const at::Tensor& bias) {
+  Sizes sizes = recorder.sizes_of(a);
+  sizes.back() = recorder.sizes_of(b).back();
+  return at::_unsafe_view_symint(at::addmm(bias, as_matrix(recorder, a), b),
+                                 recorder.sym_ints(sizes));
+}
+
 }  // namespace pliant::capture

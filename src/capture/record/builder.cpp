@@ -1,6 +1,7 @@
 #include "capture/record/builder.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace pliant::capture {
 
@@ -9,17 +10,45 @@ using ir::IndexMap;
 DType Val::dtype() const { return builder->graph()[id].dtype; }
 Sizes Val::sizes() const { return builder->facts().simplify(builder->graph()[id].sizes); }
 size_t Val::rank() const { return builder->graph()[id].sizes.size(); }
-Val Val::like(Expr number) const { return builder->fill(number, dtype()); }
+ir::Device Val::device() const { return builder->graph()[id].device; }
+
+Val Val::like(Expr number) const {
+  return builder->add_external(ir::Fill{number}, {}, {{.dtype = dtype(), .device = device()}})[0];
+}
 
 Val Val::to(DType dtype) const {
   if (dtype == this->dtype()) return *this;
   return builder->copy(*this, dtype, builder->order(*this));
 }
 
-Val Builder::add(ir::Op op, const std::vector<Val>& operands, DType dtype, Sizes sizes,
-                 ir::Order order) {
+Val Builder::add(ir::Op op, std::vector<Val> operands, DType dtype, Sizes sizes, ir::Order order) {
   if (order.empty()) order = ir::contiguous_order(sizes.size());
-  return add_external(std::move(op), operands, {{dtype, std::move(sizes), {std::move(order)}}})[0];
+  ir::Value result{dtype, std::move(sizes), {std::move(order)}};
+  if (std::ranges::any_of(operands, &Val::is_on_gpu)) result.device = ir::Device::Gpu;
+  for (Val& operand : operands) operand = on(result.device, operand);
+  return add_external(std::move(op), operands, {std::move(result)})[0];
+}
+
+Val Builder::on(ir::Device device, Val x) {
+  if (x.device() == device) return x;
+  if (device == ir::Device::Cpu) throw Decline();
+  int most_nodes = 256;
+  return remake_on_gpu(x, most_nodes);
+}
+
+Val Builder::remake_on_gpu(Val x, int& budget) {
+  const auto makes_it = [&](const ir::Node& node) {
+    return std::ranges::count(node.results, x.id) > 0;
+  };
+  const ir::Node node = *std::ranges::find_if(std::views::reverse(graph_.nodes), makes_it);
+  if (--budget < 0 ||
+      !node.is<ir::Fill, ir::Iota, ir::Constant, ir::Map, ir::View, ir::Reshape, ir::Concat>())
+    throw Decline();
+  std::vector<Val> operands;
+  for (const ir::ValueId id : node.operands) operands.push_back(remake_on_gpu({this, id}, budget));
+  ir::Value result = graph_[x.id];
+  result.device = ir::Device::Gpu;
+  return add_external(node.op, operands, {std::move(result)})[0];
 }
 
 std::vector<Val> Builder::add_external(ir::Op op, const std::vector<Val>& operands,
@@ -92,7 +121,9 @@ Val Builder::reduce(PointOp op, Val x, const std::vector<int>& dims) {
   if (accumulates || !is_accumulator(x.dtype())) {
     const DType narrow = is_float(x.dtype()) ? DType::F32 : DType::I32;
     const DType wide = is_float(x.dtype()) ? DType::F64 : DType::I64;
-    x = x.to(accumulates ? wide : narrow);
+    // Most GPUs are slow in float64, and their trees of sums lose little in float32.
+    const bool stays_single = x.is_on_gpu() && math_type(x.dtype()) == DType::F32;
+    x = x.to(accumulates && !stays_single ? wide : narrow);
   }
   Sizes sizes = x.sizes();
   for (const int dim : dims) sizes[dim] = 1;
@@ -122,6 +153,7 @@ Val Builder::sum_to(Val x, const Sizes& sizes) {
 }
 
 Val Builder::write(Val base, Val target, Val value) {
+  value = on(base.device(), value);
   return add(ir::Write{}, {base, target, value}, base.dtype(), base.sizes(),
              graph_[base.id].packing.order);
 }
@@ -199,10 +231,33 @@ void Builder::fail_if_any(Val condition) {
 }
 
 void Builder::test_failures() {
+  std::vector<std::pair<Val, std::string>> on_gpu;
   for (const auto& [failed, where] : std::exchange(failures_, {})) {
-    graph_.checks.push_back(
-        {le(read_number(failed, 0, "invalid"), 0), ir::Check::Kind::Error, where});
+    if (failed.is_on_gpu()) {
+      on_gpu.emplace_back(failed, where);
+    } else {
+      graph_.checks.push_back(
+          {le(read_number(failed, 0, "invalid"), 0), ir::Check::Kind::Error, where});
+    }
   }
+  if (!on_gpu.empty()) assert_none(on_gpu);
+}
+
+void Builder::assert_none(std::span<const std::pair<Val, std::string>> failures) {
+  constexpr size_t kLongestMessage = 240;  // torch passes it among the kernel's parameters
+  std::string message = "pliant: an index, a label or an assertion is invalid at";
+  Val holds = fill(1, DType::Bool);
+  for (const auto& [failed, where] : failures) {
+    holds = holds & (reshape(failed, {}) <= 0);
+    const std::string place = " " + where.substr(where.rfind('/') + 1);
+    if (message.find(place) == std::string::npos) message += place;
+  }
+  const ir::Operator assertion{
+      .name = "aten::_assert_async",
+      .overload = "msg",
+      .arguments = {{ir::Argument::Tensor{0}}, {message.substr(0, kLongestMessage)}}};
+  add_external(ir::Library({assertion, "it stops the GPU if an index was out of range"}), {holds},
+               {});
 }
 
 }  // namespace pliant::capture

@@ -18,6 +18,8 @@ struct Val {
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] Sizes sizes() const;
   [[nodiscard]] size_t rank() const;
+  [[nodiscard]] ir::Device device() const;
+  [[nodiscard]] bool is_on_gpu() const { return device() == ir::Device::Gpu; }
   [[nodiscard]] Val to(DType dtype) const;
   /// A number with this value's dtype and no dimensions.
   [[nodiscard]] Val like(Expr number) const;
@@ -41,11 +43,15 @@ class Builder {
     return ir::pointwise_order(x.sizes(), {layout(x).strides});
   }
 
-  Val add(ir::Op op, const std::vector<Val>& operands, DType dtype, Sizes sizes,
-          ir::Order order = {});
+  /// The result is on the GPU if any operand is, and the others are brought there.
+  Val add(ir::Op op, std::vector<Val> operands, DType dtype, Sizes sizes, ir::Order order = {});
   /// A node whose results come from outside the plan.
   std::vector<Val> add_external(ir::Op op, const std::vector<Val>& operands,
                                 std::vector<ir::Value> results);
+
+  /// What is made from numbers alone starts on the CPU, and this makes it again on the GPU.
+  /// Declines to move any other value.
+  Val on(ir::Device device, Val x);
 
   Val fill(Expr value, DType dtype, Sizes sizes = {}, ir::Order order = {});
   /// The coordinate along one dimension.
@@ -58,7 +64,8 @@ class Builder {
   Val reshape(Val x, Sizes sizes);
   /// The caller has checked that it broadcasts.
   Val expand(Val x, const Sizes& sizes);
-  /// Keeps the dimensions. The result has an accumulator's dtype: sums and products are widest.
+  /// Keeps the dimensions. The result has an accumulator's dtype: on the CPU, sums and products are
+  /// widest.
   Val reduce(PointOp op, Val x, const std::vector<int>& dims);
   /// Sums over whatever broadcasting `sizes` to those of `x` repeats, as decided at run time.
   Val sum_to(Val x, const Sizes& sizes);
@@ -83,10 +90,14 @@ class Builder {
 
   /// Eager raises if any element is true. Until that is tested, later nodes must be safe anyway.
   void fail_if_any(Val condition);
-  /// Adds the tests so far. They come as late as they can, where they keep no kernels apart.
+  /// Adds the tests so far. They come as late as they can, where they keep no kernels apart. On a
+  /// GPU they are an assertion, as in eager, so the host does not wait for them.
   void test_failures();
 
  private:
+  Val remake_on_gpu(Val x, int& budget);
+  void assert_none(std::span<const std::pair<Val, std::string>> failures);
+
   ir::Graph graph_;
   Facts facts_;
   UnitStrides unit_strides_;

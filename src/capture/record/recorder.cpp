@@ -1,11 +1,18 @@
 #include "capture/record/recorder.h"
 
+#include "aten/devices.h"
 #include "transaction/communicator.h"
 
 namespace pliant::capture {
 namespace {
 
 thread_local Recorder* current_recorder = nullptr;
+
+const backend::Backend& backend_of(c10::Device device) {
+  if (const backend::Backend* backend = backend::Backend::find(device)) return *backend;
+  throw Refusal(c10::str("a tensor is on ", device, ", and pliant compiles for the CPU",
+                         device.type() == aten::gpu_type() ? " unless PLIANT_CUDA=1 is set" : ""));
+}
 
 }  // namespace
 
@@ -27,9 +34,7 @@ Dims hints_of(const Sizes& list) {
 }
 
 DType dtype_of(const at::Tensor& example) {
-  if (backend::Backend::find(example.device()) == nullptr)
-    throw Refusal(
-        c10::str("a tensor is on ", example.device(), ", and pliant compiles for the CPU"));
+  backend_of(example.device());
   if (!aten::is_plain(example))
     throw Refusal(c10::str("a tensor is not a plain dense one: it has ", example.key_set()));
   if (std::cmp_greater(example.dim(), ir::kMaxRank))
@@ -55,7 +60,7 @@ Recorder::Recorder(const Frontend& frontend, Assumptions assumptions, Autograd& 
       builder_([&frontend] { return frontend.where(); }),
       owner_(std::make_shared<Owner>(Owner{builder_.graph().scope})),
       outer_(std::exchange(current_recorder, this)) {
-  backend_.journal_draws();
+  backends_.cpu->journal_draws();
   transaction::communicator->begin_attempt();
 }
 
@@ -68,6 +73,21 @@ Recorder::~Recorder() {
     at::autocast::clear_cache();  // it may hold traced tensors
   }
   current_recorder = outer_;
+}
+
+ir::Device Recorder::use(c10::Device device) {
+  if (device.is_cpu()) return ir::Device::Cpu;
+  if (!device.has_index() && backend::Backend::find({device.type(), 0}) != nullptr)
+    device = aten::current_gpu();
+  const backend::Backend& gpu = backend_of(device);
+  if (backends_.gpu == nullptr) {
+    if (const char* obstacle = gpu.obstacle()) throw Refusal(obstacle, true);
+    gpu.journal_draws();
+    backends_.gpu = &gpu;
+  }
+  if (backends_.gpu != &gpu)
+    throw Refusal(c10::str("it uses both ", backends_.gpu->device(), " and ", device));
+  return ir::Device::Gpu;
 }
 
 Expr Recorder::expr_of(const c10::SymNode& node) {
@@ -105,9 +125,9 @@ std::vector<c10::SymInt> Recorder::sym_ints(const Sizes& sizes) const {
 }
 
 Window Recorder::window_on(Val root) {
-  auto storage = c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(), 0,
-                                                       c10::DataPtr(nullptr, backend_.device()),
-                                                       nullptr, false);
+  auto storage = c10::make_intrusive<c10::StorageImpl>(
+      c10::StorageImpl::use_byte_size_t(), 0,
+      c10::DataPtr(nullptr, backends_[root.device()]->device()), nullptr, false);
   storage->release_data_and_set_meta_custom_data_ptr_error_msg_(
       "the memory of a tensor is read directly, which cannot be captured");
   return {std::make_shared<Memory>(Memory{.contents = root, .storage = std::move(storage)}),
@@ -117,6 +137,8 @@ Window Recorder::window_on(Val root) {
 }
 
 at::Tensor Recorder::make_tensor(Window window, at::Tensor example) {
+  if (window.memory->contents.device() != use(example.device()))
+    throw Refusal("a value would be on another device than eager's");
   if (window.steps.empty() && window.memory->input < 0) examples_.count(example);
   if (checkpoints_.is_in_outermost(*window.memory) && !window.memory->aliases)
     examples_.add_releasable(example);
@@ -130,7 +152,9 @@ at::Tensor Recorder::make_tensor(Window window, at::Tensor example) {
 ir::Value Recorder::describe(const at::Tensor& example, const std::string& name,
                              const std::vector<std::optional<Expr>>& sizes,
                              const std::function<shape::Origin(shape::Field, int)>& origin) {
-  ir::Value value{.dtype = dtype_of(example), .packing = aten::classify(example)};
+  ir::Value value{.dtype = dtype_of(example),
+                  .packing = aten::classify(example),
+                  .device = use(example.device())};
   const auto declare = [&](shape::Field field, const char* what, int dim, int64_t hint,
                            int64_t least) {
     return owner_->scope->declare(origin(field, dim), name + what + std::to_string(dim) + ")",

@@ -54,8 +54,9 @@ class Recorder {
   [[nodiscard]] const Frontend& frontend() const { return frontend_; }
   [[nodiscard]] const Assumptions& assumptions() const { return assumptions_; }
   [[nodiscard]] const std::shared_ptr<const Owner>& owner() const { return owner_; }
-  /// A capture has one device, and today that is always the CPU.
-  [[nodiscard]] const backend::Backend& backend() const { return backend_; }
+  [[nodiscard]] const backend::Backends& backends() const { return backends_; }
+  /// Notes that the capture uses this device. Refuses one with no back end, and a second GPU.
+  ir::Device use(c10::Device device);
 
   // Between torch's symbolic numbers and expressions.
   Expr expr_of(const c10::SymNode& node);
@@ -90,7 +91,7 @@ class Recorder {
   Assumptions assumptions_;
   Autograd& autograd_;
   Distribution& distribution_;
-  const backend::Backend& backend_ = backend::Backend::of(c10::kCPU);
+  backend::Backends backends_;
   Builder builder_;
   std::shared_ptr<const Owner> owner_;
   Inputs inputs_{*this};

@@ -11,8 +11,11 @@ int autocast_depth() {
   return at::autocast::decrement_nesting();
 }
 
-/// Otherwise the backward of a write to a view is written with as_strided.
-void replay_views() { c10::AutogradState::get_tls_state().set_view_replay_enabled(true); }
+void prepare_autograd() {
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  state.set_view_replay_enabled(true);      // or the backward of a write to a view uses as_strided
+  state.set_multithreading_enabled(false);  // or a GPU's backward runs where nothing records it
+}
 
 }  // namespace
 
@@ -25,14 +28,14 @@ c10::impl::LocalDispatchKeySet ThreadState::keys(bool is_capturing) {
   return keys;
 }
 
-ThreadState::ThreadState() : autocast_depth_(autocast_depth()) { replay_views(); }
+ThreadState::ThreadState() : autocast_depth_(autocast_depth()) { prepare_autograd(); }
 
-// NOLINTNEXTLINE(bugprone-exception-escape): the CPU has autocast
+// NOLINTNEXTLINE(bugprone-exception-escape): both devices have autocast
 ThreadState::~ThreadState() {
   leave_inference_modes();
   c10::AutogradState::set_tls_state(autograd_);
   Functions::set_state(functions_);
-  at::autocast::set_autocast_dtype(at::kCPU, autocast_dtype_);
+  aten::set_autocast(autocast_);
   at::autocast::set_autocast_cache_enabled(autocast_caches_);
   while (autocast_depth() > autocast_depth_) at::autocast::decrement_nesting();
 }
@@ -53,7 +56,7 @@ void ThreadState::enter_inference_mode(bool enabled) {
   if (!enabled && began_in_inference_mode_)
     throw Refusal("it leaves the inference_mode that it was called in");
   inference_modes_.push_back(std::make_unique<c10::InferenceMode>(enabled));
-  replay_views();
+  prepare_autograd();
 }
 
 void ThreadState::leave_inference_mode() {

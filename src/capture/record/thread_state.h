@@ -1,6 +1,6 @@
 #pragma once
 
-#include "aten/torch.h"
+#include "aten/devices.h"
 
 namespace pliant::capture {
 
@@ -42,7 +42,7 @@ class ThreadState {
   c10::AutogradState autograd_ = c10::AutogradState::get_tls_state();
   Functions functions_ = Functions::get_state();
   int64_t function_modes_ = Functions::stack_len();
-  at::ScalarType autocast_dtype_ = at::autocast::get_autocast_dtype(at::kCPU);
+  ir::ByDevice<ir::Autocast> autocast_ = aten::current_autocast();
   bool autocast_caches_ = at::autocast::is_autocast_cache_enabled();
   int autocast_depth_;
   bool began_in_inference_mode_ = c10::InferenceMode::is_enabled();

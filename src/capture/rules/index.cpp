@@ -35,6 +35,10 @@ struct Places {
   [[nodiscard]] Val scatter(PointOp op, Val base, Val value) const {
     // Eager rounds after each element.
     if (op != PointOp::Copy && is_half(base.dtype())) throw Decline();
+    // A GPU's threads come in any order, and have no atomics for narrow types.
+    if (base.is_on_gpu() && (at::globalContext().deterministicAlgorithms() ||
+                             (op != PointOp::Copy && !is_accumulator(base.dtype()))))
+      throw Decline();
     Builder& builder = *base.builder;
     std::vector<Val> operands = {base, builder.expand(value.to(base.dtype()), domain)};
     std::ranges::copy(indices, std::back_inserter(operands));
@@ -208,9 +212,9 @@ void nonzero(OpCall& call) {
   const Sizes sizes = {count, call.example().size(1)};
   const ir::Order order = {1, 0};
   const ir::Library library = split.library(call, "the size of its result depends on data");
-  call.yield(
-      call.builder.add_external(library, split.operands, {{DType::I64, sizes, {order}, sizes}})[0],
-      order);
+  ir::Value result{DType::I64, sizes, {order}, sizes};
+  result.device = call.device();
+  call.yield(call.builder.add_external(library, split.operands, {result})[0], order);
 }
 
 }  // namespace

@@ -95,7 +95,7 @@ void repeat(OpCall& call) {
 
 /// `value` in one part of a tensor that is filled with `rest`.
 void yield_embedded(OpCall& call, Val value, Expr rest, const Sizes& sizes, const Cut& part) {
-  const Val base = call.builder.fill(rest, value.dtype(), sizes);
+  const Val base = call.builder.on(value.device(), call.builder.fill(rest, value.dtype(), sizes));
   call.facts.require_broadcasts_to(value.sizes(), part.sizes);
   call.yield(call.builder.write(base, call.builder.view(base, part.map, part.sizes),
                                 call.builder.expand(value, part.sizes)));

@@ -130,13 +130,15 @@ Val scaled_sum(X x, Val a, size_t b, bool negate) {
   return x.is_real() ? apply(PointOp::Fma, {x[b], alpha, a}) : a + alpha * x[b];
 }
 
-/// Eager raises for an integer divisor of zero.
+/// Eager raises for an integer divisor of zero, but on a GPU it gives what the hardware does.
 Val divisor(X x) {
   const Val b = x[1];
   if (x.is_real()) return b;
   if (x.dtype() == DType::Bool) throw Decline();
   if (x.call.is_number(1) && (x.dtype() == DType::I64 || x.call.number(1).is_constant())) {
     x.call.facts.require(ne(x.call.number(1), 0));
+  } else if (x.call.device() == ir::Device::Gpu) {
+    throw Decline();
   } else {
     x.call.builder.fail_if_any(b == 0);
   }
@@ -211,7 +213,7 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 bool gelu_of_infinity_is_nan(X x) {
   bool is_nan = false;
   run_for_real(x.call.recorder, [&] {
-    const at::Tensor probe = at::full({2}, kInfinity, x.call.example().scalar_type());
+    const at::Tensor probe = at::full({2}, kInfinity, x.call.example().options());
     is_nan = at::gelu(probe).isnan().any().item<bool>();
   });
   return is_nan;
@@ -311,6 +313,7 @@ std::unordered_map<std::string, Formula> arithmetic() {
       {"nan_to_num", nan_to_num},
       {"gelu", gelu},
       {"gelu_backward", gelu_backward},
+      {"native_dropout_backward", [](X x) { return x[0] * x[1] * x.factor(2); }},
       {"threshold_backward", [](X x) { return where(x[1] <= x.factor(2), x[0].like(0), x[0]); }},
       {"leaky_relu_backward", leaky_relu_backward},
       {"hardshrink_backward", [](X x) { return where(abs(x[1]) <= x[2], x[0].like(0), x[0]); }},

@@ -32,6 +32,7 @@ Stack record_op(OpCall& call) {
     if (rule != nullptr) {
       if (call.has_opaque_dtype() && !aten::is_view_op(call.op) && !call.examples().empty())
         throw Decline();
+      if (call.named("pin_memory") == c10::IValue(true)) throw Decline();
       (*rule)(call);
       return call.results();
     }

@@ -19,13 +19,15 @@ void check_rows(OpCall& call) {
   const Val tokens = offsets.like(call.value(0).sizes()[call.dim(1, call.value(0).rank())]);
   call.builder.fail_if_any((offsets < 0) | (offsets > tokens));
   const Val room = part(offsets, 1, rows) - part(offsets, 0, rows);
-  if (!call.has(3)) {
+  if (call.has(3)) {
+    call.facts.require(eq(call.value(3).sizes()[0], rows));
+    const Val lengths = call.value(3).to(DType::I64);
+    call.builder.fail_if_any((lengths < 0) | (lengths > room));
+  } else {
     call.builder.fail_if_any(room < 0);
-    return;
   }
-  call.facts.require(eq(call.value(3).sizes()[0], rows));
-  const Val lengths = call.value(3).to(DType::I64);
-  call.builder.fail_if_any((lengths < 0) | (lengths > room));
+  // These are a copy on the host. Torch's kernels would stop the GPU for good.
+  if (call.value(0).is_on_gpu()) call.builder.test_failures();
 }
 
 /// A library call whose results have these sizes. They are contiguous, except that dense attention
@@ -35,12 +37,13 @@ Rule sized(const std::function<std::vector<Sizes>(const OpCall&)>& predict) {
     const LibraryArguments split(call);
     std::vector<ir::Value> values;
     for (const Sizes& sizes : predict(call))
-      values.push_back({call.dtype(values.size()),
-                        sizes,
-                        {sizes.size() == 4 && call.name().starts_with("_attention")
-                             ? ir::Order{0, 2, 1, 3}
-                             : ir::contiguous_order(sizes.size())},
-                        sizes});
+      values.push_back({.dtype = call.dtype(values.size()),
+                        .sizes = sizes,
+                        .packing = {sizes.size() == 4 && call.name().starts_with("_attention")
+                                        ? ir::Order{0, 2, 1, 3}
+                                        : ir::contiguous_order(sizes.size())},
+                        .declared = sizes,
+                        .device = call.device()});
     const ir::Callee callee{.what = split.op, .groups_heads = call.name() == "_attention"};
     const std::vector<Val> results = call.builder.add_external(ir::Library(callee, split.numbers),
                                                                split.operands, std::move(values));

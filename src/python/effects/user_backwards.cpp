@@ -57,7 +57,7 @@ void UserBackwards::add_function(handle result) {
     for (const torch::autograd::VariableInfo& info : context->output_info) {
       auto& grad_input = grad_inputs.emplace_back();
       if (info.is_empty) continue;
-      grad_input = {aten::from_torch(info.scalar_type).value()};
+      grad_input = {aten::from_torch(info.scalar_type).value(), info.device};
       for (const c10::SymInt& size : info.size)
         grad_input->sizes.push_back(recorder_.expr_of(size));
     }

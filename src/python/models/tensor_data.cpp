@@ -39,8 +39,9 @@ object with_symbolic_numbers(NativeCall& call) {
   const at::ScalarType dtype = example.scalar_type();
   const bool is_narrow =
       at::isIntegralType(dtype, false) && dtype != at::kLong && dtype != at::kInt;
-  if (!example.is_cpu() || is_narrow || example.numel() > kMostStacked) return {};
+  if (is_narrow || example.numel() > kMostStacked) return {};
   object tensor = stack_numbers(call[0], dtype);
+  if (!example.is_cpu()) tensor = tensor.attr("to")(example.device());
   return example.requires_grad() ? tensor.attr("requires_grad_")() : tensor;
 }
 

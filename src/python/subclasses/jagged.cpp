@@ -90,11 +90,11 @@ object call_in_layer(handle function, const py::args& arguments, const py::kwarg
   return function(*arguments, **keywords);
 }
 
-/// A number that changes whenever the capture records a write to the tensor's memory.
-object revision(NativeCall& call) {
-  const capture::Traced* traced = capture::Traced::of(THPVariable_Unpack(call[0].ptr()));
-  if (traced == nullptr) refuse(call);
-  return py::int_(traced->window().memory->contents.id);
+/// A number that changes whenever the capture records a write to the tensor's memory. It is 0 in a
+/// fallback.
+int revision(const at::Tensor& tensor) {
+  const capture::Traced* traced = capture::Traced::of(tensor);
+  return traced != nullptr ? traced->window().memory->contents.id : 0;
 }
 
 /// The values of a nested tensor, as a view of it.
@@ -182,13 +182,16 @@ void define_jagged(py::module_& module) {
   module.def("fallback_arguments", LayerInFallback::arguments);
   module.def("fallback_state", LayerInFallback::state);
   module.def("gathered_view", torch::wrap_pybind_function(GatheredViews::make));
-  module.def("revision", [](handle /*tensor*/) { return 0; });  // a fallback keeps nothing derived
+  module.def("revision", revision);
   module.def("take_history", torch::wrap_pybind_function(take_history));
   module.def("values_of", values_with_history);
 }
 
 void add_jagged_models(Models& models) {
-  models["pliant._C.revision"] = revision;
+  models["pliant._C.revision"] = [](NativeCall& call) -> object {
+    if (capture::Traced::of(THPVariable_Unpack(call[0].ptr())) == nullptr) refuse(call);
+    return call.run();
+  };
   models["pliant._C.gathered_view"] = [](NativeCall& call) {
     return steal(THPVariable_Wrap(GatheredViews::make(THPVariable_Unpack(call[0].ptr()),
                                                       call[1].cast<int64_t>(),

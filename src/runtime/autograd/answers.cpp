@@ -23,7 +23,9 @@ bool sends(const std::string& name) {
 
 }  // namespace
 
-DefaultState::DefaultState() : guard_(state_of_new_thread()) {}
+DefaultState::DefaultState() : guard_(state_of_new_thread()) {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+}
 
 Answers::Answers(std::deque<Answer> answers, bool skips_products)
     : answers_(std::move(answers)),

@@ -10,7 +10,8 @@
 namespace pliant::runtime {
 
 /// While it lives, torch's state on this thread is that of a new thread: grad mode, and no
-/// autocast, inference mode, transform, dispatch mode or saved-tensor hook.
+/// autocast, inference mode, transform, dispatch mode or saved-tensor hook. But a backward stays on
+/// this thread, whatever its device.
 class DefaultState {
  public:
   DefaultState();

@@ -1,6 +1,7 @@
 #include "runtime/autograd/rerun.h"
 
 #include "aten/arguments.h"
+#include "aten/devices.h"
 #include "aten/operator_call.h"
 #include "aten/operators.h"
 #include "aten/tensors.h"
@@ -29,14 +30,14 @@ Tensors play(const ir::Gradient& call, const Tensors& all, at::IntArrayRef numbe
 }  // namespace
 
 void find_saved(ir::Gradient& call, const std::vector<std::vector<int64_t>>& sizes,
-                const std::vector<bool>& needs, at::IntArrayRef numbers, c10::Device device) {
+                const std::vector<bool>& needs, at::IntArrayRef numbers, Devices devices) {
   const DefaultState state;
   std::vector<c10::Storage> storages;
   std::vector<Edge> nodes;
   {
     Tensors all;
     for (size_t i = 0; i < call.tensors.size(); ++i) {
-      all.push_back(unsaved(sizes[i], call.tensors[i].dtype, device));
+      all.push_back(unsaved(sizes[i], call.tensors[i].dtype, devices[call.tensors[i].device]));
       storages.push_back(all[i].storage());
       // A leaf would be held by the node that accumulates its gradient.
       if (i < call.operands && needs[i])
@@ -50,18 +51,17 @@ void find_saved(ir::Gradient& call, const std::vector<std::vector<int64_t>>& siz
 }
 
 Tensors take_gradients(const ir::Gradient& call, const Tensors& operands, at::IntArrayRef numbers,
-                       bool fills_with_zeros) {
+                       Devices devices, bool fills_with_zeros) {
   const DefaultState state;
-  const c10::Device device = operands.back().device();
   Tensors all;
   auto saved = operands.begin();
   at::IntArrayRef sizes = numbers.slice(call.numbers);
-  for (const auto& [dtype, rank, is_saved] : call.tensors) {
+  for (const auto& [dtype, rank, device, is_saved] : call.tensors) {
     if (is_saved) {
       all.push_back(saved->is_inference() ? saved->clone() : aten::alias_of(*saved));
       ++saved;
     } else {
-      all.push_back(unsaved(sizes.slice(0, rank), dtype, device));
+      all.push_back(unsaved(sizes.slice(0, rank), dtype, devices[device]));
       sizes = sizes.slice(rank);
     }
   }
@@ -72,10 +72,8 @@ Tensors take_gradients(const ir::Gradient& call, const Tensors& operands, at::In
   for (const size_t i : call.outputs) results.push_back(returned[i]);
 
   Tensors found(leaves.size());
-  if (call.autocast) {
-    at::autocast::set_autocast_enabled(device.type(), true);
-    at::autocast::set_autocast_dtype(device.type(), aten::to_torch(*call.autocast));
-  }
+  if (call.autocast)
+    aten::set_autocast(aten::kind_of(operands.back().device()), {true, *call.autocast});
   // At some sizes an op returns a constant.
   if (!leaves.empty() && std::ranges::all_of(results, &at::Tensor::requires_grad))
     found = torch::autograd::grad(results, leaves, {saved, operands.end()}, false, false, true);
@@ -93,8 +91,9 @@ at::Tensor packed(const at::Tensor& gradient) {
   return gradient.is_non_overlapping_and_dense() ? gradient : gradient.contiguous();
 }
 
-Tensors run_gradient(const ir::Gradient& call, const Tensors& operands, at::IntArrayRef numbers) {
-  Tensors results = take_gradients(call, operands, numbers, true);
+Tensors run_gradient(const ir::Gradient& call, const Tensors& operands, at::IntArrayRef numbers,
+                     Devices devices) {
+  Tensors results = take_gradients(call, operands, numbers, devices, true);
   for (at::Tensor& result : results) result = packed(result.to_dense());
   return results;
 }

@@ -23,6 +23,7 @@ struct Link {
 struct BackwardStage {
   struct GradInput {
     ir::DType dtype;
+    c10::Device device;
     ir::Sizes sizes;
     ShardingPtr sharding;  // that a sharded gradient is expected to have
   };

@@ -93,8 +93,8 @@ class OpPlayer {
       return is_usable ? value : copy_as(layout, value);
     }
     if (saved != forward_.values.end() || op_.kind == Kind::Product || op_.kind == Kind::Run)
-      return at::zeros({layout.extent()}, at::dtype(taped.dtype).device(forward_.device));
-    return without_data(layout.extent(), taped.dtype, forward_.device);
+      return at::zeros({layout.extent()}, at::dtype(taped.dtype).device(taped.device));
+    return without_data(layout.extent(), taped.dtype, taped.device);
   }
 
   [[nodiscard]] at::Tensor make(const TapedOp::Tensor& taped) const {

@@ -25,6 +25,7 @@ struct TapedOp {
   struct Tensor {
     ir::ValueId value;  // all of its memory; after the op, if the op writes there
     at::ScalarType dtype;
+    c10::Device device;
     Geometry memory, own;
     std::optional<Geometry> base;  // of a view that is written. Both histories are the base's.
     History history = kNoHistory;
@@ -71,7 +72,6 @@ class TapePlayer {
   /// One run of the forward.
   struct Forward {
     at::IntArrayRef symbols;
-    c10::Device device;
     /// Those that eager saves. One is undefined if the backward is sure not to depend on it.
     std::unordered_map<ir::ValueId, at::Tensor> values;
     /// Inputs that have been given other `.data` since.

@@ -13,13 +13,18 @@ plan::Plan inspected(plan::Plan plan, bool verifies) {
   return plan;
 }
 
+ir::ByDevice<plan::Capabilities> capabilities_of(const backend::Backends& backends) {
+  return {backends.cpu->capabilities(),
+          backends.gpu != nullptr ? backends.gpu->capabilities() : plan::Capabilities()};
+}
+
 }  // namespace
 
 CompiledGraph::CompiledGraph(ir::Graph captured, const plan::Interface& interface,
-                             const backend::Backend& backend, const CompileOptions& options)
+                             const backend::Backends& backends, const CompileOptions& options)
     : graph(passes::optimize(std::move(captured), interface.written, options.passes)),
       executor(
-          inspected(make_plan(graph, interface, backend.capabilities()), options.passes.verify),
-          backend, options.costs) {}
+          inspected(make_plan(graph, interface, capabilities_of(backends)), options.passes.verify),
+          backends, options.costs) {}
 
 }  // namespace pliant::runtime

@@ -13,7 +13,7 @@ struct CompileOptions {
 
 struct CompiledGraph {
   CompiledGraph(ir::Graph captured, const plan::Interface& interface,
-                const backend::Backend& backend, const CompileOptions& options);
+                const backend::Backends& backends, const CompileOptions& options);
 
   ir::Graph graph;  // after the passes. Nothing reads it as the plan runs.
   Executor executor;

@@ -78,20 +78,20 @@ void free_slots(const plan::Step& step, Frame& frame) {
 
 }  // namespace
 
-Executor::Executor(plan::Plan plan, const backend::Backend& backend, kernel::SharedCosts costs)
+Executor::Executor(plan::Plan plan, const backend::Backends& backends, kernel::SharedCosts costs)
     : plan_(std::move(plan)),
-      backend_(backend),
+      backends_(backends),
       costs_(std::move(costs)),
       loaded_(plan_.steps.size()) {
   const c10::InferenceMode ordinary_tensors(false);  // whichever mode this first run is in
   for (const plan::Constant& constant : plan_.constants)
-    constants_.push_back(backend.load(constant));
+    constants_.push_back(backends[constant.device]->load(constant));
   for (size_t i = 0; i < loaded_.size(); ++i) {
     const auto& work = plan_.steps[i].work;
     if (const auto* launch = std::get_if<plan::Launch>(&work)) {
-      loaded_[i].launcher = backend.load(*launch, costs_);
+      loaded_[i].launcher = backends[launch->device]->load(*launch, costs_);
     } else if (const auto* product = std::get_if<plan::Product>(&work)) {
-      loaded_[i].launcher = backend.load(*product, costs_);
+      loaded_[i].launcher = backends[product->device]->load(*product, costs_);
     } else if (const auto* call = std::get_if<plan::LibraryCall>(&work)) {
       if (const auto* op = call->callee->as<ir::Operator>()) loaded_[i].op.emplace(*op);
     }
@@ -101,7 +101,9 @@ Executor::Executor(plan::Plan plan, const backend::Backend& backend, kernel::Sha
 Fit Executor::conform(const plan::Binding& binding, const at::Tensor& tensor, Frame& frame) const {
   const aten::BelowAutograd below;
   backend::Slot& slot = frame.slots[binding.slot];
-  slot.own(backend_.allocate(tensor.sizes(), binding.order, tensor.scalar_type()).copy_(tensor));
+  slot.own(backends_.of(tensor)
+               .allocate(tensor.sizes(), binding.order, tensor.scalar_type())
+               .copy_(tensor));
   return bind(binding, slot.owned, frame.registers.data());
 }
 
@@ -184,12 +186,14 @@ std::optional<Miss> Executor::run_step(size_t index, Run run) const {
     if (step.saves) run.transaction->save(region_of(*step.saves, frame));
     loaded_[index].launcher->run(frame);
   } else if (std::holds_alternative<plan::Product>(step.work)) {
-    const SharedCodeClock clock(backend_, *costs_);
+    const SharedCodeClock clock(*backends_.cpu, *costs_);
     loaded_[index].launcher->run(frame);
   } else if (const auto* check = std::get_if<plan::Test>(&step.work)) {
     if (auto miss = test(*check, frame)) return miss;
   } else if (const auto* read = std::get_if<plan::Read>(&step.work)) {
-    frame.registers[read->into] = bits_of(backend_.read_number(frame.tensor_of(read->operand)));
+    const at::Tensor source = frame.tensor_of(read->operand);
+    if (!source.is_cpu()) frame.starting_long_work();
+    frame.registers[read->into] = bits_of(backends_.of(source).read_number(source));
   } else if (std::holds_alternative<plan::Wait>(step.work)) {
     communicator->wait();
   } else if (auto miss = call_library(index, run)) {
@@ -210,10 +214,11 @@ Tensors Executor::results_of(size_t index, Tensors operands, Run run) const {
     return op->run(std::move(operands), numbers, call.in_place, save);
   }
   if (const auto* gradient = call.callee->as<ir::Gradient>())
-    return run_gradient(*gradient, operands, numbers);
+    return run_gradient(*gradient, operands, numbers, backends_.devices());
   if (const auto* communication = call.callee->as<ir::Communication>())
     return {communicator->post(*communication, std::move(operands[0]), numbers)};
-  return {run_reference(*call.callee->as<ir::Reference>(), backend_, operands, numbers)};
+  const auto& reference = *call.callee->as<ir::Reference>();
+  return {run_reference(reference, *backends_[reference.device], operands, numbers)};
 }
 
 std::optional<Miss> Executor::call_library(size_t index, Run run) const {
@@ -225,7 +230,7 @@ std::optional<Miss> Executor::call_library(size_t index, Run run) const {
   operands.reserve(call.operands.size());
   for (const plan::Operand& operand : call.operands) operands.push_back(frame.tensor_of(operand));
   free_slots(step, frame);  // first, so that the callee may write in what nothing else holds
-  const SharedCodeClock clock(backend_, *costs_);
+  const SharedCodeClock clock(*backends_.cpu, *costs_);
   const aten::BelowAutograd below;
   const Tensors results = results_of(index, std::move(operands), run);
   if (call.sends) communicator->send();
@@ -236,6 +241,8 @@ std::optional<Miss> Executor::call_library(size_t index, Run run) const {
   const std::span<const size_t> written = call.callee->written();
   for (size_t i = 0; i < results.size(); ++i) {
     const plan::Binding& binding = call.results[i];
+    if (results[i].device() != backends_[binding.device]->device())
+      return Miss{Miss::Cause::Result};
     frame.slots[binding.slot].own(results[i]);
     Fit fit = bind(binding, results[i], frame.registers.data());
     if (fit == Fit::WrongLayout) {

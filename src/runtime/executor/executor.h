@@ -1,4 +1,4 @@
-// Runs a plan on a back end. It owns what a plan may not: code, tensors and timers.
+// Runs a plan on its back ends. It owns what a plan may not: code, tensors and timers.
 #pragma once
 
 #include "aten/operator_call.h"
@@ -16,6 +16,7 @@ struct Miss {
   enum class Cause : uint8_t {
     Input,     // `input` is not of the kind that was captured
     Check,     // `check` does not hold
+    Device,    // another GPU is the current one
     Result,    // a library call's result is not of the kind that was captured
     Overflow,  // a size does not fit 64 bits
     Raised,    // a library call threw
@@ -40,8 +41,8 @@ struct Miss {
 
 class Executor {
  public:
-  /// Has the back end compile the kernels, and looks up the operators.
-  Executor(plan::Plan plan, const backend::Backend& backend, kernel::SharedCosts costs);
+  /// Has the back ends compile the kernels, and looks up the operators.
+  Executor(plan::Plan plan, const backend::Backends& backends, kernel::SharedCosts costs);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
@@ -82,7 +83,7 @@ class Executor {
                             Frame& frame) const;
 
   plan::Plan plan_;
-  const backend::Backend& backend_;
+  backend::Backends backends_;
   kernel::SharedCosts costs_;
   Tensors constants_;
   std::vector<Loaded> loaded_;  // by step

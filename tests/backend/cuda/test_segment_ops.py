@@ -5,10 +5,9 @@ import math
 
 import pytest
 import torch
-from gpu_kit import DEVICE
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import simulated
+from gpu_kit import DEVICE, counting_waits
 from operands import FLOATS, assert_near, offsets_of, on_one_thread, spaced
 
 ops = torch.ops.pliant
@@ -39,16 +38,9 @@ LAYOUTS = [spaced, shifted, chunked, heads_first]
 
 @contextlib.contextmanager
 def no_waits():
-    if DEVICE.type == "sim":
-        before = simulated.waits()
+    with counting_waits() as waits:
         yield
-        assert simulated.waits() == before
-        return
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    assert waits.count == 0
 
 
 def with_gradients(function, operands, grad):

@@ -9,20 +9,9 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.definitions.nested import njt_op_db
 
 import jagged_survey
-from op_survey import TOLERANCES, survey, unseeded
+from op_survey import REFUSED, TOLERANCES, survey, unseeded
 
 EVERYTHING = bool(os.environ.get("PLIANT_TEST_ALL"))
-# The float32 entries that are not captured whole. Each falls back to eager.
-REFUSED = {
-    "sparse.sampled_addmm": "it takes a sparse tensor",
-    "sparse.mm.reduce": "it takes a sparse tensor",
-    "to_sparse": "it makes a sparse tensor",
-    "resize_": "it changes the size of a tensor's memory",
-    "resize_as_": "it changes the size of a tensor's memory",
-    "as_strided": "its backward writes through as_strided",
-    "as_strided.partial_views": "its backward writes through as_strided",
-    "linalg.eig": "its backward raises for all but special gradients",
-}
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
