@@ -100,6 +100,10 @@ if(PLIANT_DEVELOP AND PLIANT_CPP)
   target_include_directories(pliant_api_tests PRIVATE include)
   target_link_libraries(pliant_api_tests PRIVATE pliant pliant::torch GTest::gtest_main)
   target_compile_options(pliant_api_tests PRIVATE -O0)
+  # From version 18 on, clang names `const_data_ptr<T>` otherwise than torch 2.11's library does.
+  if(TORCH_VERSION VERSION_LESS 2.14)
+    target_compile_options(pliant_api_tests PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fclang-abi-compat=17>)
+  endif()
   # For clang-tidy. `make demo-cpp` builds it as a user would.
   add_library(pliant_example OBJECT EXCLUDE_FROM_ALL examples/cpp/ranker.cpp)
   target_include_directories(pliant_example PRIVATE include)

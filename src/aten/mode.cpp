@@ -1,9 +1,9 @@
 #include "aten/mode.h"
 
-#include <ATen/NodeCreationHooks.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 
 #include "aten/keys.h"
+#include "aten/releases.h"
 
 namespace pliant::aten {
 namespace {
@@ -27,7 +27,7 @@ Mode Mode::current() {
           .inference = autograd.get_inference_mode(),
           .has_function_mode = Functions::stack_len() > 0,
           .disabled_functions = static_cast<uint8_t>(Functions::get_disabled_state()),
-          .has_node_hooks = !at::impl::NodeCreationHooks::empty(),
+          .has_node_hooks = has_node_creation_hooks(),
           .has_saved_tensor_hooks = !saved.stack.empty() || saved.disabled_error_message,
           .detects_anomalies = torch::autograd::AnomalyMode::is_enabled(),
           .default_dtype = c10::get_default_dtype_as_scalartype(),

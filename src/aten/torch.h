@@ -20,6 +20,9 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/stable/c/shim.h>
 #include <torch/library.h>
+
+#include <ranges>
+#include <span>
 // IWYU pragma: end_exports
 
 namespace pliant {

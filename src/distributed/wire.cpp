@@ -2,12 +2,14 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
+#include "aten/releases.h"
 #include "backend/backend.h"
 
 namespace pliant::distributed {
 namespace {
 
 using Kind = Collective::Kind;
+using Methods = aten::GroupMethods<c10d::ProcessGroup>;
 using Work = c10::intrusive_ptr<c10d::Work>;
 
 static_assert(c10d::ReduceOp::SUM == 0 &&
@@ -52,15 +54,16 @@ Work launch(const Request& request) {
       return group.broadcast(out, {.rootRank = request.what.argument, .timeout = timeout});
     case Kind::AllGather:  // the coalesced form takes no timeout
       return timeout == kGroupTimeout
-                 ? group.all_gather_single_coalesced(out, in)
-                 : group.all_gather_single(out[0], in[0], {.timeout = timeout});
+                 ? (group.*Methods::kAllGatherCoalesced)(out, in, {})
+                 : (group.*Methods::kAllGather)(out[0], in[0], {.timeout = timeout});
     case Kind::ReduceScatter:
-      return group.reduce_scatter_single_coalesced(out, in, {.reduceOp = op(), .timeout = timeout});
+      return (group.*Methods::kReduceScatterCoalesced)(out, in,
+                                                       {.reduceOp = op(), .timeout = timeout});
     case Kind::AllToAll: break;
   }
   std::vector<int64_t> sent(request.sent.begin(), request.sent.end());
   std::vector<int64_t> received(request.received.begin(), request.received.end());
-  return group.all_to_all_single(out[0], in[0], received, sent, {.timeout = timeout});
+  return (group.*Methods::kAllToAll)(out[0], in[0], received, sent, {.timeout = timeout});
 }
 
 /// Visits the blocks of one side of a bucket as the merged tensor has them: rank by rank.
@@ -130,7 +133,7 @@ Group::Group(c10::intrusive_ptr<torch::CustomClassHolder> process_group)
     : handle(std::move(process_group)),
       size(process_group_of(*this).getSize()),
       rank(process_group_of(*this).getRank()),
-      can_merge(size > 1 && process_group_of(*this).hasBackendForDeviceType(c10::kCPU) &&
+      can_merge(size > 1 && aten::has_backend_for(process_group_of(*this), c10::kCPU) &&
                 process_group_of(*this).getBackend(c10::kCPU)->getBackendName() == "gloo") {}
 
 Request::Request(Collective what, Group group, at::Tensor input, at::IntArrayRef splits)

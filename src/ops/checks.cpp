@@ -5,7 +5,9 @@ namespace pliant::ops {
 std::vector<int64_t> read_integers(const at::Tensor& list) {
   const bool is_ready = list.is_cpu() && list.scalar_type() == at::kLong;
   const at::Tensor wide = (is_ready ? list : list.to(at::kCPU, at::kLong)).contiguous();
-  return {wide.const_data_ptr<int64_t>(), wide.const_data_ptr<int64_t>() + wide.numel()};
+  // Not `const_data_ptr<T>`, which clang names otherwise than torch 2.11's library does.
+  const auto* const data = static_cast<const int64_t*>(wide.const_data_ptr());
+  return {data, data + wide.numel()};
 }
 
 std::vector<int64_t> read_offsets(const char* op, const at::Tensor& offsets, int64_t total) {

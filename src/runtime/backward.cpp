@@ -327,7 +327,7 @@ class Backward::Node final : public torch::autograd::Node {
   Tensors kept_;
   std::vector<WeakTensor> inputs_;  // those of the kept tensors that are inputs
   std::vector<SavedVersion> versions_;
-  std::vector<std::pair<size_t, c10::weak_intrusive_ptr<torch::autograd::Node>>> hooks_;
+  std::vector<std::pair<size_t, aten::WeakNodePtr>> hooks_;
   bool is_released_ = false;
   std::atomic<bool> is_last_run_ = false;
 };
@@ -381,12 +381,12 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
     }
     NodePtr node;
     if (stage.is_user_backward) {
-      node = c10::make_intrusive<UserBackward>();
+      node = aten::make_node<UserBackward>();
     } else if (stage.is_custom) {
       edges = custom_node(nodes.size(), inputs, forward, std::move(edges));
       node = junction();
     } else {
-      node = c10::make_intrusive<Node>(shared_from_this(), nodes.size(), inputs, forward);
+      node = aten::make_node<Node>(shared_from_this(), nodes.size(), inputs, forward);
     }
     if (auto* hooked = stage.is_hook ? dynamic_cast<Node*>(edges[0].function.get()) : nullptr)
       hooked->add_hook(edges[0].input_nr, node);

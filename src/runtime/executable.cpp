@@ -179,8 +179,7 @@ Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results
     const BackwardStage& stage = backward_->stages()[i];
     if (!stage.is_user_backward) continue;
     results.user_backwards.resize(std::max(results.user_backwards.size(), stage.index + 1));
-    results.user_backwards[stage.index] =
-        c10::static_intrusive_pointer_cast<UserBackward>(nodes[i]);
+    results.user_backwards[stage.index] = aten::static_node_cast<UserBackward>(nodes[i]);
   }
   return nodes;
 }

@@ -8,7 +8,7 @@ struct Results {
   c10::SmallVector<at::Tensor, 4>
       tensors;  // one for each output spec; undefined where it is an input
   Dims numbers;
-  std::vector<c10::intrusive_ptr<UserBackward>>
+  std::vector<aten::NodePtr<UserBackward>>
       user_backwards;  // those that no result reaches are left out, or null
 };
 

@@ -47,7 +47,7 @@ class FormulaBackward final : public torch::autograd::Node {
 };
 
 void attach(edge_list edges, const Tensors& outputs, const Tensors& saved, Formula formula) {
-  const auto node = c10::make_intrusive<FormulaBackward>(std::move(formula));
+  const auto node = aten::make_node<FormulaBackward>(std::move(formula));
   node->set_next_edges(std::move(edges));
   torch::autograd::set_history(outputs, node);
   node->save(saved);

@@ -34,8 +34,7 @@ struct LeaveProgram final : torch::autograd::FunctionPostHook {
 
 bool is_written_in_python(Node& node) {
   const auto* slices = dynamic_cast<torch::autograd::CopySlices*>(&node);
-  return (slices != nullptr && slices->fn ? *slices->fn : node).pyobj_slot()->load_pyobj() !=
-         nullptr;
+  return aten::has_python_object(slices != nullptr && slices->fn ? *slices->fn : node);
 }
 
 }  // namespace

@@ -143,7 +143,7 @@ class Stages::Cutter {
     const bool is_custom = !is_user_backward && recorder_.autograd().taping.is_custom(*node);
     const Node* inner = wrapped_by(*node);
     if (!is_user_backward && !is_custom &&
-        (inner != nullptr ? inner : node.get())->pyobj_slot()->load_pyobj() != nullptr)
+        aten::has_python_object(inner != nullptr ? *inner : *node))
       throw Refusal("the backward " + node->name() +
                     " is written in Python, and cannot be followed");
     vertices_.push_back({node, is_user_backward, is_custom});

@@ -1,9 +1,9 @@
 #include "python/effects/user_backwards.h"
 
 #include <torch/csrc/PyInterpreter.h>
-#include <torch/csrc/autograd/python_function.h>
 
 #include "capture/autograd/autograd.h"
+#include "python/cpython/releases.h"
 #include "python/state/adopt.h"
 
 namespace pliant::python {
@@ -12,9 +12,9 @@ namespace {
 using capture::Refusal;
 
 THPFunction* context_of(const runtime::NodePtr& node) {
-  PyObject* owner = node ? node->pyobj_slot()->load_pyobj() : nullptr;
-  return owner != nullptr && is_a(owner, &THPFunctionType) ? reinterpret_cast<THPFunction*>(owner)
-                                                           : nullptr;
+  const object owner = node ? python_object_of(node) : object();
+  return owner && is_a(owner, &THPFunctionType) ? reinterpret_cast<THPFunction*>(owner.ptr())
+                                                : nullptr;
 }
 
 object shim(PythonState& state, const char* name, const object& held) {
@@ -51,7 +51,7 @@ void UserBackwards::add_function(handle result) {
     if (!owner || std::ranges::any_of(
                       nodes_, [&](const auto& entry) { return entry.second.context.is(owner); }))
       continue;
-    if (context->output_grad_dtypes != nullptr && context->output_grad_dtypes != Py_None)
+    if (sets_gradient_dtypes(*context))
       throw Refusal("an autograd.Function sets the dtype of its gradients");
     capture::Stages::GradInputs grad_inputs;
     for (const torch::autograd::VariableInfo& info : context->output_info) {
@@ -61,7 +61,7 @@ void UserBackwards::add_function(handle result) {
       for (const c10::SymInt& size : info.size)
         grad_input->sizes.push_back(recorder_.expr_of(size));
     }
-    nodes_[recorder_.autograd().stages.add_user_backward(context->cdata, std::move(grad_inputs))]
+    nodes_[recorder_.autograd().stages.add_user_backward(node_of(*context), std::move(grad_inputs))]
         .context = borrow(owner);
   }
 }
@@ -115,10 +115,10 @@ std::vector<UserBackwards::State> UserBackwards::states() {
       continue;
     }
     const auto& context = *reinterpret_cast<THPFunction*>(entry.context.ptr());
-    if (recorder_.autograd().stages.is_spent(context.cdata)) continue;
+    if (recorder_.autograd().stages.is_spent(node_of(context))) continue;
     Tensors saved;
     for (const torch::autograd::SavedVariable& variable : context.saved_variables)
-      saved.push_back(variable.unpack(context.cdata));
+      saved.push_back(variable.unpack(node_of(context)));
     py::list is_tensor_input;
     for (const bool flag : context.is_variable_input) is_tensor_input.append(flag);
     const object attributes =

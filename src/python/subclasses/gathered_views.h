@@ -2,7 +2,7 @@
 // is a copy, and a dispatcher fallback passes every write to it or to its source on to the other.
 #pragma once
 
-#include "aten/torch.h"
+#include "aten/releases.h"
 
 namespace pliant::python {
 
@@ -35,8 +35,8 @@ class GatheredViews {
     Side source, copy;
     int64_t dim;
     at::Tensor places;
-    bool has_gradient;                                  // whether it was made in grad mode
-    c10::intrusive_ptr<torch::autograd::Node> history;  // of the copy, when it was last in step
+    bool has_gradient;        // whether it was made in grad mode
+    aten::NodePtr<> history;  // of the copy, when it was last in step
   };
 
   void note_write(const at::Tensor& target);

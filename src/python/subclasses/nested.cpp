@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 
+#include "aten/releases.h"
 #include "aten/tensors.h"
 
 namespace pliant::python {
@@ -26,7 +27,7 @@ class Converts final : public autograd::Node {
 };
 
 void derive(const Tensor& result, const Tensor& from, Conversion convert_gradient) {
-  const auto node = c10::make_intrusive<Converts>(std::move(convert_gradient));
+  const auto node = aten::make_node<Converts>(std::move(convert_gradient));
   node->set_next_edges(autograd::collect_next_edges(from));
   autograd::set_history(result, node);
 }

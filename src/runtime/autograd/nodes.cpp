@@ -10,7 +10,7 @@ class Passage final : public torch::autograd::Node {
 
 }  // namespace
 
-NodePtr junction() { return c10::make_intrusive<Passage>(); }
+NodePtr junction() { return aten::make_node<Passage>(); }
 
 Edge dead_end(const at::Tensor& tensor) {
   const NodePtr node = junction();

@@ -1,12 +1,12 @@
 // Small autograd nodes, and a way to run part of a graph.
 #pragma once
 
-#include "aten/torch.h"
+#include "aten/releases.h"
 
 namespace pliant::runtime {
 
 using torch::autograd::Edge;
-using NodePtr = c10::intrusive_ptr<torch::autograd::Node>;
+using NodePtr = aten::NodePtr<>;
 
 /// An edge to a new node that takes the same gradients as `like`, and passes them on to `next`.
 Edge passage(const Edge& like, const Edge& next = {});

@@ -1,0 +1,40 @@
+// As aten/releases.h, for what needs Python's headers: the context of an `autograd.Function`.
+#pragma once
+
+#include <torch/csrc/autograd/python_cpp_function.h>
+#include <torch/csrc/autograd/python_function.h>
+
+#include "aten/releases.h"
+#include "python/cpython/python.h"
+
+namespace pliant::python {
+
+/// A node's Python object. A Function's node always has one, and another may give null.
+template <class Node>
+object python_object_of(const c10::intrusive_ptr<Node>& node) {
+  return borrow(node->pyobj_slot()->load_pyobj());
+}
+
+template <class Node>
+object python_object_of(const std::shared_ptr<Node>& node) {
+  return steal(functionToPyObject(node));
+}
+
+/// In torch 2.11 a context does not keep its node alive.
+aten::NodePtr<> node_of(const auto& context) {
+  if constexpr (aten::kNodesAreIntrusive) {
+    return context.cdata;
+  } else {
+    return context.cdata.lock();
+  }
+}
+
+bool sets_gradient_dtypes(const auto& context) {
+  if constexpr (requires { context.output_grad_dtypes; }) {
+    return context.output_grad_dtypes != nullptr && context.output_grad_dtypes != Py_None;
+  } else {
+    return false;
+  }
+}
+
+}  // namespace pliant::python
