@@ -1,6 +1,7 @@
 """Refuses another torch than the one built against, before the extension could crash on it."""
 
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch  # which also loads the libraries that the extension links to
@@ -15,4 +16,7 @@ def require_torch(built_for: str) -> None:
         )
 
 
-require_torch(Path(__file__).with_name("torch_version.txt").read_text(encoding="ascii"))
+# In a source tree the extension is a link into one of several builds, each with its own torch.
+if (_extension := find_spec("pliant._C")) and _extension.origin:
+    _record = Path(_extension.origin).resolve().with_name("torch_version.txt")
+    require_torch(_record.read_text(encoding="ascii"))

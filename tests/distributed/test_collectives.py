@@ -15,7 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 import pliant
 from harness import assert_same
+from pliant._releases import renamed
 from ranks import Pool, check, may_fall_back, mesh_of, on_ranks, outcome, own_randn, seen, sent_by
+
+all_gather_single = renamed(collectives, "all_gather_single", "all_gather_tensor")
+reduce_scatter_single = renamed(collectives, "reduce_scatter_single", "reduce_scatter_tensor")
+all_gather_into = renamed(dist, "all_gather_single", "all_gather_into_tensor")
+reduce_scatter_into = renamed(dist, "reduce_scatter_single", "reduce_scatter_tensor")
 
 
 def world():
@@ -27,13 +33,13 @@ def total(x):
 
 
 def gathered(x, dim=0):
-    return collectives.all_gather_single(x, dim, world())
+    return all_gather_single(x, dim, world())
 
 
 def functional(x):
     y = collectives.all_reduce(x.sin(), "sum", mesh_of()).wait()
     wide = gathered(x * 2, 1)
-    part = collectives.reduce_scatter_single(wide.cos(), "sum", 1, (mesh_of(), 0))
+    part = reduce_scatter_single(wide.cos(), "sum", 1, (mesh_of(), 0))
     swapped = collectives.all_to_all_single(gathered(x) + dist.get_rank(), None, None, world())
     most = collectives.all_reduce(x.detach().t(), "max", world())
     first = collectives.broadcast(x.detach() + 1, 1, world())
@@ -58,9 +64,9 @@ def test_collectives_that_write():
         parts = [torch.empty_like(x) for _ in range(ranks)]
         dist.all_gather(parts, x)
         joined = x.new_empty(ranks * len(x), 3)
-        dist.all_gather_single(joined, x + 1, group=mesh_of().get_group())
+        all_gather_into(joined, x + 1, group=mesh_of().get_group())
         part, swapped = torch.empty_like(x), torch.empty_like(joined)
-        dist.reduce_scatter_single(part, joined * (1 + world().rank()))
+        reduce_scatter_into(part, joined * (1 + world().rank()))
         dist.all_to_all_single(swapped, joined + dist.get_rank())
         dist.broadcast(x, src=2)
         work.wait()
@@ -285,9 +291,9 @@ def test_all_to_all_may_change_the_shape_of_rows():
 def test_arguments_that_torch_refuses_raise_its_error():
     x = own_randn(2, 3)
     misuses = [
-        *[filled(dist.all_gather_single, shape) for shape in [(2, 6), (12,), (2, 2, 3)]],
+        *[filled(all_gather_into, shape) for shape in [(2, 6), (12,), (2, 2, 3)]],
         *[filled(gather_list, shape) for shape in [(4, 3), (2, 6), (2, 3, 2)]],
-        *[filled(dist.reduce_scatter_single, shape) for shape in [(3,), (3, 1)]],
+        *[filled(reduce_scatter_into, shape) for shape in [(3,), (3, 1)]],
         filled(dist.all_to_all_single, (3, 2)),
         filled(dist.all_to_all_single, (2, 3), [1, 2], [1, 1]),
         filled(lambda output, x: dist.all_to_all_single(output, x.t().contiguous().t()), (2, 3)),
@@ -308,7 +314,7 @@ def test_arguments_that_torch_refuses_raise_its_error():
 @on_ranks(2)
 def test_a_warm_trace_checks_the_shape_of_an_output():
     def fn(output, x):
-        dist.all_gather_single(output, x)
+        all_gather_into(output, x)
 
     compiled = pliant.compile(fn)
     for rows in (2, 3):

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
@@ -105,6 +106,12 @@ def check(fn, *calls, compiles=1, captures=None, tolerance=None, **options):
     assert stats.compiles == compiles, pliant.explain(compiled)
     assert stats.captures == (compiles if captures is None else captures), pliant.explain(compiled)
     return compiled
+
+
+def needs(owner, name):
+    """Skips a test of something that the installed release of torch lacks."""
+    reason = f"torch {torch.__version__} has no {name}"
+    return pytest.mark.skipif(not hasattr(owner, name), reason=reason)
 
 
 def randn(*shape, grad=False):

@@ -22,6 +22,7 @@ from pliant import _C
 from pliant._distributed.internals import symbolic_torch
 from pliant._distributed.layout import Layout, Shape, traced_dtensor
 from pliant._distributed.redistribution import redistribute
+from pliant._releases import redistribution_dtypes
 
 Placements = tuple[Placement, ...]
 
@@ -73,7 +74,8 @@ def join_for_real(
 ) -> Any:
     shape, stride = torch.Size(numbers[: local.dim()]), numbers[local.dim() :]
     given = (shape, stride) if numbers else (None, None)
-    return _FromTorchTensor.apply(local, mesh, placements, False, *given, of_gradient)
+    optional = () if of_gradient is None else (of_gradient,)
+    return _FromTorchTensor.apply(local, mesh, placements, False, *given, *optional)
 
 
 def from_local(
@@ -114,19 +116,19 @@ def to_local(x: DTensor, of_gradient: Placements | None) -> Tensor:
 
 
 def move_for_real(mesh: DeviceMesh, placements: Placements, dtypes: Any, x: DTensor) -> Any:
-    return Redistribute.apply(x, mesh, placements, False, dtypes)
+    return Redistribute.apply(x, mesh, placements, False, *dtypes)
 
 
 def redistributed(
-    x: DTensor, mesh: DeviceMesh, placements: Placements, async_op: bool, dtypes: dict[str, Any]
+    x: DTensor, mesh: DeviceMesh, placements: Placements, async_op: bool, *dtypes: Any
 ) -> Tensor:
     if mesh != x.device_mesh:
         _C.refuse("it redistributes a DTensor to another mesh")
-    back = dtypes["backward_options"]
+    through, dtype, back_through, back_dtype = redistribution_dtypes(x.dtype, *dtypes)
     return _C.convert(
         x,
-        partial(move, placements, dtypes["op_dtype"], dtypes["out_dtype"]),
-        partial(move_back, x.placements, back["op_dtype"], back["out_dtype"]),
+        partial(move, placements, through, dtype),
+        partial(move_back, x.placements, back_through, back_dtype),
         partial(move_for_real, mesh, placements, dtypes),
         (),
     )

@@ -8,6 +8,7 @@ import torch.distributed._functional_collectives as collectives
 from torch import Tensor
 
 from pliant import _C
+from pliant._releases import where_present
 
 _C.add_distributed_class("awaited", collectives.AsyncCollectiveTensor)
 
@@ -31,5 +32,5 @@ def before_scatter(x: Tensor, group_size: int, narrow_dim: int, cat_dim: int) ->
 SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     collectives._maybe_wrap_tensor: lambda x: x,
     vars(collectives)["_maybe_view_chunk_cat"]: after_gather,
-    vars(collectives)["_chunk_or_narrow_cat"]: before_scatter,
+    **where_present(collectives, "_chunk_or_narrow_cat", before_scatter),
 }

@@ -11,6 +11,7 @@ from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
 from pliant import _C
+from pliant._releases import renamed
 
 Group = dist.ProcessGroup | None
 SUM = dist.ReduceOp.SUM
@@ -171,9 +172,9 @@ QUESTIONS: tuple[Callable[..., Any], ...] = (
 SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     **{question: asked(question) for question in QUESTIONS},
     c10d.all_gather: all_gather,
-    c10d.all_gather_single: all_gather_single,
+    renamed(c10d, "all_gather_single", "all_gather_into_tensor"): all_gather_single,
     c10d.all_reduce: all_reduce,
     c10d.all_to_all_single: all_to_all_single,
     c10d.broadcast: broadcast,
-    c10d.reduce_scatter_single: reduce_scatter_single,
+    renamed(c10d, "reduce_scatter_single", "reduce_scatter_tensor"): reduce_scatter_single,
 }

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.masked import _ops as masked
 from torch.utils import checkpoint
 
-from pliant import _C, _module
+from pliant import _C, _module, _releases
 from pliant._jagged import construct
 
 # Three of these are for the observer, since an import during a capture may have to end it.
@@ -135,7 +135,7 @@ def run_backward(
             _C.refuse(f"it calls backward with {name}")
     if accumulate_grad and create_graph:
         _C.refuse("it calls backward with create_graph")
-    if accumulate_grad and not torch._C._is_grad_layout_enforcement_enabled():
+    if accumulate_grad and not _releases.enforces_gradient_layout():
         _C.refuse("it calls backward while the layout of gradients is not enforced")
     if not accumulate_grad and not inputs:
         raise ValueError("`inputs` argument to `grad()` cannot be empty.")
@@ -179,13 +179,14 @@ def call_disabled(wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
 SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     Tensor.register_hook: register_hook,
     torch._C._InferenceMode: InferenceMode,
-    checkpoint._checkpoint_impl: run_checkpoint,
     masked._combine_input_and_mask: combine_input_and_mask,
     torch.autograd.graph._engine_run_backward: run_backward,
     torch.autograd.profiler.record_function: unlabelled,
     torch.compiler.is_compiling: lambda: True,
     torch.optim.Optimizer._accelerator_graph_capture_health_check: lambda self: None,
     _module.compiled_forward: lambda module: module._pliant_original.forward,
+    **_releases.checkpoint_shims(run_checkpoint),
+    **_releases.SHIMS,
     **construct.SHIMS,
     **layers.SHIMS,
     **output.SHIMS,

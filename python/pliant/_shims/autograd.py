@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 
+from pliant import _releases
+
 Hooks = dict[int, Callable[..., Any]]
 Gradients = tuple[Tensor | None, ...]
 
@@ -30,7 +32,7 @@ class Handle:
 class Context(FunctionCtx):
     """Stands for ``ctx`` in a backward. It has whatever the forward stored there."""
 
-    _get_user_fn = BackwardCFunction._get_user_fn
+    _get_user_fn = _releases.get_user_fn
     apply = BackwardCFunction.apply
 
 

@@ -1,13 +1,17 @@
-// As aten/releases.h, for what needs Python's headers: the context of an `autograd.Function`.
+// As aten/releases.h, for what needs Python's headers.
 #pragma once
 
 #include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/autograd/python_function.h>
+#include <torch/version.h>
 
 #include "aten/releases.h"
 #include "python/cpython/python.h"
 
 namespace pliant::python {
+
+/// Whether torch's indexing fixes the integer in a tensor of no dimensions.
+inline constexpr bool kIndexingFixesItems = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14;
 
 /// A node's Python object. A Function's node always has one, and another may give null.
 template <class Node>

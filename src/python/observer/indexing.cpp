@@ -1,5 +1,6 @@
 #include "python/observer/indexing.h"
 
+#include "python/cpython/releases.h"
 #include "python/state/exposure.h"
 #include "python/values/numbers.h"
 
@@ -18,6 +19,27 @@ object index_from_list(handle key) {
   return std::ranges::all_of(items, is_integer) && std::ranges::any_of(items, is_symbolic)
              ? stack_numbers(key, at::kLong)
              : borrow(key);
+}
+
+/// Has `select` take the integers that are in tensors, if it is plain which dimension each is for.
+void select_by_items(Frame frame) {
+  static const handle selected = import_name("pliant._releases", "Selected");
+  const handle key = frame.peek(0);
+  int items = 0;
+  int ellipses = 0;
+  for (const object& index :
+       PyTuple_CheckExact(key.ptr()) ? keys_of(key) : std::vector{borrow(key)}) {
+    if (is_tensor(index)) {
+      const at::Tensor& tensor = THPVariable_Unpack(index.ptr());
+      if (tensor.scalar_type() != at::kLong && tensor.scalar_type() != at::kInt) return;
+      items += tensor.dim() == 0 ? 1 : 0;
+    } else if (index.ptr() == Py_Ellipsis) {
+      ++ellipses;
+    } else if (!index.is_none() && !PyLong_CheckExact(index.ptr()) && !PySlice_Check(index.ptr())) {
+      return;
+    }
+  }
+  if (items > 0 && ellipses <= 1) frame.replace(1, selected(frame.peek(1)));
 }
 
 }  // namespace
@@ -42,6 +64,7 @@ void keep_index_symbolic(PythonState& state, Frame frame) {
     frame.replace(0, index);
     return;
   }
+  if (kIndexingFixesItems && is_tensor(key)) select_by_items(frame);
   if (!is_tuple && !is_symbolic(key) && !PySlice_Check(key.ptr())) return;
   std::vector<object> indices = is_tuple ? keys_of(key) : std::vector{borrow(key)};
   for (object& index : indices) {
@@ -58,6 +81,7 @@ void keep_index_symbolic(PythonState& state, Frame frame) {
     index = tuple_of(&PySlice_Type, bounds);
   }
   frame.replace(0, tuple_of(&PyTuple_Type, indices));
+  if (kIndexingFixesItems) select_by_items(frame);
 }
 
 bool is_plain_index_put(handle x, handle key, handle value) {

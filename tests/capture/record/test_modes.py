@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import pliant
-from harness import assert_same, check, randn
+from harness import assert_same, check, needs, randn
 
 
 @contextlib.contextmanager
@@ -126,7 +126,10 @@ def test_anomaly_mode_finds_its_nan(fn, grad):
     "hooks",
     [
         lambda note: torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
-        torch.autograd.graph.node_creation_hook,
+        pytest.param(
+            getattr(torch.autograd.graph, "node_creation_hook", None),
+            marks=needs(torch.autograd.graph, "node_creation_hook"),
+        ),
     ],
 )
 def test_autograds_hooks_see_what_they_do_in_eager(fn, grad, hooks):

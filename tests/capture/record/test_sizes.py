@@ -192,6 +192,26 @@ def test_an_int_index_and_a_tensor_of_one_number_stay_symbolic():
     check(fn, (randn(2, 5), 3), (randn(4, 2), -1), (randn(4, 2), 2), (randn(1, 1), 0))
 
 
+@pytest.mark.parametrize(
+    "key",
+    [
+        lambda n: n,
+        lambda n: torch.tensor(n),
+        lambda n: (..., n),
+        lambda n: (None, n, ..., None, n - 1),
+        lambda n: (1, slice(1, None), n),
+        lambda n: (torch.tensor([1, 0]), n, torch.tensor([0, 2])),
+    ],
+)
+def test_an_int_stays_symbolic_anywhere_in_a_key(key):
+    def fn(x, n):
+        y = x * 2
+        y[key(n)] = 5
+        return x[key(n)], y
+
+    check(fn, *[(randn(3, 4, 5, grad=True), n) for n in (2, -1, 7, 0)])
+
+
 def test_numbers_in_a_tensor_literal_take_its_dtype():
     fn = lambda n, r: (  # noqa: E731
         torch.tensor([n, r]),
