@@ -29,10 +29,8 @@ Mode Mode::current() {
           .autocast_caches = at::autocast::is_autocast_cache_enabled(),
           .deterministic = deterministic,
           .fills_empty_tensors = deterministic && context.deterministicFillUninitializedMemory(),
-          .flash_attention = context.userEnabledFlashSDP(),
-          .math_attention = context.userEnabledMathSDP(),
-          .efficient_attention = context.userEnabledMemEfficientSDP(),
-          .cudnn_attention = context.userEnabledCuDNNSDP(),
+          .attention = {context.userEnabledFlashSDP(), context.userEnabledMathSDP(),
+                        context.userEnabledMemEfficientSDP(), context.userEnabledCuDNNSDP()},
           .mkldnn = context.userEnabledMkldnn(),
           .cudnn = context.userEnabledCuDNN()};
 }
@@ -66,10 +64,10 @@ std::string Mode::to_string() const {
   mention(!autocast_caches, "no autocast cache");
   mention(deterministic, "deterministic algorithms");
   mention(fills_empty_tensors, "empty tensors filled");
-  mention(!flash_attention, "no flash attention");
-  mention(!math_attention, "no math attention");
-  mention(!efficient_attention, "no efficient attention");
-  mention(!cudnn_attention, "no cuDNN attention");
+  mention(!attention.flash, "no flash attention");
+  mention(!attention.math, "no math attention");
+  mention(!attention.efficient, "no efficient attention");
+  mention(!attention.cudnn, "no cuDNN attention");
   mention(!mkldnn, "no mkldnn");
   mention(!cudnn, "no cuDNN");
   mention(disabled_functions != at::impl::ENABLED, "__torch_function__ disabled");

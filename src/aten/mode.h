@@ -26,6 +26,12 @@
 
 namespace pliant::aten {
 
+/// Which of them may be used.
+struct AttentionBackends {
+  bool flash, math, efficient, cudnn;
+  friend bool operator==(AttentionBackends, AttentionBackends) = default;
+};
+
 struct Mode {
   c10::DispatchKeySet included;
   c10::DispatchKeySet excluded;
@@ -41,10 +47,7 @@ struct Mode {
   bool autocast_caches;
   bool deterministic;
   bool fills_empty_tensors;
-  bool flash_attention;
-  bool math_attention;
-  bool efficient_attention;
-  bool cudnn_attention;
+  AttentionBackends attention;
   bool mkldnn;
   bool cudnn;
 

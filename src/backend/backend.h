@@ -29,8 +29,8 @@ class Backend {
   [[nodiscard]] virtual plan::Capabilities capabilities() const = 0;
   /// Throws, with the cause, if this process cannot load code. It is quick to say so again.
   virtual void require_usable() const = 0;
-  /// Why no plan can run on this thread just now, or null.
-  [[nodiscard]] virtual const char* obstacle() const = 0;
+  /// Throws, with the cause, if no plan can run on this thread just now.
+  virtual void require_ready() const = 0;
 
   // The step must outlive its launcher. These throw if it cannot be compiled.
   [[nodiscard]] virtual std::unique_ptr<Launcher> load(const plan::Launch& step,

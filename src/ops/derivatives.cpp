@@ -1,6 +1,6 @@
 // The derivatives of the segment ops and of attention. A capture traces them, and a fallback runs
 // them.
-#include <torch/csrc/autograd/custom_function.h>
+#include "ops/derivatives.h"
 
 #include "ops/attention_formula.h"
 
@@ -10,21 +10,6 @@ namespace {
 using at::Tensor;
 using torch::autograd::AutogradContext;
 using OptionalTensor = std::optional<Tensor>;
-
-template <class... Arguments>
-Tensors call(const char* name, const Arguments&... arguments) {
-  Stack stack = {arguments...};
-  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(stack);
-  Tensors results;
-  for (const c10::IValue& value : stack) results.push_back(value.toTensor());
-  return results;
-}
-
-template <class... Arguments>
-Tensors call_below(const char* name, const Arguments&... arguments) {
-  const at::AutoDispatchBelowADInplaceOrView below;
-  return call(name, arguments...);
-}
 
 struct Cumsum : torch::autograd::Function<Cumsum> {
   static Tensor forward(AutogradContext* context, const Tensor& values, const Tensor& offsets,
@@ -80,15 +65,6 @@ struct SegmentOuter : torch::autograd::Function<SegmentOuter> {
             {}};
   }
 };
-
-/// The gradients of a function's operands, with a history. Each counts once, even if one operand
-/// was made from another.
-Tensors differentiate(const std::function<Tensor(const Tensors&)>& function, Tensors operands,
-                      const Tensor& gradient) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  for (Tensor& x : operands) x = x.requires_grad() ? x.view_as(x) : x.detach().requires_grad_();
-  return torch::autograd::grad({function(operands)}, operands, {gradient}, true, true);
-}
 
 struct SegmentAttention : torch::autograd::Function<SegmentAttention> {
   static Tensors forward(AutogradContext* context, const Tensor& q, const Tensor& k,
@@ -159,6 +135,13 @@ std::tuple<Tensor, Tensor> attend_by_row(const Tensor& q, const Tensor& k, const
 }
 
 }  // namespace
+
+Tensors differentiate(const std::function<Tensor(const Tensors&)>& function, Tensors operands,
+                      const Tensor& gradient) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  for (Tensor& x : operands) x = x.requires_grad() ? x.view_as(x) : x.detach().requires_grad_();
+  return torch::autograd::grad({function(operands)}, operands, {gradient}, true, true);
+}
 
 // NOLINTBEGIN: torch's registration macros
 TORCH_LIBRARY_IMPL(pliant, Autograd, m) {

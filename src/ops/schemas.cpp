@@ -35,6 +35,13 @@ TORCH_LIBRARY(pliant, m) {
       "_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, "
       "Tensor logsumexp, float? scale, bool causal) -> (Tensor, Tensor, Tensor)");
   m.def(
+      "_torch_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool causal, "
+      "float? scale, bool grouped, bool[4] wanted) -> (Tensor out, Tensor history)",
+      {at::Tag::nondeterministic_seeded});
+  m.def(
+      "_torch_attention_backward(Tensor grad, Tensor history, Tensor[] kept) "
+      "-> (Tensor, Tensor, Tensor, Tensor)");
+  m.def(
       "_segment_attention(Tensor q, Tensor k, Tensor v, Tensor q_offsets, Tensor k_offsets, "
       "float? scale, bool causal, float dropout, Tensor? kept) -> (Tensor out, Tensor logsumexp)");
   m.def(

@@ -25,6 +25,17 @@ const Models& all_models() {
   return models;
 }
 
+bool compiles_for(c10::Device device) {
+  if (device.is_cpu()) return true;
+  try {
+    if (Backend::find(device) == nullptr) return false;
+    Backend::of(device).require_usable();
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
 py::list size_rules() {
   py::list list;
   for (const shape::Rule& rule : shape::rules()) {
@@ -55,7 +66,7 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
     substitutes.wrapper_shims = wrapper_shims.release();
   });
   define_jagged(module);
-  module.def("compiles_for", [](c10::Device device) { return Backend::find(device) != nullptr; });
+  module.def("compiles_for", compiles_for);
   // For the shims. The observer answers these calls itself.
   for (const char* name : {"ask", "convert", "defer", "defer_if_opaque", "differentiate",
                            "enter_inference_mode", "hooks_on", "leave_inference_mode",

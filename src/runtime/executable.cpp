@@ -88,9 +88,11 @@ std::optional<Miss> Executable::admit(Inputs inputs) const {
       if (inputs[i]->device() != trace_.inputs[i].device) return refuse(i);
     }
     if (aten::current_gpu() != trace_.current_gpu) return Miss{Miss::Cause::Device};
-    if (const char* obstacle = gpu->obstacle()) {
-      return Miss{.cause = Miss::Cause::Raised,
-                  .error = std::make_exception_ptr(std::runtime_error(obstacle))};
+    try {
+      gpu->require_ready();
+    } catch (const c10::Error&) {
+      return Miss{
+          .cause = Miss::Cause::Raised, .error = std::current_exception(), .step = SIZE_MAX};
     }
   }
   const auto clash = written_.empty() ? std::nullopt : aten::find_overlap(inputs, written_);

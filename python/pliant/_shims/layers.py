@@ -1,5 +1,6 @@
 """What a capture runs in place of the parts of torch.nn that choose how attention is computed."""
 
+import os
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
@@ -20,6 +21,8 @@ BACKENDS = [
     for name, member in attention._backend_names.items()
 ]
 
+COMPILES_FOR_GPUS = os.environ.get("PLIANT_CUDA") == "1"
+
 # A copy, which has no shim.
 _forward: Any = nn.TransformerEncoder.forward
 torchs_encoder = FunctionType(_forward.__code__, _forward.__globals__)
@@ -27,6 +30,8 @@ torchs_encoder = FunctionType(_forward.__code__, _forward.__globals__)
 
 def choose_backends(backends: Any, set_priority: bool = False) -> Iterator[dict[Any, Any]]:
     """The body of ``sdpa_kernel``. A CPU ignores the priority."""
+    if set_priority and COMPILES_FOR_GPUS:
+        _C.refuse("it sets the priority of attention's back ends")
     chosen = backends if isinstance(backends, list) else [backends]
     before = [get() for _, get, _ in BACKENDS]
     for choice in chosen:

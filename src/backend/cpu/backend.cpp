@@ -46,7 +46,7 @@ class CpuBackend final : public backend::Backend {
   [[nodiscard]] c10::Device device() const override { return c10::kCPU; }
   [[nodiscard]] plan::Capabilities capabilities() const override { return {.epilogues = true}; }
   void require_usable() const override { jit::require_loading(); }
-  [[nodiscard]] const char* obstacle() const override { return nullptr; }
+  void require_ready() const override {}
 
   [[nodiscard]] std::unique_ptr<Launcher> load(const plan::Launch& step,
                                                const kernel::SharedCosts& costs) const override {

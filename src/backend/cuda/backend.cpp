@@ -41,8 +41,8 @@ class CudaBackend final : public Backend {
   [[nodiscard]] c10::Device device() const override { return device_; }
   [[nodiscard]] plan::Capabilities capabilities() const override { return {}; }
   void require_usable() const override { Gpu::of(device_); }
-  [[nodiscard]] const char* obstacle() const override {
-    return Gpu::of(device_).is_capturing() ? "a CUDA graph is being captured" : nullptr;
+  void require_ready() const override {
+    TORCH_CHECK(!Gpu::of(device_).is_capturing(), "a CUDA graph is being captured");
   }
 
   [[nodiscard]] std::unique_ptr<Launcher> load(const plan::Launch& step,

@@ -60,6 +60,8 @@ class OpCall {
   void run_example();
   [[nodiscard]] const at::Tensor& example(size_t result = 0) const { return examples_.at(result); }
   [[nodiscard]] const Tensors& examples() const { return examples_; }
+  /// As the op returns them, undefined ones included.
+  [[nodiscard]] const Stack& example_results() const { return example_results_; }
   [[nodiscard]] DType dtype(size_t result = 0) const { return dtype_of(example(result)); }
 
   /// Yields the next result, in new memory with this order (contiguous if empty). For an in-place

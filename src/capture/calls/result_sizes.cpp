@@ -26,6 +26,17 @@ Sizes ending_in(const OpCall& call, const Sizes& last) {
   return sizes;
 }
 
+/// Those of the operands that have one, which come first among the tensors that are kept.
+Prediction attention_gradients(const OpCall& call) {
+  const Tensors kept = call[2].toTensorVector();
+  Prediction sizes;
+  for (size_t i = 0; i < call.example_results().size(); ++i) {
+    if (call.example_results()[i].toTensor().defined())
+      sizes.emplace_back(call.facts.simplify(Traced::of(kept[i])->window().sizes));
+  }
+  return sizes;
+}
+
 /// A kernel that slides over the last dimensions of the first operand.
 struct Sliding {
   Sliding(const OpCall& call, const Sizes& kernel)
@@ -157,6 +168,9 @@ std::unordered_map<std::string, Predict> predictions() {
   add({"rand", "randn"}, [](C c) { return Prediction{c.numbers(0)}; });
   add({"scaled_dot_product_attention"},
       [](C c) { return Prediction{ending_in(c, {like(c, 2).back()})}; });
+  add({"pliant::_torch_attention"},
+      [](C c) { return Prediction{ending_in(c, {like(c, 2).back()}), Sizes{1}}; });
+  add({"pliant::_torch_attention_backward"}, attention_gradients);
   add({"linear"}, [](C c) { return Prediction{ending_in(c, {like(c, 1).front()})}; });
   add({"addmm."}, [](C c) { return Prediction{Sizes{like(c, 1).front(), like(c, 2).back()}}; });
   add({"topk"}, top_k);
@@ -182,7 +196,8 @@ std::unordered_map<std::string, Predict> predictions() {
 
 std::vector<std::optional<Sizes>> predict_sizes(const OpCall& call) {
   static const auto table = predictions();
-  const Predict* predict = find_entry(table, call);
+  const auto ours = table.find(call.op.schema().name());
+  const Predict* predict = ours != table.end() ? &ours->second : find_entry(table, call);
   if (predict == nullptr)
     return call.op.hasTag(at::Tag::pointwise) ? pointwise(call) : Prediction();
   Prediction prediction = (*predict)(call);

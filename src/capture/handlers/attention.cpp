@@ -50,7 +50,27 @@ at::Tensor fused(OpCall& call) {
   return stack[0].toTensor();
 }
 
+/// The op is kept whole, and picks its back end when a plan runs it.
+Stack attention_on_gpu(OpCall& call) {
+  // By then a `sdpa_kernel` inside the program has ended.
+  if (aten::Mode::current().attention != call.recorder.thread_state().attention_on_entry())
+    throw Decline();
+  Stack stack = call.arguments();
+  std::array<bool, kMask + 1> wanted{};
+  for (size_t i = 0; i <= kMask; ++i) wanted[i] = call.has(i) && needs_gradient(call.tensor(i));
+  if (std::ranges::count(wanted, true) == 0) return library_call(call);
+  if (call.has(kMask) && call.value(kMask).dtype() == DType::Bool)
+    stack[kMask] = saved_copy(call.tensor(kMask));
+  for (const size_t i : {kDropout, kScale}) {
+    if (call.is_symbolic(i)) stack[i] = call[i].toSymFloat().guard_float(__FILE__, __LINE__);
+  }
+  stack.emplace_back(wanted);
+  c10::Dispatcher::singleton().findSchemaOrThrow("pliant::_torch_attention", "").callBoxed(stack);
+  return {stack[0]};
+}
+
 Stack attention(OpCall& call) {
+  if (call.device() == ir::Device::Gpu) return attention_on_gpu(call);
   // Kept whole, the op would pick its back end when a plan runs it. By then the operands need no
   // gradients, and a `sdpa_kernel` inside the program has ended. It would also draw another mask
   // when it is run again for its derivative.
@@ -58,10 +78,6 @@ Stack attention(OpCall& call) {
   if (!settings.userEnabledFlashSDP() || call[kDropout].toDouble() != 0 ||
       (call.has(kMask) && call.tensor(kMask).requires_grad()))
     throw Decline();
-  if (call.device() == ir::Device::Gpu) {
-    if (!settings.userEnabledMathSDP() || !settings.userEnabledMemEfficientSDP()) throw Decline();
-    return library_call(call);
-  }
   // The result has the query's order of dimensions. Ours has the tokens outside the heads.
   const ir::Order order = call.builder.order(call.value(kQuery));
   const bool is_contiguous = order == ir::contiguous_order(4);

@@ -81,7 +81,14 @@ ir::Device Recorder::use(c10::Device device) {
     device = aten::current_gpu();
   const backend::Backend& gpu = backend_of(device);
   if (backends_.gpu == nullptr) {
-    if (const char* obstacle = gpu.obstacle()) throw Refusal(obstacle, true);
+    bool may_pass = false;
+    try {
+      gpu.require_usable();
+      may_pass = true;
+      gpu.require_ready();
+    } catch (const c10::Error& error) {
+      throw Refusal(error.msg(), may_pass);
+    }
     gpu.journal_draws();
     backends_.gpu = &gpu;
   }

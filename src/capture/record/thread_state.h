@@ -1,6 +1,6 @@
 #pragma once
 
-#include "aten/devices.h"
+#include "aten/mode.h"
 
 namespace pliant::capture {
 
@@ -30,6 +30,8 @@ class ThreadState {
     bool keeps_function_modes_;
   };
 
+  [[nodiscard]] aten::AttentionBackends attention_on_entry() const { return attention_; }
+
   /// These nest.
   void enter_inference_mode(bool enabled);
   void leave_inference_mode();
@@ -43,6 +45,7 @@ class ThreadState {
   Functions functions_ = Functions::get_state();
   int64_t function_modes_ = Functions::stack_len();
   ir::ByDevice<ir::Autocast> autocast_ = aten::current_autocast();
+  aten::AttentionBackends attention_ = aten::Mode::current().attention;
   bool autocast_caches_ = at::autocast::is_autocast_cache_enabled();
   int autocast_depth_;
   bool began_in_inference_mode_ = c10::InferenceMode::is_enabled();

@@ -9,6 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention as attend
+from torch.utils.checkpoint import checkpoint
 
 import pliant
 import ptx
@@ -183,6 +186,37 @@ def test_autocast_inside_and_around_a_call(dtype):
     for lower in (None, torch.float16, torch.bfloat16):
         with torch.autocast(DEVICE.type, lower, enabled=lower is not None):
             assert compiled(*calls[0]).dtype == (lower or torch.float32)
+
+
+ATTENTIONS = {
+    "plain": lambda q, k, bias: attend(q, k, k * 2),
+    "causal": lambda q, k, bias: attend(q, k, k, is_causal=True, scale=0.3),
+    "dropout": lambda q, k, bias: attend(q, k, k, bias.detach() > -1, dropout_p=0.4),
+    "bias": lambda q, k, bias: attend(q, k, k, bias),
+    "query_alone": lambda q, k, bias: attend(q.detach(), k, k.detach()),
+    "grouped": lambda q, k, bias: attend(q, k[:, :1], k[:, 1:], enable_gqa=True),
+    "written_after": lambda q, k, bias: attend(y := q * 2, k, k) + y.sin(),
+    "chosen_inside": sdpa_kernel(SDPBackend.MATH)(lambda q, k, _: attend(q, k, k, dropout_p=0.2)),
+    "checkpoint": lambda q, k, bias: checkpoint(attend, q, k, k, None, 0.3, use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention_is_torchs_at_every_length(name, grad):
+    shapes = [[(b, 2, n, 8), (b, 2, n, 8), (n, n)] for b, n in [(2, 5), (1, 16), (3, 1)]]
+    calls = [[randn(*shape, grad=grad) for shape in call] for call in shapes]
+    check(ATTENTIONS[name], *calls, tolerance=1e-4)
+
+
+def test_attention_has_a_second_derivative_where_eagers_has():
+    compiled = pliant.compile(lambda x: attend(x, x.sin(), x).square().sum(), fullgraph=True)
+    for n in (3, 6):
+        x, found = randn(1, 2, n, 4, dtype=torch.float64, grad=True), []
+        for function in (compiled, compiled.__wrapped__):
+            (first,) = torch.autograd.grad(function(x), x, create_graph=True)
+            found.append((first, *torch.autograd.grad(first.square().sum(), x)))
+        assert_same(*found)
 
 
 def test_a_second_derivative_and_a_hook():
