@@ -1,6 +1,7 @@
-// What differs between the releases of torch that pliant builds for. Each difference is told from
-// torch's own headers.
+// What differs between the releases of torch that pliant builds for.
 #pragma once
+
+#include <torch/version.h>
 
 #include "aten/torch.h"
 
@@ -9,6 +10,12 @@
 #endif
 
 namespace pliant::aten {
+
+/// For what the headers do not tell. The older way is right on the releases in between too.
+inline constexpr bool kBefore214 = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14;
+
+/// Whether the copy that a leaf takes of a broadcast gradient sums up a partial DTensor.
+inline constexpr bool kCopiesReducePartials = kBefore214;
 
 inline bool has_node_creation_hooks() {
 #if __has_include(<ATen/NodeCreationHooks.h>)

@@ -95,7 +95,11 @@ std::optional<Tensors> plain_tangents(const BackwardStage& stage, Tensors tangen
 at::Tensor sharded_gradient(const Link& exit, const Edge& edge, const at::Tensor& local) {
   const auto shape = edge.function->input_metadata(edge.input_nr).shape_as_dim_vector();
   const at::IntArrayRef sizes = c10::asIntArrayRefUnchecked(shape);
-  return exit.sharding->wrap(local, sizes, aten::dense_strides(sizes, exit.order));
+  Dims strides = aten::dense_strides(sizes, exit.order);
+  if (exit.broadcast.empty()) return exit.sharding->wrap(local, sizes, strides);
+  Dims local_strides(local.strides());
+  for (const size_t d : exit.broadcast) strides[d] = local_strides[d] = 0;
+  return exit.sharding->wrap(local.as_strided(local.sizes(), local_strides), sizes, strides);
 }
 
 /// `tensors` go in the order of the plan's inputs, and each lives only until its last use.

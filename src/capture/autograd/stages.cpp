@@ -341,6 +341,12 @@ class Stages::Cutter {
       Link& exit = stage.exits[i];
       exit.order = recorder_.builder().order(local);
       exit.sharding = gradient.shard().sharding;
+      if (aten::kCopiesReducePartials && exit.sharding && exit.kind == Link::Kind::Input) {
+        const Sizes& strides = gradient.window().layout.strides;
+        for (size_t d = 0; d < strides.size(); ++d) {
+          if (strides[d] == Expr(0)) exit.broadcast.push_back(d);
+        }
+      }
       orders_.emplace(exits[i], exit.order);
       shardings_.emplace(exits[i], gradient.shard().sharding);
     }

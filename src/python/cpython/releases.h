@@ -3,7 +3,6 @@
 
 #include <torch/csrc/autograd/python_cpp_function.h>
 #include <torch/csrc/autograd/python_function.h>
-#include <torch/version.h>
 
 #include "aten/releases.h"
 #include "python/cpython/python.h"
@@ -11,7 +10,20 @@
 namespace pliant::python {
 
 /// Whether torch's indexing fixes the integer in a tensor of no dimensions.
-inline constexpr bool kIndexingFixesItems = TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14;
+inline constexpr bool kIndexingFixesItems = aten::kBefore214;
+
+/// Whether a tensor's attributes hold a mark from a `mark_dynamic` that sets no flag.
+inline bool has_unflagged_marks(PyObject* attributes) {
+  if (!aten::kBefore214) return false;
+  static const std::array<handle, 5> names = {
+      PyUnicode_InternFromString("_dynamo_dynamic_indices"),
+      PyUnicode_InternFromString("_dynamo_weak_dynamic_indices"),
+      PyUnicode_InternFromString("_dynamo_static_indices"),
+      PyUnicode_InternFromString("_dynamo_unbacked_indices"),
+      PyUnicode_InternFromString("_dynamo_strict_unbacked_indices")};
+  return std::ranges::any_of(
+      names, [&](handle name) { return PyDict_GetItem(attributes, name.ptr()) != nullptr; });
+}
 
 /// A node's Python object. A Function's node always has one, and another may give null.
 template <class Node>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "python/cpython/cpython.h"
+#include "python/cpython/releases.h"
 
 namespace pliant::python {
 
@@ -106,7 +107,8 @@ object tuple_of(PyTypeObject* type, std::span<const object> items);
 inline bool has_marks(PyObject* tensor) {
   static const handle flag = PyUnicode_InternFromString("_has_dynamo_dim_marking");
   PyObject* attributes = existing_dict(tensor);
-  return attributes != nullptr && PyDict_GetItem(attributes, flag.ptr()) != nullptr;
+  return attributes != nullptr &&
+         (PyDict_GetItem(attributes, flag.ptr()) != nullptr || has_unflagged_marks(attributes));
 }
 
 /// For a function that CPython calls: a new reference to the result, or null with the error set.

@@ -15,6 +15,7 @@ struct Link {
   // If the gradient is a sharded tensor.
   ShardingPtr sharding;
   ir::Order order;
+  std::vector<size_t> broadcast;  // dimensions that must have stride 0, as they do in eager
 };
 
 /// One autograd node. The backward is cut wherever eager's could be seen to be: at the user's own
