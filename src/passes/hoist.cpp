@@ -12,6 +12,8 @@ Graph hoist_reads(const Graph& graph) {
     return std::ranges::all_of(node.operands, [&](ValueId id) -> bool { return is_early[id]; });
   };
   for (const Node& node : graph.nodes) {
+    // A read from a GPU waits, and the program may count on that for a copy that came before it.
+    if (!node.results.empty() && graph[node.results[0]].device == Device::Gpu) continue;
     const auto* fill = node.as<Fill>();
     if (node.is<Input, Map>() || (fill != nullptr && is_known_on_entry(fill->value)))
       is_early[node.results[0]] = graph[node.results[0]].sizes.empty() && has_early_operands(node);

@@ -90,6 +90,7 @@ def _device_module():
     vars(module).update(
         is_available=lambda: True,
         is_initialized=lambda: True,
+        _initialized=True,  # without it a checkpoint does not keep the generator's state
         _is_in_bad_fork=lambda: False,
         _lazy_init=lambda: None,  # without it torch 2.11 skips `synchronize`
         device_count=lambda: DEVICES,

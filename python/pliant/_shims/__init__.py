@@ -16,7 +16,7 @@ from pliant import _C, _module, _releases
 from pliant._jagged import construct
 
 # Three of these are for the observer, since an import during a capture may have to end it.
-from pliant._shims import kernel_reach, layers, operators, output, special  # noqa: F401
+from pliant._shims import gpus, kernel_reach, layers, operators, output, special  # noqa: F401
 from pliant._shims.autograd import Handle
 
 
@@ -188,6 +188,7 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     **_releases.checkpoint_shims(run_checkpoint),
     **_releases.SHIMS,
     **construct.SHIMS,
+    **gpus.SHIMS,
     **layers.SHIMS,
     **output.SHIMS,
 }

@@ -95,7 +95,7 @@ def encode(
     lengths = padding.logical_not().sum(1, keepdim=True)
     if any(could_see_rows(layer) for layer in self.layers) or not lengths.any():
         _C.refuse("a TransformerEncoder runs its layers on a strided nested tensor")
-    dropped = torch.arange(src.size(1)) >= lengths
+    dropped = torch.arange(src.size(1), device=src.device) >= lengths
     output = src.masked_fill(dropped[..., None], 0)
     for layer in self.layers:
         output = layer(output, src_key_padding_mask=dropped)
@@ -107,7 +107,8 @@ def is_left_aligned(src: Tensor, kept: Tensor) -> bool:
     """``torch._nested_tensor_from_mask_left_aligned``, as a branch on the mask."""
     if kept.dtype != torch.bool or src.dim() != 3 or kept.shape != src.shape[:2] or not src.size(1):
         _C.refuse("the padding mask of a TransformerEncoder does not fit its input")
-    return bool((kept == (torch.arange(kept.size(1)) < kept.sum(1, keepdim=True))).all())
+    positions = torch.arange(kept.size(1), device=kept.device)
+    return bool((kept == (positions < kept.sum(1, keepdim=True))).all())
 
 
 SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {

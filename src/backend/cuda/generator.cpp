@@ -36,6 +36,7 @@ struct Draw final : transaction::Draw {
       : transaction::Draw(op, elements), device(device), before(state_of(device)), after(before) {}
 
   [[nodiscard]] bool take_back() const override {
+    if (before == after) return true;  // to set the state would reseed the dropout of cuDNN's RNNs
     const std::lock_guard lock(turn);
     const bool is_last = state_of(device) == after;
     if (is_last) set_state(device, before);

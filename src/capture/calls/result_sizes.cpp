@@ -173,6 +173,8 @@ std::unordered_map<std::string, Predict> predictions() {
   add({"pliant::_torch_attention_backward"}, attention_gradients);
   add({"linear"}, [](C c) { return Prediction{ending_in(c, {like(c, 1).front()})}; });
   add({"addmm."}, [](C c) { return Prediction{Sizes{like(c, 1).front(), like(c, 2).back()}}; });
+  add({"embedding_dense_backward"},
+      [](C c) { return Prediction{Sizes{c.number(2), like(c, 0).back()}}; });
   add({"topk"}, top_k);
   add({"convolution"}, convolution);
   add({"constant_pad_nd"}, padded);

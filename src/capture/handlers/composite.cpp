@@ -43,8 +43,19 @@ Stack pad(OpCall& call) {
 /// Eager takes a negative index, but raises for it when it differentiates by the value. A backward
 /// checks no index, so such a call is left to eager.
 Stack index_fill(OpCall& call) {
-  if (needs_gradient(call.tensor(3))) call.builder.fail_if_any(call.value(2) < 0);
+  if (!needs_gradient(call.tensor(3))) throw Decline();
+  if (call.device() == ir::Device::Gpu)
+    throw Refusal("on a GPU, index_fill is given a value that requires a gradient");
+  call.builder.fail_if_any(call.value(2) < 0);
   throw Decline();
+}
+
+/// A GPU has one kernel for it, whose backward needs sizes that are plain numbers. Its parts fuse.
+Stack rms_norm(OpCall& call) {
+  if (call.device() == ir::Device::Cpu) throw Decline();
+  Stack stack = call.arguments();
+  call.op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, stack);
+  return stack;
 }
 
 using IndexList = c10::List<std::optional<at::Tensor>>;
@@ -202,6 +213,7 @@ void add_composite_handlers(Handlers& handlers) {
   table["index_put"] = handlers.in_place["index_put"] = index_put;
   table["_efficientzerotensor"] = zero_tensor;
   table["repeat_interleave.self_Tensor"] = repeat_interleave;
+  table["_fused_rms_norm"] = rms_norm;
   table["linear"] = linear;
   table["addmm."] = addmm;
   table["matmul"] = product_of(-1, -1);

@@ -41,6 +41,7 @@ bool Examples::copy_for_write(const transaction::Region& region) {
   const bool is_most = region.indices.empty() && 2 * region.tensor.nbytes() >= storage.nbytes();
   if (!is_new || (storage.nbytes() > kAlwaysCopied && !is_most))
     return static_cast<bool>(it->second);
+  const c10::DeviceGuard beside(storage.device());
   c10::Storage copy(c10::Storage::use_byte_size_t(), storage.nbytes(),
                     c10::GetAllocator(storage.device_type()), true);
   at::storage_copy(copy, storage);

@@ -123,7 +123,13 @@ Val base_of(OpCall& call) {
   return call.value(0);
 }
 
+/// On a GPU, eager sorts these by their indices, and so its sums are the same on every run.
+void leave_sorted_sums_to_torch(const OpCall& call) {
+  if (call.device() == ir::Device::Gpu) throw Decline();
+}
+
 void index_put(OpCall& call) {
+  if (call[3].toBool()) leave_sorted_sums_to_torch(call);
   const Places places = listed_places(call);
   call.facts.require_broadcasts_to(call.value(2).sizes(), places.domain);
   call.yield(places.scatter(call[3].toBool() ? PointOp::Add : PointOp::Copy, base_of(call),
@@ -187,6 +193,7 @@ void scatter_reduce(OpCall& call) {
 }
 
 void embedding_backward(OpCall& call) {
+  leave_sorted_sums_to_torch(call);
   const Val gradient = call.value(0);
   const Val ids = call.value(1).to(DType::I64);
   if (call[4].toBool() || gradient.rank() != ids.rank() + 1) throw Decline();

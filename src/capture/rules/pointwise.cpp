@@ -40,8 +40,15 @@ class Operands {
   Val operator[](size_t i) const { return raw(i).to(common_).to(math_type(common_)); }
   /// A number that is not rounded to half precision first.
   [[nodiscard]] Val factor(size_t i) const {
-    return call.is_number(i) || call.value(i).rank() == 0 ? raw(i).to(math_type(common_))
-                                                          : (*this)[i];
+    const bool is_kept =
+        is_on_gpu() ? is_from_host(i) : call.is_number(i) || call.value(i).rank() == 0;
+    return is_kept ? raw(i).to(math_type(common_)) : (*this)[i];
+  }
+  /// An operand of a sum or a product. A CPU rounds a number first, and a GPU does not.
+  [[nodiscard]] Val term(size_t i) const { return is_on_gpu() ? factor(i) : (*this)[i]; }
+  [[nodiscard]] bool is_on_gpu() const { return call.device() == ir::Device::Gpu; }
+  [[nodiscard]] bool is_from_host(size_t i) const {
+    return call.is_number(i) || call.tensor(i).is_cpu();
   }
   [[nodiscard]] bool is(size_t i, double value) const {
     const Expr e = call.number(i);
@@ -125,9 +132,9 @@ DType arithmetic_type(const OpCall& call) {
 }
 
 Val scaled_sum(X x, Val a, size_t b, bool negate) {
-  if (x.is(2, 1)) return negate ? a - x[b] : a + x[b];
-  const Val alpha = negate ? -x[2] : x[2];
-  return x.is_real() ? apply(PointOp::Fma, {x[b], alpha, a}) : a + alpha * x[b];
+  if (x.is(2, 1)) return negate ? a - x.term(b) : a + x.term(b);
+  const Val alpha = negate ? -x.term(2) : x.term(2);
+  return x.is_real() ? apply(PointOp::Fma, {x.term(b), alpha, a}) : a + alpha * x[b];
 }
 
 /// Eager raises for an integer divisor of zero, but on a GPU it gives what the hardware does.
@@ -137,7 +144,7 @@ Val divisor(X x) {
   if (x.dtype() == DType::Bool) throw Decline();
   if (x.call.is_number(1) && (x.dtype() == DType::I64 || x.call.number(1).is_constant())) {
     x.call.facts.require(ne(x.call.number(1), 0));
-  } else if (x.call.device() == ir::Device::Gpu) {
+  } else if (x.is_on_gpu()) {
     throw Decline();
   } else {
     x.call.builder.fail_if_any(b == 0);
@@ -163,10 +170,15 @@ Val floor_divide(X x) {
 }
 
 Val divide(X x) {
-  if (!x.call.has(2)) return x[0] / x.factor(1);
+  // A GPU multiplies by the reciprocal of a number, so that 41 / 41 is under 1.
+  const bool inverts = x.is_on_gpu() && x.is_from_host(1);
+  if (!x.call.has(2))
+    return inverts ? x[0] * (1 / x.raw(1).to(DType::F64)).to(math_type(x.dtype()))
+                   : x.term(0) / x.factor(1);
   if (x.call[2].toStringView() == "floor") return floor_divide(x);
   if (is_half(x.dtype())) throw Decline();
-  return x.is_real() ? apply(PointOp::Trunc, {x[0] / x[1]}) : x[0] / divisor(x);
+  if (!x.is_real()) return x[0] / divisor(x);
+  return apply(PointOp::Trunc, {inverts ? x[0] * (1 / x[1]) : x[0] / x[1]});
 }
 
 Val power(X x) {
@@ -274,10 +286,10 @@ Val sign(X x) {
 std::unordered_map<std::string, Formula> arithmetic() {
   // clang-format off
   std::unordered_map<std::string, Formula> formulas = {
-      {"add", [](X x) { return scaled_sum(x, x[0], 1, false); }},
-      {"sub", [](X x) { return scaled_sum(x, x[0], 1, true); }},
-      {"rsub", [](X x) { return scaled_sum(x, x[1], 0, true); }},
-      {"mul", [](X x) { return x[0] * x.factor(1); }},
+      {"add", [](X x) { return scaled_sum(x, x.term(0), 1, false); }},
+      {"sub", [](X x) { return scaled_sum(x, x.term(0), 1, true); }},
+      {"rsub", [](X x) { return scaled_sum(x, x.term(1), 0, true); }},
+      {"mul", [](X x) { return x.term(0) * x.factor(1); }},
       {"div", divide},
       {"floor_divide", floor_divide},
       {"fmod", [](X x) { return x[0] % divisor(x); }},

@@ -42,8 +42,9 @@ bool ChangedSettings::has_changed(handle getter, const py::tuple& operands) cons
 
 object ChangedSettings::read(NativeCall& call) {
   const auto starts = [&](const char* prefix) { return call.name.starts_with(prefix); };
-  if (std::ranges::none_of(std::array{"_get_", "get_", "_is_", "is_", "_has_", "_are_"}, starts))
-    refuse(call);
+  static constexpr std::array kGetters = {
+      "_get_", "get_", "_is_", "is_", "_has_", "_are_", "_cuda_getDevice", "_cuda_is"};
+  if (std::ranges::none_of(kGetters, starts)) refuse(call);
   require_constants(call);
   object value;
   {

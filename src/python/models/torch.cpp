@@ -60,8 +60,9 @@ object read_layout(NativeCall& call) {
 object new_tensor(NativeCall& call) {
   static const handle tensor = import_name("torch", "tensor");
   py::dict keywords = steal(PyDict_Copy(call.keywords.ptr()));
-  if (!keywords.contains("dtype") || keywords["dtype"].is_none())
-    keywords["dtype"] = call[0].attr("dtype");
+  for (const char* name : {"dtype", "device"}) {
+    if (!keywords.contains(name) || keywords[name].is_none()) keywords[name] = call[0].attr(name);
+  }
   return follow_call(call.observer, tensor, call.from(1), keywords);
 }
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import pliant
 import ptx
 import simulated
-from gpu_kit import DEVICE, only_simulated, randint, randn
+from gpu_kit import DEVICE, IS_SIMULATED, only_simulated, randint, randn
 from harness import check
 
 FLOATS = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float64: 1e-10}
@@ -97,6 +97,44 @@ def test_a_deterministic_scatter_is_torchs():
     finally:
         torch.use_deterministic_algorithms(False)
     assert "library aten::index_add" in pliant.explain(compiled)
+
+
+@pytest.mark.parametrize(
+    ("fn", "value", "dtype", "wanted"),
+    [
+        (lambda x: x - 100.3, 100.5, torch.bfloat16, 0.2),
+        (lambda x: x + 70000, -60000, torch.float16, 10000),
+        (lambda x: torch.add(x * 0, x, alpha=1e-8), 60000, torch.float16, 6e-4),
+        (lambda x: torch.tensor(1e5) * x, 0.5, torch.float16, 5e4),
+        (lambda x: x * torch.tensor(65536.0, device=x.device), 0.5, torch.float16, math.inf),
+        (lambda x: (x / 41).floor(), 41, torch.float32, 0),
+        (lambda x: x.div(41, rounding_mode="trunc"), 41, torch.float32, 0),
+    ],
+)
+def test_a_number_is_rounded_as_cudas_kernels_do_it(fn, value, dtype, wanted):
+    """The simulated eager is the CPU's, which differs."""
+    compiled = pliant.compile(fn, fullgraph=True)
+    for n in (3, 8):
+        x = torch.full([n], value, dtype=dtype, device=DEVICE)
+        for function in [compiled] if IS_SIMULATED else [compiled, fn]:
+            torch.testing.assert_close(function(x), torch.full_like(x, wanted))
+
+
+def test_rms_norm_fuses_in_both_directions():
+    calls = [(randn(2, n, 8 * n, grad=True), randn(8 * n, grad=True)) for n in (3, 1, 40)]
+    compiled = check(lambda x, w: F.rms_norm(x, w.shape, w), *calls, tolerance=1e-5)
+    assert "library" not in pliant.explain(compiled)
+
+
+def test_a_tables_gradient_is_the_same_on_every_run():
+    compiled = pliant.compile(
+        lambda table, ids: F.embedding(ids, table) * table[ids], fullgraph=True
+    )
+    for n in (9, 2000):
+        table, ids = randn(3, 4, grad=True), randint(3, n)
+        tangent = randn(n, 4)
+        first, second = (torch.autograd.grad(compiled(table, ids), table, tangent) for _ in "12")
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 TYPES = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS]

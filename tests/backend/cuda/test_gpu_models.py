@@ -69,6 +69,17 @@ def test_berts_gradients_with_dropout():
     assert_one_compile(compiled)
 
 
+@torch.no_grad()
+def test_torchs_encoder_with_a_padding_mask():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    compiled = pliant.compile(copy.deepcopy(model).to(DEVICE), fullgraph=True)
+    for shape in SHAPES[:3]:
+        x, padding = randn(*shape, 8), batch(*shape)["attention_mask"] == 0
+        want = model(x.cpu(), src_key_padding_mask=padding.cpu())
+        assert_same(compiled(x, src_key_padding_mask=padding).cpu(), want, 1e-4)
+    assert_one_compile(compiled)
+
+
 def test_generate_with_a_cache():
     config = transformers.LlamaConfig(intermediate_size=48, num_key_value_heads=2, **SIZES)
     model = transformers.LlamaForCausalLM(config).to(DEVICE).eval()

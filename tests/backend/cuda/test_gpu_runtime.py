@@ -60,6 +60,20 @@ def test_the_host_waits_only_where_eager_does(fn, waits):
     assert pliant.stats(compiled).eager_calls == 0
 
 
+def test_a_read_stays_after_the_copy_that_it_waits_for():
+    def fn(x, scale):
+        x.add_(1)
+        return x.to("cpu", non_blocking=True), scale.item()
+
+    steps = pliant.explain(check(fn, *[(randn(n), randn()) for n in SIZES])).split("plan:")[1]
+    assert steps.index("_to_copy") < steps.index("waits for the GPU")
+
+
+def test_a_write_to_an_input_on_another_gpu_than_the_current_one():
+    last = torch.device(DEVICE.type, gpus.device_count() - 1)
+    check(lambda x: x.mul_(2) + 1, *[(randn(n).to(last),) for n in SIZES])
+
+
 def test_explain_names_the_device_and_each_wait():
     compiled = check(lambda x: x.exp() * x.sum().item(), *[(randn(n),) for n in SIZES])
     assert "on gpu for [x.size(0)]" in pliant.explain(compiled)
@@ -76,6 +90,7 @@ MIXED = {
     "like": lambda x, host: (torch.ones_like(x, device="cpu"), host.new_zeros(3, device=x.device)),
     "copy": lambda x, host: (x.clone().copy_(host * 2), host.clone().copy_(x * 2)),
     "numbers": lambda x, host: x * torch.tensor([len(x), 2], device=x.device).sum(),
+    "new_tensor": lambda x, host: (x.new_tensor(2.5), x.new_tensor([1, 2]), host.new_tensor([3])),
     "draws": lambda x, host: torch.rand_like(x) + torch.rand(len(x)).to(x.device),
     "sorted": lambda x, host: (x.cumprod(0), host.cumprod(0)),
 }
@@ -181,7 +196,12 @@ def test_autocast_inside_and_around_a_call(dtype):
     model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 4))
     model.to(DEVICE)
     calls = [(randn(2, n, 8, grad=True),) for n in SIZES]
-    check(torch.autocast(DEVICE.type, dtype)(lambda x: model(x)), *calls, tolerance=3e-2)
+
+    def fn(x):
+        with torch.autocast(DEVICE.type, dtype):
+            return model(x)
+
+    check(fn, *calls, tolerance=3e-2)
     compiled = pliant.compile(model, fullgraph=True)
     for lower in (None, torch.float16, torch.bfloat16):
         with torch.autocast(DEVICE.type, lower, enabled=lower is not None):

@@ -271,3 +271,12 @@ def test_the_program_itself_sees_that_it_is_compiled():
         return torch.compiler.is_compiling(), torch._utils.is_compiling()
 
     assert pliant.compile(fn, fullgraph=True)() == (True, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_a_program_may_ask_about_gpus():
+    def fn(x):
+        with torch.autocast("cuda", torch.bfloat16):
+            return x * torch.cuda.is_available() + torch.cuda.is_bf16_supported()
+
+    check(fn, (randn(3),), (randn(5),))
