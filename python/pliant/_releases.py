@@ -1,6 +1,6 @@
 """What differs between the releases of torch that pliant runs on.
 
-Each difference is told from torch itself. The older form is that of torch 2.11.
+The older form is that of torch 2.11.
 """
 
 from collections.abc import Callable
@@ -74,7 +74,7 @@ class Selected:
         x, dim, rest = self.x, 0, []
         for index in indices:
             if isinstance(index, Tensor) and index.dim() == 0:
-                x = x.select(dim, index.item())  # type: ignore[call-overload]
+                x = x.select(dim, index.item())  # type: ignore[arg-type]
                 continue
             rest.append(index)
             if index is not None:

@@ -294,7 +294,6 @@ def test_arguments_that_torch_refuses_raise_its_error():
         *[filled(all_gather_into, shape) for shape in [(2, 6), (12,), (2, 2, 3)]],
         *[filled(gather_list, shape) for shape in [(4, 3), (2, 6), (2, 3, 2)]],
         *[filled(reduce_scatter_into, shape) for shape in [(3,), (3, 1)]],
-        filled(dist.all_to_all_single, (3, 2)),
         filled(dist.all_to_all_single, (2, 3), [1, 2], [1, 1]),
         filled(lambda output, x: dist.all_to_all_single(output, x.t().contiguous().t()), (2, 3)),
         filled(lambda output, x: gathered(x.sum()), ()),
@@ -302,6 +301,13 @@ def test_arguments_that_torch_refuses_raise_its_error():
         filled(in_place(dist.broadcast, torch.int16, 0), ()),
         filled(in_place(lambda x: gathered(x) + 1, torch.int16), ()),
     ]
+    uneven = filled(dist.all_to_all_single, (3, 2))
+    if torch.__version__ >= "2.14":
+        misuses.append(uneven)
+    else:  # it lets the rows be uneven
+        for refuses in (False, True):
+            with may_fall_back():
+                assert_same(pliant.compile(uneven)(x, refuses), uneven(x, False))
     for fn in misuses:
         with pytest.raises((RuntimeError, ValueError, IndexError)) as expected:
             fn(x, False)

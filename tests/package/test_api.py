@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import pliant
-from harness import assert_same, check, randn
+from harness import assert_same, check, needs_release, randn
 
 
 def test_decorators_on_functions_and_methods():
@@ -68,6 +68,7 @@ def test_a_compiled_module_follows_to():
     assert_same(compiled.to(torch.float64)(x), x @ compiled.weight.T + compiled.bias)
 
 
+@needs_release("2.14", "its torch.compile has fewer parameters")
 def test_the_signature_is_that_of_torch_compile():
     def defaults(function):
         return [

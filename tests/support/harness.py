@@ -114,5 +114,11 @@ def needs(owner, name):
     return pytest.mark.skipif(not hasattr(owner, name), reason=reason)
 
 
+def needs_release(version, lack):
+    return pytest.mark.skipif(
+        torch.__version__ < version, reason=f"torch {torch.__version__}: {lack}"
+    )
+
+
 def randn(*shape, grad=False):
     return torch.randn(shape, requires_grad=grad)

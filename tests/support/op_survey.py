@@ -76,6 +76,16 @@ def eager_runs(fn, args):
     return True
 
 
+def in_scalar_loop(op, sample):
+    """Where a quotient overflows, torch's vector loop gives NaN for a remainder and its scalar loop
+    gives the exact one. A stepped divisor makes eager use the latter."""
+    if op.name in ("fmod", "remainder") and torch.is_tensor(b := sample.args[0]):
+        is_tiny = b.is_floating_point() and ((b != 0) & (b.abs() < 1e-30)).any()
+        stepped = torch.stack([b.detach()] * 2, -1)[..., 0].requires_grad_(b.requires_grad)
+        return (stepped if is_tiny else b,)
+    return sample.args
+
+
 def survey(op, dtype, rescale=False, explains=False):
     """Fails if any call differs from eager's. Every call compared is a run of a plan."""
     function, blank = op.op, op.name in UNINITIALIZED
@@ -93,7 +103,7 @@ def survey(op, dtype, rescale=False, explains=False):
     with unseeded():
         compiled = pliant.compile(fn, fullgraph=True)
         for sample in random.Random(0).sample(samples, min(len(samples), SAMPLES)):
-            args = ((sample.input, *sample.args), sample.kwargs)
+            args = ((sample.input, *in_scalar_loop(op, sample)), sample.kwargs)
             try:
                 before = pliant.stats(compiled).eager_calls
                 if assert_call_matches(compiled, fn, args, tolerance):

@@ -94,6 +94,8 @@ PATHS = {
 
 @pytest.mark.parametrize("path", PATHS)
 def test_a_plan_gives_what_eagers_path_gives(path):
+    if path == "aminmax_backward" and torch.__version__ < "2.14":
+        pytest.skip(f"torch {torch.__version__}: aminmax has no derivative")
     fn = PATHS[path]
     compiled = pliant.compile(fn, fullgraph=True)
     for shape in [(5, 3), (4, 2), (5, 3), (7, 4)]:
