@@ -1,6 +1,7 @@
 # Each target sets up whatever it needs. The environment is .venv, and the build is in build/.
 # `make test WITH=python3.13` uses that interpreter, in .venv-python3.13 and build-python3.13/.
-SUFFIX := $(if $(WITH),-$(notdir $(WITH)))
+# `TORCH=2.11.0` installs that torch in place of the pin, and adds -torch2.11.0 to both names.
+SUFFIX := $(if $(WITH),-$(notdir $(WITH)))$(if $(TORCH),-torch$(TORCH))
 VENV := .venv$(SUFFIX)
 BUILD := build$(SUFFIX)
 PYTHON := $(VENV)/bin/python
@@ -74,10 +75,10 @@ build: $(VENV)/ready
 	@echo "== Building pliant"
 	test -f $(BUILD)/build.ninja || $(CLANG) cmake -B $(BUILD) $(CMAKE_OPTIONS)
 	cmake --build $(BUILD) --parallel $$(nproc)
-	ln -sfr $(BUILD)/_C.*.so $(BUILD)/torch_version.txt python/pliant/
+	ln -sfr $(BUILD)/_C.*.so python/pliant/
 
 $(VENV)/ready: pyproject.toml scripts/setup
-	scripts/setup $(VENV) $(WITH)
+	TORCH=$(TORCH) scripts/setup $(VENV) $(WITH)
 	touch $@
 
 clean:
