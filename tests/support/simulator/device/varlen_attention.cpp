@@ -44,7 +44,8 @@ class Call {
     TORCH_CHECK(x.scalar_type() == at::kInt && x.dim() == 1 && x.is_contiguous(), name,
                 " must be contiguous int32");
     TORCH_CHECK(x.numel() > 1 && x.numel() - 1 <= 65535, "the rows do not fit a grid");
-    std::vector<int64_t> list(x.const_data_ptr<int>(), x.const_data_ptr<int>() + x.numel());
+    const auto* first = static_cast<const int*>(x.const_data_ptr());
+    std::vector<int64_t> list(first, first + x.numel());
     TORCH_CHECK(list.front() == 0 && list.back() == tokens, name, " must cover the tokens");
     for (size_t i = 1; i < list.size(); ++i) {
       TORCH_CHECK(list[i] > list[i - 1], "torch gives these kernels no empty row");
