@@ -139,8 +139,7 @@ std::unordered_map<std::string, Predict> predictions() {
     for (const std::string& name : names) table[name] = predict;
   };
   using C = const OpCall&;
-  add({"_to_copy",
-       "cumsum",
+  add({"cumsum",
        "cumprod",
        "logcumsumexp",
        "roll",
@@ -198,6 +197,8 @@ std::unordered_map<std::string, Predict> predictions() {
 
 std::vector<std::optional<Sizes>> predict_sizes(const OpCall& call) {
   static const auto table = predictions();
+  if (call.name() == "_to_copy" && call.example().device() != call.tensor(0).device())
+    return {like(call, 0)};
   const auto ours = table.find(call.op.schema().name());
   const Predict* predict = ours != table.end() ? &ours->second : find_entry(table, call);
   if (predict == nullptr)

@@ -125,6 +125,10 @@ bool gives_history(const OpCall& call) {
     if (needs_gradient(tensor))
       is_empty = is_empty || eq(product(call.recorder.sizes_of(tensor)), 0);
   }
+  // These are known to, so a later call with such an operand must not use this trace.
+  static const std::unordered_set<std::string> makes_constants = {"linalg_cond", "linalg_norm",
+                                                                  "linalg_matrix_norm"};
+  if (makes_constants.contains(call.name())) call.facts.guard(is_empty);
   if (is_empty.hint() == 0 || !aten::decomposes(call.op)) return true;
 
   Tensors leaves;

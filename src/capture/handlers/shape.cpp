@@ -141,7 +141,8 @@ Stack chunk(OpCall& call) {
 /// Torch reads the positions from the tensor's memory.
 Stack tensor_split(OpCall& call) {
   const at::Tensor& positions = call.tensor(1);
-  if (positions.scalar_type() != at::kLong || positions.dim() > 1) throw Decline();
+  if (positions.scalar_type() != at::kLong || positions.dim() > 1 || !positions.is_cpu())
+    throw Decline();
   if (positions.dim() == 0)
     return {call.tensor(0).tensor_split(positions.item().toLong(), call[2].toInt())};
   std::vector<c10::SymInt> list;

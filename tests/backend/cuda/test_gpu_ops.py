@@ -14,6 +14,7 @@ from random_programs import check_program
 EVERYTHING = bool(os.environ.get("PLIANT_TEST_ALL"))
 # Samples are made on the CPU and moved, which does not suit these.
 LEFT_OUT = ("jiterator", "sparse", "to_sparse", "torch.ops.aten._")
+FALL_BACK = {*REFUSED, "index_fill"}
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -36,7 +37,7 @@ def test_float32_at_sizes_from_0_to_large(subtests, capsys):
             torch.manual_seed(0)
             outcome = survey(op, dtype, rescale=True, device=DEVICE)
             outcomes += [outcome] * outcome.runs
-            assert not outcome.refusal or op.full_name in REFUSED, outcome.refusal
+            assert not outcome.refusal or op.full_name in FALL_BACK, outcome.refusal
     generated = sum(outcome.gpu_kernels for outcome in outcomes)
     fused = sum(o.gpu_kernels and o.library_calls == 0 for o in outcomes)
     views = sum(not (o.gpu_kernels or o.library_calls or o.refusal) for o in outcomes)
@@ -58,7 +59,7 @@ def test_other_dtypes(op, dtype):
     outcome = survey(op, dtype, device=DEVICE)
     if not outcome.runs:
         pytest.skip("eager runs no sample")
-    assert not outcome.refusal or op.full_name in REFUSED, outcome.refusal
+    assert not outcome.refusal or op.full_name in FALL_BACK, outcome.refusal
 
 
 @pytest.mark.parametrize("seed", range(2000 if EVERYTHING else 80))

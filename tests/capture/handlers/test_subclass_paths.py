@@ -115,6 +115,14 @@ def test_a_constant_for_an_empty_operand_has_no_history():
     assert compiled(randn(2, 3, 3, grad=True)).requires_grad
 
 
+@pytest.mark.parametrize("op", [torch.linalg.cond, torch.linalg.norm, torch.linalg.matrix_norm])
+def test_nor_has_it_after_a_call_with_elements(op):
+    compiled = pliant.compile(lambda x: op(x, 2), fullgraph=True)
+    for n in (3, 0, 2, 0):
+        x = randn(n, n, grad=True)
+        assert compiled(x).requires_grad == op(x, 2).requires_grad
+
+
 def test_one_hot_counts_the_classes():
     batches = [[0, 2], [5], [1, -1], [], [0, 0, 0]]
     check(lambda ids: F.one_hot(ids), *[(torch.tensor(ids, dtype=torch.long),) for ids in batches])
