@@ -26,8 +26,9 @@ test test-all sanitize: export PLIANT_CACHE_DIR =
 test: build
 	$(PYTHON) scripts/check_layers.py --build $(BUILD)
 	$(BUILD)/pliant_tests --gtest_brief=1
-	$(BUILD)/pliant_api_tests --gtest_brief=1
+	$(BUILD)/pliant_api_tests --gtest_brief=1 --gtest_filter='-Gpu.*'
 	$(PYTHON) -m pytest -q
+	$(SIMULATED) $(BUILD)/pliant_api_tests --gtest_brief=1 --gtest_filter='Gpu.*'
 	$(SIMULATED) $(PYTHON) -m pytest -q tests/backend/cuda
 
 # As `test`, with the whole of torch's op tables and 10,000 random programs.
@@ -48,7 +49,7 @@ sanitize: $(VENV)/ready
 	$(CLANG) cmake -B $(BUILD)/sanitize $(CMAKE_OPTIONS) -DPLIANT_SANITIZE=ON -DPLIANT_PYTHON=OFF
 	cmake --build $(BUILD)/sanitize --parallel $$(nproc)
 	$(BUILD)/sanitize/pliant_tests --gtest_brief=1
-	$(BUILD)/sanitize/pliant_api_tests --gtest_brief=1
+	$(BUILD)/sanitize/pliant_api_tests --gtest_brief=1 --gtest_filter='-Gpu.*'
 
 bench: build
 	$(VENV)/bin/uv pip install --quiet --python $(PYTHON) --group bench

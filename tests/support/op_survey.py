@@ -146,7 +146,7 @@ def moved(args, device):
 
 
 def enlarged(fn, args):
-    """The same call with operands of some thousands of elements, unless its result would be huge."""
+    """The same call on some thousands of elements, unless its result would be huge."""
     largest = max(tensors(args), key=torch.numel, default=torch.empty(0))
     if largest.numel() < 2:
         return []

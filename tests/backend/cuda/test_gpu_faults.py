@@ -2,8 +2,10 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -58,39 +60,55 @@ def run(program, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=environment)
 
 
+HOST_READ = """
+x = randn(5)
+memory = torch._C._construct_storage_from_data_pointer(x.data_ptr(), torch.device("cpu"), 20)
+print("ready", flush=True)
+pliant.compile(lambda x: x * 2)(torch.empty(0).set_(memory))
+"""
+
+
 def test_a_host_read_of_the_gpus_memory_faults():
-    """A kernel for the CPU is given what lies on the GPU."""
-    done = run(
-        "x = randn(5)\n"
-        "storage = torch._C._construct_storage_from_data_pointer(x.data_ptr(), torch.device('cpu'), 20)\n"
-        "print('ready', flush=True)\n"
-        "pliant.compile(lambda x: x * 2)(torch.empty(0).set_(storage))"
-    )
-    assert (done.stdout, done.returncode) == ("ready\n", -11)
+    done = run(HOST_READ)
+    assert (done.stdout, done.returncode) == ("ready\n", -signal.SIGSEGV)
 
 
 DRAWS = """
-def fn(x):
-    return (x + torch.rand(5, device=DEVICE)).softmax(0)
+def fn():
+    return torch.rand(5, device=DEVICE).softmax(0)
 
-x = randn(5)
-results = [torch.manual_seed(0) and f(x) for f in (fn, pliant.compile(fn))]
-print(torch.equal(*results))
+print(torch.equal(*[torch.manual_seed(0) and f() for f in (fn, pliant.compile(fn))]))
+"""
+WRONG_DIVISION = """
+ptx.watch()
+fault = ptx.changed_by(lambda text: text.replace("div.rn", "mul.rn"))
+fault.__enter__()
 """
 
 
 def test_kernels_that_fail_their_trial_are_not_used():
-    wrong = "ptx.watch()\nptx._changes.append(lambda text: text.replace('div.rn', 'mul.rn'))\n"
-    done = run(wrong + DRAWS)
+    done = run(WRONG_DIVISION + DRAWS)
     assert done.stdout == "True\n"
     assert "failed their trial on sim:0: a result differs from ATen's" in done.stderr
 
 
+def test_a_driver_that_cannot_be_used_leaves_the_call_to_eager():
+    done = run("ptx.driver().simulator_fail_next(b'cuInit', 100)" + DRAWS)
+    assert done.stdout == "True\n"
+    assert "cuInit gave" in done.stderr
+
+
 def test_the_back_end_is_used_only_if_asked_for():
-    done = run(
-        DRAWS
-        + "print(torch.manual_seed(0) and torch.equal(pliant.compile(lambda: torch.rand(5, device=DEVICE))(), torch.manual_seed(0) and torch.rand(5, device=DEVICE)))",
-        PLIANT_CUDA="0",
-    )
-    assert done.stdout == "True\nTrue\n"
+    done = run(DRAWS, PLIANT_CUDA="0")
+    assert done.stdout == "True\n"
     assert "PLIANT_CUDA=1" in done.stderr
+
+
+def test_the_command_for_hardware_fails_without_it():
+    script = Path(__file__).parents[3] / "scripts" / "test-gpu"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([script, sys.executable], capture_output=True, text=True, env=environment)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "test-gpu needs an NVIDIA GPU, and torch finds none\n",
+    )
