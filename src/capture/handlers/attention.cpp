@@ -59,11 +59,15 @@ Stack attention_on_gpu(OpCall& call) {
   std::array<bool, kMask + 1> wanted{};
   for (size_t i = 0; i <= kMask; ++i) wanted[i] = call.has(i) && needs_gradient(call.tensor(i));
   if (std::ranges::count(wanted, true) == 0) return library_call(call);
+  // No fused kernel takes it. The formula saves other tensors, and so allows other writes.
+  if (call.value(kQuery).dtype() == DType::F64) {
+    if (call[kDropout].toDouble() != 0) throw Decline();
+    return library_call(call);
+  }
   if (call.has(kMask) && call.value(kMask).dtype() == DType::Bool)
     stack[kMask] = saved_copy(call.tensor(kMask));
-  for (const size_t i : {kDropout, kScale}) {
-    if (call.is_symbolic(i)) stack[i] = call[i].toSymFloat().guard_float(__FILE__, __LINE__);
-  }
+  if (call.is_symbolic(kScale))
+    stack[kScale] = call[kScale].toSymFloat().guard_float(__FILE__, __LINE__);
   stack.emplace_back(wanted);
   c10::Dispatcher::singleton().findSchemaOrThrow("pliant::_torch_attention", "").callBoxed(stack);
   return {stack[0]};

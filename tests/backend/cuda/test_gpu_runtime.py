@@ -216,6 +216,7 @@ ATTENTIONS = {
     "query_alone": lambda q, k, bias: attend(q.detach(), k, k.detach()),
     "grouped": lambda q, k, bias: attend(q, k[:, :1], k[:, 1:], enable_gqa=True),
     "written_after": lambda q, k, bias: attend(y := q * 2, k, k) + y.sin(),
+    "formula": lambda q, k, bias: attend(q.double(), *[k.double()] * 2).mul_(2),
     "chosen_inside": sdpa_kernel(SDPBackend.MATH)(lambda q, k, _: attend(q, k, k, dropout_p=0.2)),
     "checkpoint": lambda q, k, bias: checkpoint(attend, q, k, k, None, 0.3, use_reentrant=False),
 }
@@ -229,14 +230,15 @@ def test_attention_is_torchs_at_every_length(name, grad):
     check(ATTENTIONS[name], *calls, tolerance=1e-4)
 
 
-def test_attention_has_a_second_derivative_where_eagers_has():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_attention_has_a_second_derivative_where_eagers_has(dtype):
     compiled = pliant.compile(lambda x: attend(x, x.sin(), x).square().sum(), fullgraph=True)
     for n in (3, 6):
-        x, found = randn(1, 2, n, 4, dtype=torch.float64, grad=True), []
+        x, found = randn(1, 2, n, 3, dtype=dtype, grad=True), []  # no fused kernel has this width
         for function in (compiled, compiled.__wrapped__):
             (first,) = torch.autograd.grad(function(x), x, create_graph=True)
             found.append((first, *torch.autograd.grad(first.square().sum(), x)))
-        assert_same(*found)
+        assert_same(*found, 1e-3 if dtype is torch.float32 else None)
 
 
 def test_a_second_derivative_and_a_hook():
