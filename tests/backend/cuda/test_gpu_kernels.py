@@ -189,3 +189,18 @@ def test_a_norm_is_one_launch_of_one_kernel_with_vectors_and_shuffles(dtype):
         compiled(randn(*shape, dtype=dtype), randn(*shape, dtype=dtype))
         assert simulated.launches() == before + 1
     assert len(ptx.loaded) == kernels
+
+
+@only_simulated
+def test_loops_that_need_more_arguments_than_a_launch_takes_run_one_by_one():
+    def fn(x, *others):
+        for i in range(0, len(others), 6):
+            x = sum((y.expand_as(x) for y in others[i : i + 6]), x)
+            x = x - x.mean(-1, keepdim=True)
+        return x
+
+    calls = [[randn(2, 1, n, 2, 2, 4 * n) for _ in range(85)] for n in (2, 3)]
+    compiled = check(fn, *calls, tolerance=1e-4)
+    before = simulated.launches()
+    compiled(*calls[0])
+    assert simulated.launches() - before > pliant.stats(compiled).kernels == 1

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -173,3 +174,12 @@ def test_bad_offsets_raise_and_leave_the_gpu_usable():
                 compiled(values, offsets)
         else:
             assert_same(compiled(values, offsets)[1], values[middle:].sum(0))
+
+
+def test_the_benchmark_gives_a_row(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    import gpu
+
+    with warnings.catch_warnings():
+        row = gpu.measure("small_tensors", DEVICE.type, peer=lambda program: program)
+    assert row.startswith("| small_tensors |") and row.endswith("| 1 |")
