@@ -9,13 +9,16 @@ at::Tensor record_constant(Recorder& recorder, const at::Tensor& real) {
   at::Tensor example;
   at::Scalar only;
   std::shared_ptr<const ir::Bytes> bytes;
+  bool is_pinned = false;
   run_for_real(recorder, [&] {
+    is_pinned = real.is_pinned();
     example = real.clone();
     if (real.numel() == 1) only = real.item();
     const at::Tensor on_host = example.cpu();
     const auto* first = static_cast<const std::byte*>(on_host.const_data_ptr());
     bytes = std::make_shared<const ir::Bytes>(first, first + on_host.nbytes());
   });
+  if (is_pinned) throw Refusal("it makes pinned memory");
   Builder& builder = recorder.builder();
   const Sizes sizes(real.sizes().begin(), real.sizes().end());
   const Val value = builder.on(

@@ -109,7 +109,8 @@ void prepare_effects(const OpCall& call) {
 }
 
 bool spares_elements_of_input(const OpCall& call) {
-  return call.is_in_place() && call.name() == "masked_fill" &&
+  // A GPU's kernel writes them all in eager too.
+  return call.is_in_place() && call.name() == "masked_fill" && call.device() == ir::Device::Cpu &&
          memory_of(call[0].toTensor()).input >= 0;
 }
 

@@ -1,4 +1,5 @@
 // Ops that are written here in terms of others, or kept as one library call.
+#include "aten/devices.h"
 #include "capture/autograd/derivative.h"
 #include "capture/handlers/handlers.h"
 #include "capture/handlers/matmul.h"
@@ -98,7 +99,7 @@ Stack index_put(OpCall& call) {
   // Eager converts one number that goes through one mask, and raises for anything else.
   if (value.scalar_type() != x.scalar_type()) throw Decline();
   if (call.is_in_place() && indices.size() == 1 && is_mask(indices[0]) && value.dim() == 0 &&
-      !call[3].toBool()) {
+      !call[3].toBool() && indices[0]->device() == x.device()) {
     at::Tensor mask = *indices[0];
     require_fits(call, mask, 0);
     while (mask.dim() < x.dim()) mask = mask.unsqueeze(-1);
@@ -173,6 +174,17 @@ Stack recurrent(OpCall& call) {
   return library_call(call);
 }
 
+/// A GPU's autocast widens the op that this one leads to.
+Stack upsample(OpCall& call) {
+  const at::Tensor& x = call.tensor(0);
+  if (x.is_cpu() || !is_half(call.value(0).dtype()) || !aten::autocast_of(ir::Device::Gpu).is_on)
+    return uncast_library_call(call);
+  Stack stack = call.arguments();
+  stack[0] = x.to(at::kFloat);
+  call.op.callBoxed(stack);
+  return stack;
+}
+
 Stack einsum(OpCall& call) {
   if (call[1].toListRef().size() < 2) throw Decline();  // it may be a view
   return library_call(call);
@@ -229,7 +241,7 @@ void add_composite_handlers(Handlers& handlers) {
         "_upsample_nearest_exact1d", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d",
         "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d",
         "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}) {
-    table[std::string(name) + ".vec"] = uncast_library_call;
+    table[std::string(name) + ".vec"] = upsample;
   }
   for (const char* name : {"lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input"})
     table[name] = recurrent;

@@ -21,6 +21,7 @@ const Rule* find_rule(const OpCall& call) {
 Stack record_op(OpCall& call) {
   const Rule* rule = spares_elements_of_input(call) ? nullptr : find_rule(call);
   if (rule == nullptr) refuse_hidden_effects(call);
+  if (call.named("pin_memory") == c10::IValue(true)) throw Refusal("it makes pinned memory");
   if (!call.op.hasTag(at::Tag::inplace_view)) {
     prepare_effects(call);
   } else if (call.recorder.inputs().contains(call[0].toTensor())) {
@@ -32,7 +33,6 @@ Stack record_op(OpCall& call) {
     if (rule != nullptr) {
       if (call.has_opaque_dtype() && !aten::is_view_op(call.op) && !call.examples().empty())
         throw Decline();
-      if (call.named("pin_memory") == c10::IValue(true)) throw Decline();
       (*rule)(call);
       return call.results();
     }

@@ -74,7 +74,8 @@ object list_numbers(NativeCall& call) {
   const Expr count = product(recorder.sizes_of(THPVariable_Unpack(call[0].ptr())));
   if (recorder.facts().guard(gt(count, kMostListed)))
     throw capture::Refusal("it calls tolist() on a large tensor");
-  return to_list(call.observer, call[0]);
+  const bool is_on_host = THPVariable_Unpack(call[0].ptr()).is_cpu();
+  return to_list(call.observer, is_on_host ? borrow(call[0]) : call[0].attr("cpu")());
 }
 
 }  // namespace

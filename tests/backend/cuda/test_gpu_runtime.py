@@ -51,6 +51,8 @@ def trains(x, ids):
         (lambda x, ids: x[: ids.max().item()] * 2, 1),
         (lambda x, ids: x * 2 if x.isfinite().all() else x, 1),
         (lambda x, ids: x[x > 0].sum(), 1),
+        (lambda x, ids: x * sum(x[0].tolist()), 1),
+        (lambda x, ids: x.masked_fill_(x > 0, 0), 0),
     ],
 )
 def test_the_host_waits_only_where_eager_does(fn, waits):
@@ -67,6 +69,30 @@ def test_a_read_stays_after_the_copy_that_it_waits_for():
 
     steps = pliant.explain(check(fn, *[(randn(n), randn()) for n in SIZES])).split("plan:")[1]
     assert steps.index("_to_copy") < steps.index("waits for the GPU")
+
+
+def test_a_read_on_the_host_stays_after_a_wait():
+    def fn(x, host):
+        return x.add_(1).sum().item(), host.item()
+
+    steps = pliant.explain(check(fn, *[(randn(n), torch.randn(())) for n in SIZES]))
+    first, second = (line for line in steps.split("plan:")[1].splitlines() if "bind(" in line)
+    assert "waits for the GPU" in first and "waits for the GPU" not in second
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: torch.zeros(3, pin_memory=True), lambda: torch.tensor([1, 2], pin_memory=True)],
+)
+def test_pinned_memory_is_left_to_eager(make):
+    with pytest.warns(pliant.FallbackWarning, match="pinned"):
+        assert pliant.compile(lambda: make().add_(1))().is_pinned()
+
+
+def test_autocast_widens_an_interpolation():
+    calls = [(randn(1, 2, n, 3, dtype=torch.float16),) for n in SIZES]
+    with torch.autocast(DEVICE.type):
+        check(lambda x: F.interpolate(x, scale_factor=2), *calls)
 
 
 def test_a_write_to_an_input_on_another_gpu_than_the_current_one():
@@ -91,6 +117,7 @@ MIXED = {
     "copy": lambda x, host: (x.clone().copy_(host * 2), host.clone().copy_(x * 2)),
     "numbers": lambda x, host: x * torch.tensor([len(x), 2], device=x.device).sum(),
     "new_tensor": lambda x, host: (x.new_tensor(2.5), x.new_tensor([1, 2]), host.new_tensor([3])),
+    "mask": lambda x, host: x.detach().clone().index_put_((host > 0,), x.new_zeros(())),
     "draws": lambda x, host: torch.rand_like(x) + torch.rand(len(x)).to(x.device),
     "sorted": lambda x, host: (x.cumprod(0), host.cumprod(0)),
 }

@@ -26,7 +26,8 @@ void release(uint64_t address);
 /// The live allocation that holds this address.
 std::optional<Allocation> find_allocation(uint64_t address);
 
-/// The stream that torch has current on this thread, as the driver is given it. Null for the default.
+/// The stream that torch has current on this thread, as the driver is given it. Null for the
+/// default.
 void* current_stream(int device);
 /// Whether a test has said that the streams are being captured into a CUDA graph.
 bool is_capturing_graph();
