@@ -72,7 +72,7 @@ lint: $(VENV)/ready
 	$(PYTHON) -m ruff check
 	$(PYTHON) -m mypy
 	CC=clang-22 CXX=clang++-22 cmake -B $(BUILD)/lint $(CMAKE_OPTIONS)
-	ninja -C $(BUILD)/lint $(foreach layer,core runtime python tests,CMakeFiles/pliant_$(layer).dir/cmake_pch.hxx.pch)
+	ninja -C $(BUILD)/lint $(foreach layer,core runtime python tests simulator,CMakeFiles/pliant_$(layer).dir/cmake_pch.hxx.pch)
 	run-clang-tidy-22 -quiet -p $(BUILD)/lint '/(src|tests|examples)/.*\.cpp$$'
 
 format: $(VENV)/ready

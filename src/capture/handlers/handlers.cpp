@@ -173,6 +173,7 @@ at::Tensor saved_copy(const at::Tensor& tensor) {
 }
 
 Stack call_whole(OpCall& call, c10::DispatchKeySet keys) {
+  if (call.named("pin_memory") == c10::IValue(true)) throw Refusal("it makes pinned memory");
   const c10::OperatorHandle& op = call.op;
   // Autocast goes first, and calls the op again with its operands cast.
   const bool casts =

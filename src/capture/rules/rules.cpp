@@ -21,7 +21,6 @@ const Rule* find_rule(const OpCall& call) {
 Stack record_op(OpCall& call) {
   const Rule* rule = spares_elements_of_input(call) ? nullptr : find_rule(call);
   if (rule == nullptr) refuse_hidden_effects(call);
-  if (call.named("pin_memory") == c10::IValue(true)) throw Refusal("it makes pinned memory");
   if (!call.op.hasTag(at::Tag::inplace_view)) {
     prepare_effects(call);
   } else if (call.recorder.inputs().contains(call[0].toTensor())) {
