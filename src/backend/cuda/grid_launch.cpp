@@ -73,7 +73,7 @@ at::Tensor allocate(c10::Device device, at::IntArrayRef sizes, const ir::Order& 
 /// The second kernel of a reduction that several blocks have shared. Unlike atomics, it gives the
 /// same total on every run.
 struct GridLaunch::Combiner {
-  enum : plan::Register { kZero, kOne, kRows, kSplits };
+  enum : uint8_t { kZero, kOne, kRows, kSplits };
 
   Combiner(const Instruction& total, Grid::Argument target) : dtype(total.dtype), target(target) {
     step.shared = 1;

@@ -74,11 +74,14 @@ struct PinnedAllocator final : c10::Allocator {
   }
 
   static inline std::mutex mutex;
+  // NOLINTNEXTLINE(bugprone-throwing-static-initialization): only out of memory
   static inline auto& blocks = *new std::unordered_map<const void*, c10::DataPtr>;
 };
 
 // Never destroyed, as tensors outlive statics.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only out of memory
 auto* const allocator = new Allocator;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only out of memory
 auto* const pinned_allocator = new PinnedAllocator;
 
 struct Generator final : c10::GeneratorImpl {
@@ -209,6 +212,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   }
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only out of memory
 [[maybe_unused]] const bool is_registered = [] {
   c10::register_privateuse1_backend("sim");
   c10::SetAllocator(kSim, allocator);

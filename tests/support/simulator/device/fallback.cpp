@@ -195,6 +195,7 @@ class OnHost final : public c10::OperatorKernel {
   bool is_indexing_, takes_cpu_scalars_, waits_;
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): a set of bits
 const c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 at::Tensor empty(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
