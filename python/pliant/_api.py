@@ -13,7 +13,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from torch import nn
 
 from pliant import _C, _hooks, _shims
-from pliant._module import CompiledModule, dress, wrap_module
+from pliant._module import CompiledModule, dress, take_over, twin_of, wrap_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,6 +36,7 @@ class Options(TypedDict, total=False):
     isolate_recompiles: bool
     dynamic_shapes: object
     bucket_bytes: int
+    inplace: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -80,6 +81,7 @@ def compile(  # spelt out, for `help`
     isolate_recompiles: bool = False,
     dynamic_shapes: object = None,
     bucket_bytes: int = BUCKET_BYTES,
+    inplace: bool = False,
 ) -> Callable[..., Any]:
     """Compile a function or a module, once for every size. It also works as a decorator.
 
@@ -87,14 +89,15 @@ def compile(  # spelt out, for `help`
 
     Args:
         model: What to compile. The work is done in its first call.
-        fullgraph: Raise `CaptureError` for what cannot be captured. By default such a call runs
-            its Python natively, with one `FallbackWarning`, and its submodules are compiled.
+        fullgraph: Raise `CaptureError` for what cannot be captured. By default such a line runs
+            natively, with one `FallbackWarning`, and the code around it is compiled.
         dynamic: ``False`` makes every size and number that is not marked dynamic a constant.
         name: What messages call it.
         disable: Return the model as it is.
         recompile_limit: The most traces to keep, 64 by default. Calls that fit none fall back.
         bucket_bytes: The most that collectives are merged into, 4 MiB by default. With 0 none is
             merged, and other ranks need not call the compiled function. torch.compile lacks it.
+        inplace: Make the module itself the compiled one, for a library that holds it already.
     """
     limit = RECOMPILE_LIMIT if recompile_limit is None else operator.index(recompile_limit)
     if limit < 1:
@@ -111,15 +114,20 @@ def compile(  # spelt out, for `help`
         bucket_bytes=bucket_bytes,
     )
     if model is None:
-        return again  # type: ignore[no-any-return]
+        return functools.partial(again, inplace=inplace)
     if isinstance(model, staticmethod | classmethod):
         return type(model)(again(model.__func__))
     if not callable(model):
         raise TypeError(f"pliant.compile takes a function or a module, not {type(model).__name__}")
+    if inplace and not isinstance(model, nn.Module):
+        raise TypeError(f"only a module can be compiled in place, not a {type(model).__name__}")
     if disable:
         return model
+    given = model
     if isinstance(model, CompiledModule):
         model = model._pliant_original
+    elif inplace and isinstance(model, nn.Module):
+        model = twin_of(model, type(model))
     own_name, home, names = _hooks.identify(model)
     function = _C.compile(
         model,
@@ -131,8 +139,8 @@ def compile(  # spelt out, for `help`
         limit,
         bucket_bytes,
     )
-    if isinstance(model, nn.Module):
-        return wrap_module(model, function, again)
+    if isinstance(model, nn.Module) and isinstance(given, nn.Module):
+        return take_over(given, model, function, again) if inplace else wrap_module(model, function, again)
     return dress(function, model, again)
 
 

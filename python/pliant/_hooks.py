@@ -5,12 +5,15 @@ import logging
 import os
 import warnings
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from torch import nn
 
+from pliant import _pieces
 from pliant._errors import CaptureError, FallbackWarning, MarkError
 from pliant._marks import read_marks
+from pliant._remedies import remedy_for
 
 __all__ = ["CaptureError", "MarkError", "read_marks"]
 
@@ -33,7 +36,8 @@ def start_logging(setting: str) -> None:
 
 def warn_of_fallback(name: str, reason: str) -> None:
     logger.info("runs %s eagerly: %s", name, reason)
-    warnings.warn(f"pliant runs {name} eagerly: {reason}", FallbackWarning, stacklevel=2)
+    message = f"pliant runs {name} eagerly: {reason}. {remedy_for(reason)}"
+    warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 def identify(model: Callable[..., Any]) -> tuple[str, str, list[str]]:
@@ -48,7 +52,25 @@ def identify(model: Callable[..., Any]) -> tuple[str, str, list[str]]:
     except (TypeError, ValueError):  # a builtin may have no signature
         return name, name, []
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    if isinstance(code, CodeType) and _pieces.is_piece(code):
+        name = f"{name} from line {code.co_firstlineno}"
     return name, f"{code.co_filename}:{code.co_firstlineno}" if code else name, names
+
+
+def split(
+    places: list[tuple[CodeType, int | None]],
+    called: object,
+    cache: dict[tuple[int, int | None], tuple[CodeType, CodeType | None]],
+) -> list[tuple[CodeType, CodeType]]:
+    """The code to run in place of each function that a capture was in when it had to stop."""
+    forward = getattr(called.forward, "__code__", None) if isinstance(called, nn.Module) else None
+    if isinstance(forward, CodeType) and not any(code is forward for code, _ in places):
+        places = [*places, (forward, None)]  # the cause is in a hook
+    for code, line in places:
+        if (id(code), line) not in cache:
+            cache[id(code), line] = code, _pieces.split(code, line)
+    found = (cache[id(code), line] for code, line in places)
+    return [(code, other) for code, other in found if other is not None]
 
 
 start_logging(os.environ.get("PLIANT_LOG", "").lower())

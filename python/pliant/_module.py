@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -29,14 +30,40 @@ def compiled_forward(module: "CompiledModule") -> Callable[..., Any]:
     forward = module._pliant_original.forward
     if isinstance(forward, _C.CompiledFunction):
         return forward
-    last = module._pliant_forward
+    last = module._pliant_forward[0]
     if last is None or last.__wrapped__ != forward:
         last = dress(_C.share(module._pliant_function, forward), forward, module._pliant_rebuild)
         # Libraries that patch a module look for these.
         names = [name for name in ("__self__", "__func__", "__code__") if hasattr(forward, name)]
         vars(last).update({name: getattr(forward, name) for name in names})
-        object.__setattr__(module, "_pliant_forward", last)
+        module._pliant_forward[0] = last
     return cast("Callable[..., Any]", last)
+
+
+def with_compiled_parts(module: "CompiledModule", value: Any) -> Any:
+    """A module's method runs natively, and the modules that it calls are compiled."""
+    if not inspect.ismethod(value) or not isinstance(value.__self__, nn.Module):
+        return value
+    function = value.__func__
+    if not inspect.isfunction(function) or function.__name__ in vars(nn.Module):
+        return value
+    if function not in module._pliant_methods:
+        made = _C.share_with_parts(module._pliant_function, function)
+        module._pliant_methods[function] = dress(made, function, module._pliant_rebuild)
+        vars(made).update(__code__=function.__code__)  # by which libraries tell an override
+    return types.MethodType(module._pliant_methods[function], value.__self__)
+
+
+class Method:
+    """Stands before a method of the module's class, such as ``generate`` or ``training_step``."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: "CompiledModule | None", cls: Any) -> Any:
+        if module is None:
+            return getattr(cls.__bases__[1], self.name)
+        return with_compiled_parts(module, getattr(super(CompiledModule, module), self.name))
 
 
 class Forward:
@@ -56,13 +83,14 @@ class CompiledModule:
     """Comes before the module's own class, and shares the module's ``__dict__``.
 
     So parameters, ``state_dict`` keys, ``train()`` and every attribute are the original's, and a
-    method that calls ``self(...)``, such as ``generate``, runs the compiled code.
+    method that calls ``self(...)`` or a submodule runs compiled code.
     """
 
     __slots__ = ()
     _pliant_original: nn.Module
     _pliant_function: _C.CompiledFunction
-    _pliant_forward: Any
+    _pliant_forward: list[Any]  # the last that was made
+    _pliant_methods: dict[Callable[..., Any], Callable[..., Any]]
     _pliant_rebuild: Callable[[nn.Module], nn.Module]
 
     forward = Forward()
@@ -84,7 +112,7 @@ class CompiledModule:
         self._pliant_original.__class__ = value
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._pliant_original, name)
+        return with_compiled_parts(self, getattr(self._pliant_original, name))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._pliant_function(*args, **kwargs)
@@ -101,21 +129,49 @@ class CompiledModule:
         return memo[id(self)] if id(self) in memo else self._pliant_rebuild(module)
 
 
-def wrap_module(
-    module: M, function: _C.CompiledFunction, rebuild: Callable[[nn.Module], nn.Module]
-) -> M:
-    state = {
-        "_pliant_original": module,
-        "_pliant_function": function,
-        "_pliant_forward": None,
-        "_pliant_rebuild": rebuild,
+def twin_of(module: M, cls: type) -> M:
+    twin: object = object.__new__(cls)
+    object.__setattr__(twin, "__dict__", vars(module))
+    return cast("M", twin)
+
+
+def compiled_class(original: type, attributes: dict[str, Any]) -> type:
+    names = {name for base in original.__mro__ for name in vars(base)} - set(dir(nn.Module))
+    methods = {
+        name: Method(name)
+        for name in names
+        if not name.startswith("__") and inspect.isfunction(inspect.getattr_static(original, name))
     }
-    original = type(module)
-    body = {"__slots__": tuple(state), "__module__": original.__module__}
-    subclass = types.new_class(
+    body = {**methods, **attributes, "__module__": original.__module__}
+    return types.new_class(
         original.__name__, (CompiledModule, original), exec_body=lambda names: names.update(body)
     )
-    compiled: object = object.__new__(subclass)
-    for name, value in {**state, "__dict__": vars(module)}.items():
+
+
+def state_for(module: nn.Module, function: _C.CompiledFunction, rebuild: Any) -> dict[str, Any]:
+    return {
+        "_pliant_original": module,
+        "_pliant_function": function,
+        "_pliant_forward": [None],
+        "_pliant_methods": {},
+        "_pliant_rebuild": rebuild,
+    }
+
+
+def wrap_module(module: M, function: _C.CompiledFunction, rebuild: Callable[..., Any]) -> M:
+    state = state_for(module, function, rebuild)
+    compiled = twin_of(module, compiled_class(type(module), {"__slots__": tuple(state)}))
+    for name, value in state.items():
         object.__setattr__(compiled, name, value)
-    return cast("M", compiled)
+    return compiled
+
+
+def take_over(module: M, twin: M, function: _C.CompiledFunction, rebuild: Callable[..., Any]) -> M:
+    """Makes a module itself the compiled one, and its twin the original.
+
+    An object cannot gain slots, so its new class holds the state.
+    """
+    state = {name: staticmethod(x) for name, x in state_for(twin, function, rebuild).items()}
+    cls = compiled_class(type(twin), {**state, "__slots__": ()})
+    vars(object)["__class__"].__set__(module, cls)
+    return module

@@ -24,6 +24,11 @@ def where_present(owner: object, name: str, shim: Callable[..., Any]) -> Shims:
     return {getattr(owner, name): shim} if hasattr(owner, name) else {}
 
 
+def without_shim(function: Any) -> Callable[..., Any]:
+    """A copy, for its shim to call."""
+    return FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+
+
 enforces_gradient_layout: Callable[[], bool] = getattr(
     torch._C, "_is_grad_layout_enforcement_enabled", lambda: True
 )
@@ -106,6 +111,3 @@ SHIMS: Shims = {
     for function in (torch.autograd.backward, torch.autograd.grad, torch.autograd._make_grads)
     if "Union" in function.__code__.co_names
 }
-if isinstance(getattr(torch.autograd.Function.apply, "__func__", None), FunctionType):
-    # No tensor in a capture is a wrapper of torch.func's.
-    SHIMS[torch._functorch.utils.unwrap_dead_wrappers] = lambda args: args

@@ -19,10 +19,10 @@ Mode Mode::current() {
           .excluded = keys.excluded_.remove(kFrontendKey),
           .grad = autograd.get_grad_mode(),
           .inference = autograd.get_inference_mode(),
-          .has_function_mode = Functions::stack_len() > 0,
+          .function_modes = Functions::stack_len(),
           .disabled_functions = static_cast<uint8_t>(Functions::get_disabled_state()),
           .has_node_hooks = has_node_creation_hooks(),
-          .has_saved_tensor_hooks = !saved.stack.empty() || saved.disabled_error_message,
+          .has_saved_tensor_hooks = !saved.stack.empty(),
           .detects_anomalies = torch::autograd::AnomalyMode::is_enabled(),
           .default_dtype = c10::get_default_dtype_as_scalartype(),
           .autocast = current_autocast(),
@@ -36,7 +36,6 @@ Mode Mode::current() {
 }
 
 const char* Mode::obstacle() const {
-  if (has_function_mode) return "a torch-function mode or a default device is active";
   if (!(included - c10::default_included_set).empty())
     return "a dispatch mode, a tracer or a torch.func transform is active";
   if (has_node_hooks) return "a node creation hook is active";
@@ -44,7 +43,6 @@ const char* Mode::obstacle() const {
 }
 
 const char* Mode::autograd_obstacle() const {
-  if (has_saved_tensor_hooks) return "a saved-tensor hook is active";
   return detects_anomalies ? "anomaly detection is on" : nullptr;
 }
 
@@ -70,6 +68,8 @@ std::string Mode::to_string() const {
   mention(!attention.cudnn, "no cuDNN attention");
   mention(!mkldnn, "no mkldnn");
   mention(!cudnn, "no cuDNN");
+  mention(has_saved_tensor_hooks, "saved-tensor hooks");
+  mention(function_modes > 0, function_modes, " torch-function modes");
   mention(disabled_functions != at::impl::ENABLED, "__torch_function__ disabled");
   const char* cause = obstacle() != nullptr ? obstacle() : autograd_obstacle();
   mention(cause != nullptr, cause);

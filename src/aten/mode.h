@@ -9,8 +9,9 @@
 // - The order of the attention back ends, the finer settings of cuDNN, cuBLAS, MIOpen and linear
 //   algebra, whether the backward uses threads, and the current stream: likewise.
 // - The current GPU: a trace that uses one tests that itself, so that no other starts CUDA.
-// - The default device, the Python dispatcher, functionalization, tracers and torch.func: each sets
-//   a dispatch key or is a torch-function mode, and so is an obstacle.
+// - The Python dispatcher, functionalization, tracers and torch.func: each sets a dispatch key, and
+//   so is an obstacle. The default device is a torch-function mode.
+// - A ban on saved-tensor hooks: a program that installs any is not captured.
 // - The level and the switch of forward-mode AD: they matter only to a tensor with a tangent, and
 //   no plan admits one. Nor does one admit sparse tensors, whose checks have a switch.
 // - View replay: it changes how a view's backward is written, and not its value.
@@ -37,10 +38,10 @@ struct Mode {
   c10::DispatchKeySet excluded;
   bool grad;
   bool inference;
-  bool has_function_mode;
+  int64_t function_modes;      // the front end guards which they are
   uint8_t disabled_functions;  // at::impl::TorchFunctionDisabledState
   bool has_node_hooks;
-  bool has_saved_tensor_hooks;  // or a ban on them
+  bool has_saved_tensor_hooks;
   bool detects_anomalies;
   at::ScalarType default_dtype;
   ir::ByDevice<ir::Autocast> autocast;

@@ -27,6 +27,17 @@ inline bool is_subclass(const at::Tensor& tensor) {
   return tensor.key_set().has(c10::DispatchKey::Python);
 }
 
+/// Whether it is a wrapper that one of torch.func's transforms has put around a tensor.
+inline bool is_transformed(const at::Tensor& tensor) {
+  return tensor.key_set().has_any(c10::DispatchKeySet(
+      {c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper}));
+}
+
+/// Whether this thread is inside such a transform.
+inline bool is_transforming() {
+  return c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+}
+
 /// Tells storages apart without reading their data pointers, which traced tensors have not.
 inline c10::StorageImpl* storage_of(const at::Tensor& tensor) {
   return tensor.storage().unsafeGetStorageImpl();

@@ -31,6 +31,20 @@ at::Tensor add_input(Recorder& recorder, const at::Tensor& real, const std::stri
   return add_with_history(recorder, real, aten::alias_of(real), name, dims);
 }
 
+at::Tensor add_wrapper_input(Recorder& recorder, const at::Tensor& real, const std::string& name,
+                             std::span<const DimensionSpec> dims,
+                             std::shared_ptr<const Wrapping> wrapping) {
+  at::Tensor like;
+  run_for_real(recorder, [&] {
+    const c10::InferenceMode mode(real.is_inference());
+    like = at::empty({0}, real.options());
+  });
+  at::Tensor traced = add_with_history(
+      recorder, real, aten::alias_of(like, real.sizes(), real.strides(), 0), name, dims);
+  Traced::of(traced)->set_wrapping(std::move(wrapping));
+  return traced;
+}
+
 at::Tensor add_sharded_input(Recorder& recorder, const at::Tensor& real, const at::Tensor& local,
                              const std::string& name, std::span<const DimensionSpec> dims) {
   recorder.facts().is_distributed = true;

@@ -26,6 +26,11 @@ class Capture {
 at::Tensor add_input(Recorder& recorder, const at::Tensor& real, const std::string& name,
                      std::span<const DimensionSpec> dims);
 
+/// Adds an input of a subclass that wraps other tensors, with sizes but no data and no history.
+at::Tensor add_wrapper_input(Recorder& recorder, const at::Tensor& real, const std::string& name,
+                             std::span<const DimensionSpec> dims,
+                             std::shared_ptr<const Wrapping> wrapping);
+
 /// Adds a DTensor input: global sizes and a `grad_fn`, but no data. Its local shard must be the
 /// next input, and then `Traced::make_sharded` ties the two.
 at::Tensor add_sharded_input(Recorder& recorder, const at::Tensor& real, const at::Tensor& local,

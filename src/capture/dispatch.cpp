@@ -9,6 +9,7 @@
 #include "capture/record/sharded.h"
 #include "capture/rules/rules.h"
 #include "runtime/autograd/answers.h"
+#include "capture/autograd/derivative.h"
 
 namespace pliant::capture {
 namespace {
@@ -85,10 +86,30 @@ void run_leaked(const c10::OperatorHandle& op, Stack& stack) {
   op.callBoxed(stack);
 }
 
+/// Of a wrapper that is not sharded, a trace has only the tensors inside it.
+void require_wrappers_can_follow(const OpCall& call) {
+  const auto is_unsharded = [](const at::Tensor& x) {
+    const Traced* traced = Traced::of(x);
+    return traced != nullptr && traced->wrapping() != nullptr && !traced->is_sharded();
+  };
+  const Tensors operands = aten::tensors_in(call.arguments());
+  if (std::ranges::none_of(operands, is_unsharded)) return;
+  if (std::ranges::any_of(operands, needs_gradient))
+    throw Refusal("it needs a gradient through a tensor subclass's __torch_dispatch__");
+  for (const size_t i : call.written()) {
+    aten::for_each_tensor(call[i], [&](const at::Tensor& x) {
+      if (call.op.hasTag(at::Tag::inplace_view) ||
+          (is_unsharded(x) && call.recorder.inputs().contains(x)))
+        throw Refusal("it changes a tensor that has a __torch_dispatch__ in place");
+    });
+  }
+}
+
 Stack call_above_autograd(OpCall& call, c10::DispatchKeySet keys) {
   if (aten::is_collective(call.op)) return call.recorder.distribution().call_collective(call);
-  if (find_sharded(call.arguments()) == nullptr) return call_whole(call, keys);
-  // How its result is spread depends on the very ops that torch takes it apart into.
+  if (find_wrapper(call.arguments()) == nullptr) return call_whole(call, keys);
+  require_wrappers_can_follow(call);
+  // A wrapper is given the very ops that torch takes this one apart into.
   Stack stack = call.arguments();
   call.op.redispatchBoxed(keys, &stack);
   return stack;
@@ -108,6 +129,9 @@ void above_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
   DispatchHook::cover(op);
   keys = aten::keys_after(keys, aten::kAboveAutograd);
   noting_failure(*recorder, [&] {
+    // Each transform unwraps the operands and calls the op again, until it comes here with none.
+    if (aten::is_transforming() || keys.has(c10::DispatchKey::FuncTorchGradWrapper))
+      return op.redispatchBoxed(keys, stack);
     // `torch.tensor` fills a real tensor out of the dispatcher's sight, and then announces it.
     if (op.schema().name() != "aten::lift_fresh") {
       OpCall call(*recorder, op, admit_arguments(*recorder, op, *stack));
@@ -128,11 +152,11 @@ void below_autograd(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
   Recorder& recorder = *Recorder::current();
   noting_failure(recorder, [&] {
     const std::string& name = op.schema().name();
-    const Traced* sharded = find_sharded(torch::jit::last(*stack, op.schema().arguments().size()));
-    if (sharded != nullptr && name == "aten::_local_scalar_dense") {
-      stack->back() = at::Tensor(sharded->shard().local);
-    } else if (sharded != nullptr) {
-      push(*stack, sharded->shard().sharding->dispatch(op, admit_arguments(recorder, op, *stack)));
+    const Traced* wrapper = find_wrapper(torch::jit::last(*stack, op.schema().arguments().size()));
+    if (wrapper != nullptr && wrapper->is_sharded() && name == "aten::_local_scalar_dense") {
+      stack->back() = at::Tensor(wrapper->shard().local);
+    } else if (wrapper != nullptr) {
+      push(*stack, wrapper->wrapping()->dispatch(op, admit_arguments(recorder, op, *stack)));
       return;
     }
     // Autograd takes such an op apart, but it is passed over in inference mode.

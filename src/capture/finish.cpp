@@ -21,7 +21,7 @@ class Finisher {
 
   std::vector<size_t> specify_outputs(const Tensors& escaping) {
     for (const Inputs::Tensor& input : recorder_.inputs().tensors())
-      viewers_[memory_of(input.traced)].insert(Traced::of(input.traced));
+      viewers_[input.memory.get()].insert(Traced::of(input.traced));
     for (const at::Tensor& tensor : escaping) {
       viewers_[memory_of(tensor)].insert(Traced::of(tensor));
       if (const at::Tensor& local = Traced::of(tensor)->shard().local; local.defined())
@@ -32,7 +32,8 @@ class Finisher {
     const auto is_view = [&](const at::Tensor& tensor) {
       return tensor.is_view() && !Traced::of(tensor)->is_sharded() &&
              !recorder_.inputs().contains(tensor) && viewers_[memory_of(tensor)].size() > 1 &&
-             memory_of(at::Tensor(tensor._base())) == memory_of(tensor);
+             memory_of(at::Tensor(tensor._base())) == memory_of(tensor) &&
+             !Traced::of(at::Tensor(tensor._base()))->is_rebound();
     };
     for (const at::Tensor& tensor : escaping)
       add(is_view(tensor) ? at::Tensor(tensor._base()) : tensor);
@@ -47,7 +48,7 @@ class Finisher {
     std::vector<size_t> written;
     for (size_t i = 0; i < inputs.size(); ++i) {
       const at::Tensor& traced = inputs[i].traced;
-      Memory& memory = *Traced::of(traced)->window().memory;
+      Memory& memory = *inputs[i].memory;
       const bool has_history = !recorder_.autograd().stages.is_untouched(traced);
       if (has_history ? !memory.written
                       : traced.requires_grad() != inputs[i].real.requires_grad()) {
@@ -129,7 +130,7 @@ class Finisher {
   /// Whether a library call made this memory as a view of an input, and can do so again.
   [[nodiscard]] bool is_view_of_input(const Memory& memory) const {
     return std::ranges::any_of(recorder_.inputs().tensors(), [&](const Inputs::Tensor& input) {
-      return memory_of(input.traced)->storage.unsafeGetStorageImpl() ==
+      return input.memory->storage.unsafeGetStorageImpl() ==
              memory.storage.unsafeGetStorageImpl();
     });
   }
@@ -174,9 +175,9 @@ class Finisher {
     if (const auto it = positions_.find(traced); it != positions_.end()) return it->second;
     const Window& window = traced->window();
     const Memory& memory = *window.memory;
-    if (recorder_.inputs().contains(tensor)) {
-      return append(tensor, {Kind::Input, static_cast<size_t>(memory.input)});
-    }
+    if (recorder_.inputs().contains(tensor))
+      return append(tensor, {Kind::Input, static_cast<size_t>(traced->input)});
+    if (memory.imitates != nullptr) throw Refusal(c10::str("it keeps ", memory.imitates));
     if (tensor.requires_grad() && !tensor.grad_fn())
       throw Refusal("it makes a leaf that requires a gradient, and keeps it");
     if (traced->is_sharded()) return add_sharded(tensor);
@@ -222,7 +223,7 @@ class Finisher {
     if (spec.kind != Kind::Input && tensor.grad_fn())
       add_root(tensor, false, trace_.output_specs.size());
     spec.is_inference = tensor.is_inference();
-    if (spec.kind != Kind::View && spec.kind != Kind::Sharded)
+    if (spec.kind != Kind::View && spec.kind != Kind::Sharded && !Traced::of(tensor)->is_rebound())
       spec.counts_with = own_counter(tensor);
     trace_.output_specs.push_back(std::move(spec));
     return positions_[Traced::of(tensor)] = trace_.output_specs.size() - 1;
@@ -268,7 +269,7 @@ runtime::Trace finish(Recorder& recorder, const Tensors& escaping, std::vector<E
   trace.sharded_text = recorder.distribution().text(inputs, escaping);
   trace.joint.forward_nodes = graph.nodes.size();
   trace.joint.forward_symbols = graph.scope->symbols().size();
-  trace.joint.checkpoints = recorder.checkpoints().spans();
+  trace.joint.checkpoints = recorder.checkpoints().ended();
   finisher.trace_backward();
   trace.joint.graph = graph;
   return trace;

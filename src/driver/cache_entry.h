@@ -22,6 +22,11 @@ struct CacheEntry {
   mutable int64_t calls = 0;  // that it has matched
 
   [[nodiscard]] bool is_trace() const { return refusal.empty(); }
+  [[nodiscard]] bool does_work() const {
+    if (!executable) return false;
+    const plan::Plan& plan = executable->forward().executor.plan();
+    return plan.kernels + plan.library_calls > 0;
+  }
   /// Whether no call can match any more, if that is known without a call. It must be quick.
   [[nodiscard]] virtual bool is_spent() const { return false; }
 };

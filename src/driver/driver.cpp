@@ -65,7 +65,8 @@ void Driver::call(FrontendCall& call) {
 
 void Driver::conclude(FrontendCall& call, const Search& search) {
   if (search.verdict == Verdict::Served) {
-    if (ledger_.ran_last != search.entry) ledger_.ran_last = search.entry;
+    if (ledger_.ran_last != search.entry && (!options_.is_part || search.entry->does_work()))
+      ledger_.ran_last = search.entry;
   } else if (search.verdict == Verdict::Refused) {
     const bool has_started = search.entry->has_started;
     fall_back(call, {.reason = search.entry->refusal,
@@ -197,7 +198,7 @@ std::optional<std::string> Driver::install(FrontendCall& call, Captured& capture
       entry.executable.reset();
       return aten::summary_of(error);
     }
-    if (entry.is_trace()) ledger_.note_graph(texts);
+    if (entry.is_trace() && (!options_.is_part || entry.does_work())) ledger_.note_graph(texts);
   }
   cache_.add(captured.entry);
   call.on_entry_added();

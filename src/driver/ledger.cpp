@@ -14,15 +14,15 @@ void Ledger::announce_limit(const Options& options, const std::string& why) {
 
 void Ledger::warn(const Options& options, const Fallback& fallback) {
   constexpr size_t kMaxWarnings = 64;
-  // The text of an error may have each call's values. And a submodule meets its owner's causes
+  // The text of an error may have each call's values. And a part meets its owner's causes
   // again, and may name the values otherwise. Those are told apart by their lines alone.
-  const bool goes_by_line = !options.home.empty() && (options.is_submodule || fallback.may_raise);
+  const bool goes_by_line = !options.home.empty() && (options.is_part || fallback.may_raise);
   const std::string& reason = fallback.reason;
   const std::string_view line = std::string_view(reason).substr(0, reason.find(": ") + 2);
   const auto is_same = [&](const std::string& earlier) {
     return goes_by_line ? earlier.starts_with(line) : earlier == reason;
   };
-  if ((options.is_submodule && !fallback.has_started) || warnings_.size() >= kMaxWarnings ||
+  if ((options.is_part && !fallback.has_started) || warnings_.size() >= kMaxWarnings ||
       std::ranges::any_of(warnings_, is_same))
     return;
   warnings_.push_back(reason);

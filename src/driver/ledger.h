@@ -11,8 +11,8 @@ struct Options {
   bool fullgraph = false;
   size_t trace_limit = 0;
   int64_t bucket_bytes = 0;
-  /// Whether it serves the submodules of a function that has fallen back, in that one's ledger.
-  bool is_submodule = false;
+  /// Whether it serves a part of a function whose Python runs natively, in that one's ledger.
+  bool is_part = false;
 };
 
 struct Counters {

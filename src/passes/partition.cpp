@@ -151,10 +151,10 @@ class Partitioner {
     for (size_t id = 0; id < policies_.size(); ++id) {
       if (in_memory_[id] && policies_[id] == Policy::Choose) policies_[id] = Policy::Keep;
     }
-    for (const JointGraph::Span& region : joint_.checkpoints) {
+    for (const auto& [region, keeps_products] : joint_.checkpoints) {
       for (const Node& node :
            std::span(graph_.nodes).subspan(region.begin, region.end - region.begin)) {
-        if (!can_run_again(node)) continue;
+        if (!can_run_again(node) || (keeps_products && node.is<Matmul>())) continue;
         // To compute a result again would bring all of the region to life before its turn.
         for (const ValueId id : node.results) {
           if (last_read[id] < region.end) {

@@ -20,12 +20,18 @@ struct JointGraph {
     bool keeps_saved = false;  // just those, and nothing in their place
   };
 
+  /// Nodes that the program wants computed again, not saved.
+  struct Checkpoint {
+    Span nodes;
+    bool keeps_products = false;
+  };
+
   ir::Graph graph;             // its outputs are the forward's
   size_t forward_nodes = 0;    // the subgraphs' nodes follow these
   size_t forward_symbols = 0;  // likewise
   std::vector<Subgraph> subgraphs;
   std::vector<ir::ValueId> overwritten;  // inputs whose memory the forward changes
-  std::vector<Span> checkpoints;         // nodes that the program wants computed again, not saved
+  std::vector<Checkpoint> checkpoints;
 };
 
 /// A tensor that is kept from a forward: an input, or one of its outputs and then saved values.

@@ -8,6 +8,9 @@
 #include "python/state/adopt.h"
 #include "python/state/identity.h"
 #include "python/state/tensor_kind.h"
+#include "python/values/overrides.h"
+#include "python/observer/attributes.h"
+#include "python/state/reads.h"
 
 namespace pliant::python {
 namespace {
@@ -56,10 +59,11 @@ class Attempt {
   Attempt& operator=(const Attempt&) = delete;
 
   /// Throws Retry.
-  Captured run(std::vector<object>& values) {
+  Captured run(Findings& findings) {
     try {
-      return trace(values);
+      return trace(findings.values);
     } catch (const Refusal& refusal) {
+      findings.failed_in = observer_.failed_in;
       if (observer_.raised) return raised(*observer_.raised);
       return stop(Outcome::Refused, refusal.what(), !refusal.passing);
     } catch (const WarmUp& cause) {
@@ -82,6 +86,13 @@ class Attempt {
     for (const handle type : {THPVariableClass, ParameterClass}) pin(state_, type);
     const object function =
         adopt(state_, {Route::Function}, call_.function, settings_.function_name);
+    if (settings_.is_piece) vary_free_variables(function);
+    const std::vector<object> modes = function_modes();
+    for (size_t i = 0; i < modes.size(); ++i) {
+      static const handle mode_at = import_name("torch._C", "_get_function_stack_at");
+      before_attribute_read(state_, read_query(state_, mode_at, py::make_tuple(i)),
+                            py::str("__torch_function__"));
+    }
     py::tuple arguments(call_.positional);
     py::dict keywords;
     for (size_t i = 0; i < call_.count(); ++i) {
@@ -100,7 +111,9 @@ class Attempt {
     const object result = observer_.run(recorder_, state_, function, arguments, keywords);
     if (!result) std::rethrow_exception(observer_.failure);
     changed_settings_.require_restored();
-    if (aten::Mode::current() != mode) throw Refusal("it leaves grad mode or autocast changed");
+    if (aten::Mode::current() != mode || !identical(function_modes(), modes))
+      throw Refusal("it leaves grad mode, autocast or a like mode changed");
+    const WithoutOverrides plainly;
     Effects effects(state_, result, observer_.user_backwards().states());
     seal(state_);
 
@@ -115,7 +128,7 @@ class Attempt {
     const std::shared_ptr<CacheEntry> entry = make_entry();
     entry->effects = std::move(effects);
     const passes::JointGraph& joint = captured.trace->joint;
-    entry->keeps_gil = entry->effects.removes_items() &&
+    entry->keeps_gil = (entry->effects.removes_items() || state_.writes.has_drawn()) &&
                        std::ranges::none_of(std::span(joint.graph.nodes).first(joint.forward_nodes),
                                             ir::communicates);
     entry->first_after_operator = state_.sources.first_after_operator;
@@ -128,6 +141,13 @@ class Attempt {
     captured.entry = entry;
     captured.has_started = true;
     return captured;
+  }
+
+  void vary_free_variables(handle function) {
+    const object cells =
+        read_field(state_, function, offsetof(PyFunctionObject, func_closure), "__closure__");
+    for (const object& cell : cells ? keys_of(cells) : std::vector<object>())
+      state_.sources[state_.objects.source_of(cell)].role = SourceTable::Role::Argument;
   }
 
   std::shared_ptr<CacheEntry> make_entry() {
@@ -179,12 +199,12 @@ class Attempt {
 }  // namespace
 
 Captured capture_call(const Invocation& call, const CaptureSettings& settings,
-                      std::vector<object>& values) {
+                      Findings& findings) {
   load_tensor_kinds();
   Captured captured;
   run_apart_from_interruptions([&] {
     captured = driver::with_retries(settings.home, [&](Assumptions assumptions) {
-      return Attempt(call, settings, assumptions).run(values);
+      return Attempt(call, settings, assumptions).run(findings);
     });
   });
   return captured;

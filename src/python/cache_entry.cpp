@@ -6,6 +6,8 @@
 #include "python/cpython/lock.h"
 #include "python/hooks.h"
 #include "python/state/tensor_kind.h"
+#include "python/values/overrides.h"
+#include "python/shielded_hooks.h"
 
 namespace pliant::python {
 namespace {
@@ -100,6 +102,7 @@ bool CacheEntry::is_state_intact(const Invocation& call, const Values& before) c
 std::optional<Mismatch> CacheEntry::run(const Invocation& call, driver::Lookup& lookup,
                                         object& result) const {
   Values values;
+  const WithoutOverrides plainly;  // each handler has had its turn in the capture
   if (auto mismatch = match(call, lookup.explains, values)) return mismatch;
   return executable ? run_on(values, call, lookup, result) : std::nullopt;
 }
@@ -156,6 +159,8 @@ std::optional<Mismatch> CacheEntry::run_on(Values& values, const Invocation& cal
   {
     std::optional<CaptureLock::Loan> loan;
     if (CaptureLock::is_held_here()) loan.emplace();
+    std::optional<ShieldedHooks> shielded;
+    if (mode.has_saved_tensor_hooks && executable->backward() != nullptr) shielded.emplace();
     const auto done = c10::make_scope_exit([&] { running.reacquire(); });
     miss = executable->run(tensors, numbers, frame, results);
   }

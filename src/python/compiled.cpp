@@ -33,6 +33,15 @@ PyObject* vectorcall(PyObject* self, PyObject* const* arguments, size_t count, P
   return raising_in_python([&] { return compiled.function->call(call); });
 }
 
+/// For a method of a compiled module, which runs natively.
+PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t count, PyObject* keywords) {
+  const auto& compiled = *reinterpret_cast<Compiled*>(self);
+  return raising_in_python([&] {
+    const NativeRun native({.owner = compiled.function, .is_method = true});
+    return steal(PyObject_Vectorcall(compiled.wrapped, arguments, count, keywords));
+  });
+}
+
 PyObject* bind(PyObject* self, PyObject* instance, PyObject* /*type*/) {
   return instance == nullptr || instance == Py_None ? Py_NewRef(self)
                                                     : PyMethod_New(self, instance);
@@ -128,6 +137,11 @@ void define_compiled_function(py::module_& module) {
   module.attr("CompiledFunction") = as_object(compiled_type);
   module.def("compile", make_compiled);
   module.def("share", share_compiled);
+  module.def("share_with_parts", [](handle lender, handle method) {
+    object self = share_compiled(lender, method);
+    unpack(self).vectorcall = call_method;
+    return self;
+  });
   module.def("stats", [](handle self) { return unpack(self).function->stats(); });
   module.def("explain", [](handle self) { return to_text(unpack(self).function->report()); });
   module.def("draw", [](handle self) { return to_html(unpack(self).function->report()); });

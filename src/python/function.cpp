@@ -5,13 +5,13 @@
 #include "python/explain.h"
 #include "python/hooks.h"
 #include "python/stance.h"
-#include "python/submodules.h"
+#include "python/values/overrides.h"
 
 namespace pliant::python {
 namespace {
 
 // Layers of one class may each need a trace, if each reads its own entry of a cache.
-constexpr size_t kSubmoduleTraceLimit = 256;
+constexpr size_t kPartTraceLimit = 256;
 
 std::unordered_set<Function*>& all_functions() {
   static auto* const functions = new std::unordered_set<Function*>;  // guarded by the GIL
@@ -72,9 +72,10 @@ class Function::PythonCall final : public driver::FrontendCall {
   }
 
   bool run_as_captured(const driver::CacheEntry& entry) override {
-    if (captured_values_.empty()) return false;
+    if (findings_.values.empty()) return false;
     Values values;
-    std::ranges::transform(captured_values_, std::back_inserter(values), address);
+    const WithoutOverrides plainly;
+    std::ranges::transform(findings_.values, std::back_inserter(values), address);
     driver::Lookup lookup;
     return !own(entry).run_on(values, invocation_, lookup, result);
   }
@@ -84,8 +85,8 @@ class Function::PythonCall final : public driver::FrontendCall {
     for (const TensorKind* kind : TensorKind::all)
       scopes.push_back(kind->enter_fallback(invocation_, function_.argument_names_));
     const auto& [callee, arguments, positional, keywords] = invocation_;
-    const SubmodulesInFallback submodules(compiles_submodules ? &function_.owner_ : nullptr,
-                                          options().is_submodule ? arguments[0] : callee);
+    const NativeRun native(compiles_submodules ? NativeRun::Options{&function_.owner_, subject(), function_.splits_}
+                                               : NativeRun::Options());
     result = steal(PyObject_Vectorcall(callee, arguments, positional, keywords));
   }
 
@@ -102,14 +103,17 @@ class Function::PythonCall final : public driver::FrontendCall {
   }
 
   driver::Captured capture() override {
-    const CaptureLock::Observing observing;
-    captured_values_.clear();
-    return capture_call(invocation_,
+    std::optional<CaptureLock::Observing> observing(std::in_place);
+    findings_ = Findings();
+    driver::Captured captured = capture_call(invocation_,
                         {{function_.dynamic_, hooks.read_marks, function_.history_},
                          function_.argument_names_,
                          options().name,
-                         options().home},
-                        captured_values_);
+                         options().home, function_.is_piece_},
+                        findings_);
+    observing.reset();
+    if (captured.outcome == driver::Captured::Outcome::Refused && !options().fullgraph) note_splits();
+    return captured;
   }
 
   [[nodiscard]] std::shared_ptr<driver::CacheEntry> unguarded_entry() const override {
@@ -125,6 +129,7 @@ class Function::PythonCall final : public driver::FrontendCall {
 
   void on_compiled(const driver::CacheEntry& entry, double seconds) override {
     constexpr int kDebug = 10;  // logging's level
+    function_.is_idle_ = function_.is_piece_ && function_.driver_.cache().size() == 1 && !entry.does_work();
     hooks.logger.attr("info")("captured %s in %.2f s%s", options().name, seconds,
                               entry.cause.empty() ? "" : ", because " + entry.cause);
     if (hooks.logger.attr("isEnabledFor")(kDebug).cast<bool>())
@@ -136,14 +141,29 @@ class Function::PythonCall final : public driver::FrontendCall {
  private:
   [[nodiscard]] const driver::Options& options() const { return function_.driver_.options(); }
 
+  /// The module that is called, or else the function.
+  [[nodiscard]] handle subject() const {
+    return options().is_part && !function_.is_piece_ ? invocation_.arguments[0] : invocation_.function;
+  }
+
+  /// The first split of a function stays, since its pieces are split in turn.
+  void note_splits() {
+    for (const handle pair : hooks.split(findings_.failed_in, subject(), function_.owner_.split_code_)) {
+      auto split = pair.cast<std::pair<object, object>>();
+      if (std::ranges::none_of(function_.splits_, [&](const auto& known) { return known.first.is(split.first); }))
+        function_.splits_.push_back(std::move(split));
+    }
+  }
+
   Function& function_;
   const Invocation& invocation_;
-  std::vector<object> captured_values_;
+  Findings findings_;
 };
 
 Function::Function(Options options, Function* owner)
     : argument_names_(std::move(options.argument_names)),
       dynamic_(options.dynamic),
+      is_piece_(options.is_piece),
       owner_(owner != nullptr ? *owner : *this),
       ledger_({warn, raise}),
       driver_(std::move(options.driver), owner_.ledger_) {
@@ -152,32 +172,35 @@ Function::Function(Options options, Function* owner)
 
 Function::~Function() { all_functions().erase(this); }
 
-object Function::call(const Invocation& invocation) {
-  driver::Tally tally(ledger_.counters);
+object Function::call(const Invocation& invocation, bool is_owners) {
+  driver::Tally tally((is_owners ? owner_ : *this).ledger_.counters);
   PythonCall call(*this, invocation, tally);
   driver_.call(call);
   if (tally.is_eager()) ++eager_returns;
   return std::move(call.result);
 }
 
-std::shared_ptr<Function> Function::function_for(handle submodule) {
-  const handle type = as_object(type_of(submodule));
-  for (const Submodule& known : submodules_) {
-    if (type.is(handle(referent_of(known.type)))) return known.function;
+std::shared_ptr<Function> Function::function_for(handle part) {
+  const bool is_piece = PyFunction_Check(part.ptr());
+  const handle key = is_piece ? PyFunction_GET_CODE(part.ptr()) : as_object(type_of(part));
+  for (const Part& known : parts_) {
+    if (key.is(handle(referent_of(known.key)))) return known.function;
   }
-  Options options{.driver = {.trace_limit = kSubmoduleTraceLimit, .is_submodule = true},
-                  .dynamic = dynamic_};
+  Options options{.driver = {.fullgraph = driver_.options().fullgraph, .trace_limit = kPartTraceLimit, .is_part = true},
+                  .dynamic = dynamic_,
+                  .is_piece = is_piece};
   std::tie(options.driver.name, options.driver.home, options.argument_names) =
-      hooks.identify(submodule)
-          .cast<std::tuple<std::string, std::string, std::vector<std::string>>>();
+      hooks.identify(part).cast<std::tuple<std::string, std::string, std::vector<std::string>>>();
   options.argument_names.insert(options.argument_names.begin(), "self");
-  std::erase_if(submodules_, [](const Submodule& known) { return known.type().is_none(); });
-  submodules_.push_back({py::weakref(type), std::make_shared<Function>(std::move(options), this)});
-  return submodules_.back().function;
+  std::erase_if(parts_, [](const Part& known) { return known.key().is_none(); });
+  parts_.push_back({py::weakref(key), std::make_shared<Function>(std::move(options), this)});
+  return parts_.back().function;
 }
 
 void Function::reset() {
-  const std::vector<Submodule> dropped = std::exchange(submodules_, {});
+  const std::vector<Part> dropped = std::exchange(parts_, {});
+  splits_.clear();
+  split_code_.clear();
   history_ = {};
   ledger_.reset();
   driver_.reset();
@@ -220,8 +243,8 @@ explain::Report Function::report() const {
     }
   };
   add(driver_, "");
-  for (const auto& [type, function] : submodules_)
-    add(function->driver_, " of submodule " + function->driver_.options().name);
+  for (const auto& [key, function] : parts_)
+    add(function->driver_, (function->is_piece_ ? " of " : " of submodule ") + function->driver_.options().name);
   return report;
 }
 

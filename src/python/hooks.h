@@ -12,6 +12,7 @@ struct Hooks {
   handle warn;
   handle logger;
   handle identify;
+  handle split;
 };
 inline Hooks hooks;
 

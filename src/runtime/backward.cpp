@@ -160,8 +160,9 @@ struct Backward::Rebuilder {
                        backward.options_);
   }
 
-  [[nodiscard]] std::vector<Edge> rebuild(TapePlayer::Forward forward, const Tensors& kept,
-                                          std::span<const Edge> exits) const {
+  [[nodiscard]] std::vector<Edge> rebuild(
+      TapePlayer::Forward forward, const Tensors& kept, std::span<const Edge> exits,
+      const at::impl::SavedTensorDefaultHooksTLS& hooks = {}) const {
     const DefaultState state;
     for (const ir::ValueId id : subgraph.saved) forward.values[id];
     for (size_t i = 0; i < kept.size(); ++i) forward.values[subgraph.kept[i].value] = kept[i];
@@ -171,6 +172,7 @@ struct Backward::Rebuilder {
       for (size_t i = 0; i < recomputed.size(); ++i)
         forward.values[recomputed[i]] = compiled->executor.output(frame, i);
     }
+    at::SavedTensorDefaultHooks::set_tls_state(hooks);
     return player.play(forward, exits);
   }
 
@@ -348,7 +350,7 @@ Backward::Backward(std::vector<passes::BackwardGraph> subgraphs, std::vector<Bac
       rebuilders_(stages_.size()) {
   // Now, while a failure can still become a fallback.
   for (size_t s = 0; s < stages_.size(); ++s) {
-    if (stages_[s].is_custom) {
+    if (stages_[s].is_made_by_forward) {
       std::ignore = rebuilder(s);
     } else if (!stages_[s].is_user_backward) {
       std::ignore = whole(stages_[s].index);
@@ -386,8 +388,8 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
     NodePtr node;
     if (stage.is_user_backward) {
       node = aten::make_node<UserBackward>();
-    } else if (stage.is_custom) {
-      edges = custom_node(nodes.size(), inputs, forward, std::move(edges));
+    } else if (stage.is_made_by_forward) {
+      edges = eagers_nodes(nodes.size(), inputs, forward, std::move(edges));
       node = junction();
     } else {
       node = aten::make_node<Node>(shared_from_this(), nodes.size(), inputs, forward);
@@ -412,7 +414,7 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
   return nodes;
 }
 
-std::vector<Edge> Backward::custom_node(size_t stage, Inputs inputs, const Forward& forward,
+std::vector<Edge> Backward::eagers_nodes(size_t stage, Inputs inputs, const Forward& forward,
                                         std::vector<Edge> exits) const {
   TapePlayer::Forward run{.symbols = *forward.numbers};
   Tensors kept;
@@ -423,7 +425,8 @@ std::vector<Edge> Backward::custom_node(size_t stage, Inputs inputs, const Forwa
   for (Edge& exit : exits) {
     if (exit.is_valid()) exit = passage(exit, exit);
   }
-  return rebuilder(stage).rebuild(std::move(run), kept, exits);
+  const at::impl::SavedTensorDefaultHooksTLS hooks = at::SavedTensorDefaultHooks::get_tls_state();
+  return rebuilder(stage).rebuild(std::move(run), kept, exits, hooks);
 }
 
 const CompiledGraph& Backward::whole(size_t subgraph) const {

@@ -53,8 +53,8 @@ class Backward : public std::enable_shared_from_this<Backward> {
   /// tangent reaches, is undefined.
   [[nodiscard]] Tensors run(size_t subgraph, Tensors tensors, at::IntArrayRef numbers,
                             const std::vector<bool>& wanted) const;
-  /// Makes a custom operator's node, and returns the edges that lead into it.
-  [[nodiscard]] std::vector<Edge> custom_node(size_t stage, Inputs inputs, const Forward& forward,
+  /// Makes eager's nodes for a stage, and returns the edges that lead into them.
+  [[nodiscard]] std::vector<Edge> eagers_nodes(size_t stage, Inputs inputs, const Forward& forward,
                                               std::vector<Edge> exits) const;
 
   std::vector<passes::BackwardGraph> subgraphs_;

@@ -28,7 +28,7 @@ Placements = tuple[Placement, ...]
 
 _C.add_distributed_class("dtensor", DTensor)
 for placement_class in (Shard, Replicate, Partial, _StridedShard):
-    _C.add_distributed_class("value", placement_class)
+    _C.add_value_class(placement_class)
 
 
 def join(

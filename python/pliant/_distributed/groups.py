@@ -19,7 +19,7 @@ ops = torch.ops._c10d_functional
 
 _C.add_distributed_class("mesh", DeviceMesh)
 for value_class in (dist.ProcessGroup, dist.ReduceOp, dist.ReduceOp.RedOpType):
-    _C.add_distributed_class("value", value_class)
+    _C.add_value_class(value_class)
 
 
 def asked(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -46,6 +46,8 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
 def run(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     name = function.__name__
+    if torch.compiler.is_compiling() and _C.has_watching_mode():
+        _C.refuse("it uses a jagged tensor under a torch-function mode")
     if "input" in kwargs and not args:
         args = (kwargs.pop("input"),)
     if isinstance(kwargs.get("out"), StandIn):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copyreg
-import warnings
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -10,13 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.masked import _ops as masked
-from torch.utils import checkpoint
 
 from pliant import _C, _module, _releases
 from pliant._jagged import construct
 
 # Three of these are for the observer, since an import during a capture may have to end it.
-from pliant._shims import gpus, kernel_reach, layers, operators, output, special  # noqa: F401
+from pliant._shims import (  # noqa: F401
+    checkpoints,
+    control_flow,
+    draws,
+    gpus,
+    kernel_reach,
+    layers,
+    operators,
+    output,
+    special,
+    subclasses,
+    transforms,
+)
 from pliant._shims.autograd import Handle
 
 
@@ -24,40 +34,6 @@ def register_hook(self: Tensor, hook: Callable[..., Any]) -> Handle:
     if not self.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
     return Handle(_C.hooks_on(self), hook)
-
-
-def run_checkpoint(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    use_reentrant: bool | None = None,
-    preserve_rng_state: bool = True,
-    context_fn: Callable[..., Any] = checkpoint.noop_context_fn,
-    **_: object,
-) -> Any:
-    """Runs the function once. The compiled backward computes its values again."""
-    if context_fn is not checkpoint.noop_context_fn:
-        _C.refuse("a checkpoint has a context_fn")
-    if use_reentrant is None:
-        warnings.warn("torch.utils.checkpoint: pass use_reentrant explicitly", stacklevel=3)
-    if use_reentrant is False:
-        if not torch.is_grad_enabled():
-            return function(*args, **kwargs)
-        return _C.run_checkpoint(function, args, kwargs, preserve_rng_state)
-
-    # This form is one autograd.Function, which sees only the tensors at the top of either side.
-    if kwargs:
-        raise ValueError("Unexpected keyword arguments: " + ",".join(kwargs))
-    checkpoint.check_backward_validity(args)
-    if not torch.is_grad_enabled() or not any(getattr(x, "requires_grad", 0) for x in args):
-        with torch.no_grad():
-            return function(*args)
-    result = _C.run_checkpoint(function, args, kwargs, preserve_rng_state)
-    for x in result if isinstance(result, tuple) else (result,):
-        if x is not None and not (isinstance(x, Tensor) and x.requires_grad):
-            _C.refuse("a reentrant checkpoint returns something that has no gradient")
-    return result
 
 
 def combine_input_and_mask(op: Callable[..., Any], input: Tensor, mask: Any, *args: Any) -> Any:
@@ -185,18 +161,24 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.compiler.is_compiling: lambda: True,
     torch.optim.Optimizer._accelerator_graph_capture_health_check: lambda self: None,
     _module.compiled_forward: lambda module: module._pliant_original.forward,
-    **_releases.checkpoint_shims(run_checkpoint),
+    _module.with_compiled_parts: lambda module, value: value,
     **_releases.SHIMS,
+    **checkpoints.SHIMS,
     **construct.SHIMS,
+    **control_flow.SHIMS,
+    **draws.SHIMS,
     **gpus.SHIMS,
     **layers.SHIMS,
     **output.SHIMS,
+    **subclasses.SHIMS,
+    **transforms.SHIMS,
 }
 # By name, so that their modules need not be imported.
 WRAPPER_SHIMS: dict[str, Callable[..., Any]] = {
     "install_generation_tagging_init.<locals>.patched_init": call_untagged,
     "install_generation_tagging_init.<locals>.patched_setstate": call_untagged,
     "FSDPState._pre_forward": lambda *_: _C.refuse("fully_shard's hooks free and refill memory"),
+    "_warn_once": control_flow.warn_once,
     "_disable_dynamo.<locals>.inner": call_wrapped,
     "_TorchDynamoContext.__call__.<locals>.compile_wrapper": call_wrapped,
     "DisableContext.__call__.<locals>._fn": call_disabled,

@@ -40,6 +40,10 @@ def set_gradient(tensor: Tensor, gradient: Tensor | None) -> None:
     tensor.grad = gradient
 
 
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    tensor.data = data
+
+
 def run_tensor_hooks(hooks: Hooks, gradients: Gradients, *_: object) -> Gradients:
     for hook in list(hooks.values()):
         result = hook(gradients[0])

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn import attention
 from torch.nn.modules import module as modules
 
 from pliant import _C
+from pliant._releases import without_shim
 
 BACKENDS = [
     (
@@ -23,9 +23,7 @@ BACKENDS = [
 
 COMPILES_FOR_GPUS = os.environ.get("PLIANT_CUDA") == "1"
 
-# A copy, which has no shim.
-_forward: Any = nn.TransformerEncoder.forward
-torchs_encoder = FunctionType(_forward.__code__, _forward.__globals__)
+torchs_encoder = without_shim(nn.TransformerEncoder.forward)
 
 
 def choose_backends(backends: Any, set_priority: bool = False) -> Iterator[dict[Any, Any]]:
@@ -60,6 +58,8 @@ def may_drop_padding(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
     tensors = [src, first.self_attn.in_proj_weight, first.self_attn.in_proj_bias]
     for part in (first.self_attn.out_proj, first.norm1, first.norm2, first.linear1, first.linear2):
         tensors += [part.weight, part.bias]
+    if torch.overrides.has_torch_function(tensors):
+        return False
     return not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 

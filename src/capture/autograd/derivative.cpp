@@ -304,7 +304,7 @@ at::Tensor broadcast_to(Recorder& recorder, const at::Tensor& tensor, const Size
 }
 
 void differentiate_by_rerun(const OpCall& call, const Tensors& outputs) {
-  if (has_custom_derivative(call.op)) return;
+  if (needs_own_node(call)) return;
   const auto give_history = [call, outputs](const Stack& results) {
     RerunFormula formula(call, results, outputs);
     Tensors differentiable;

@@ -95,7 +95,10 @@ Tensors InnerBackward::run(const Tensors& tangents, bool retains_graph, bool cre
     node->add_pre_hook(std::make_unique<EnterProgram>(facts));
     node->add_post_hook(std::make_unique<LeaveProgram>(facts));
   }
-  if (!retains_graph) recorder_.autograd().stages.spend(nodes, input_edges_);
+  if (!retains_graph) {
+    recorder_.autograd().stages.spend(nodes, input_edges_);
+    recorder_.inputs().forget_saved();
+  }
 
   const bool was_inside = std::exchange(facts.in_inner_backward, true);
   const auto leave = c10::make_scope_exit([&] { facts.in_inner_backward = was_inside; });

@@ -212,7 +212,7 @@ class Stages::Cutter {
       if (vertex.stage == parts_.size()) {
         parts_.emplace_back();
         trace_.stages.push_back(
-            {.is_user_backward = vertex.is_user_backward, .is_custom = vertex.is_custom});
+            {.is_user_backward = vertex.is_user_backward, .is_made_by_forward = vertex.is_custom});
       }
       parts_[vertex.stage].nodes.push_back(vertex.node.get());
     }
@@ -314,12 +314,16 @@ class Stages::Cutter {
         recorder_.autograd().taping.tape_of(part.nodes, part.grad_inputs, histories);
 
     passes::JointGraph::Subgraph subgraph{{graph.nodes.size()}, {graph.scope->symbols().size()}};
-    subgraph.keeps_saved = stage.is_custom;
-    if (!stage.is_custom) trace_gradients(s, exits, ends, subgraph);
-    subgraph.saved = stage.is_custom ? recorder_.autograd().taping.values_of(*part.nodes[0])
-                                     : recorder_.autograd().taping.take_saved(forward_values_);
+    if (!stage.is_made_by_forward) trace_gradients(s, exits, ends, subgraph);
+    subgraph.saved = stage.is_made_by_forward
+                         ? recorder_.autograd().taping.values_of(*part.nodes[0])
+                         : recorder_.autograd().taping.take_saved(forward_values_);
     subgraph.nodes.end = graph.nodes.size();
     subgraph.symbols.end = graph.scope->symbols().size();
+    // Hooks may change what they pack, so they must be given what eager's nodes save.
+    if (recorder_.thread_state().packs_saved_tensors()) stage.is_made_by_forward = true;
+    if (stage.is_made_by_forward)
+      subgraph = {.saved = std::move(subgraph.saved), .keeps_saved = true};
     trace_.joint.subgraphs.push_back(std::move(subgraph));
   }
 

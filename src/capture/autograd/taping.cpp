@@ -37,6 +37,12 @@ Kind kind_of(const c10::OperatorHandle& op) {
   return has_one_kernel(op) ? Kind::Answered : Kind::Run;
 }
 
+bool has_custom_derivative(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  return !schema.name().starts_with("aten::") && !schema.name().starts_with("pliant::") &&
+         !aten::is_collective(op) && !schema.hasAnyAliasInfo();
+}
+
 /// Why a custom operator's node cannot be made again without running it, or nothing. `nodes` are
 /// those that its call has added to the graph.
 std::string custom_refusal(const c10::OperatorHandle& op, std::span<const ir::Node> nodes,
@@ -72,10 +78,9 @@ bool has_one_kernel(const c10::OperatorHandle& op) {
          (schema.name().find("upsample_") != std::string::npos && schema.overload_name() == "vec");
 }
 
-bool has_custom_derivative(const c10::OperatorHandle& op) {
-  const c10::FunctionSchema& schema = op.schema();
-  return !schema.name().starts_with("aten::") && !schema.name().starts_with("pliant::") &&
-         !aten::is_collective(op) && !schema.hasAnyAliasInfo();
+bool needs_own_node(const OpCall& call) {
+  return has_custom_derivative(call.op) || call.named("sparse") == c10::IValue(true) ||
+         call.named("sparse_grad") == c10::IValue(true);
 }
 
 /// An op that may turn out to make a node. Its operands are described before it changes them.
@@ -156,13 +161,14 @@ class Taping::Draft {
     const Window& window = Traced::of(local_of(tensor))->window();
     const Val first{window.memory->contents.builder, window.memory->first};
     memories_.push_back(window.memory);
+    traced.recorder()->inputs().note_may_be_saved(tensor);
     op.tensors.push_back(
         {.value = value_of(tensor),
          .dtype = tensor.scalar_type(),
          .device = tensor.device(),
          .memory = add(first.sizes(), first.builder->layout(first)),
          .own = add(window),
-         .is_input = !traced.is_sharded() && traced.recorder()->inputs().contains(tensor),
+         .is_input = !traced.is_sharded() && traced.input >= 0 && !traced.is_rebound(),
          .sharding = traced.shard().sharding,
          .global = traced.is_sharded() ? add(traced.window()) : TapedOp::Geometry()});
     return op.tensors.size() - 1;
@@ -244,8 +250,8 @@ Stack Taping::record(const OpCall& call, const std::function<Stack()>& run) {
       if (!split->op.written.empty() && !sends(inner)) draft->answer(inner, {result});
     }
     if (op.kind == Kind::Answered) draft->answer(call.op, results);
-    Maker maker{.is_custom = has_custom_derivative(call.op)};
-    if (maker.is_custom)
+    Maker maker{.is_custom = needs_own_node(call)};
+    if (has_custom_derivative(call.op))
       maker.refusal =
           custom_refusal(call.op, std::span(call.builder.graph().nodes).subspan(first_node),
                          aten::tensors_in(results));

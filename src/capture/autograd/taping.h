@@ -17,8 +17,9 @@ namespace pliant::capture {
 
 using runtime::Edge;
 
-/// Whether torch's own node for this op must run in each backward, since its user has written it.
-bool has_custom_derivative(const c10::OperatorHandle& op);
+/// Whether torch's own node for this call must run in each backward: its user has written it, or
+/// it gives a sparse gradient.
+bool needs_own_node(const OpCall& call);
 
 /// Whether an op comes beneath autograd as one call of the same name, which gives its results.
 bool has_one_kernel(const c10::OperatorHandle& op);

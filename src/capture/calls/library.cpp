@@ -188,6 +188,7 @@ void record_library_call(OpCall& call, const char* why) {
           base.has_opaque_alias = true;
       window.memory->storage = base.storage;
       window.memory->pending = base.pending;
+      window.memory->imitates = base.imitates;
       settle_aliases(recorder, base);
     }
     call.yield(

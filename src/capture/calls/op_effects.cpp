@@ -13,7 +13,7 @@ Tensors tensors_in(c10::ArrayRef<c10::IValue> values) {
   Tensors tensors;
   for (const c10::IValue& value : values) {
     aten::for_each_tensor(value, [&](const at::Tensor& x) {
-      if (Traced::of(x) != nullptr && !Traced::of(x)->is_sharded()) tensors.push_back(x);
+      if (Traced::of(x) != nullptr && Traced::of(x)->wrapping() == nullptr) tensors.push_back(x);
     });
   }
   return tensors;

@@ -59,6 +59,31 @@ Stack rms_norm(OpCall& call) {
   return stack;
 }
 
+/// Torch's own would fix the momentum, which is new in each call of a cumulative average.
+Stack batch_norm(OpCall& call) {
+  enum : uint8_t { kMean = 3, kVariance, kTraining, kMomentum };
+  if (!call.is_symbolic(kMomentum) || !call.has(kMean) || !call.has(kVariance) ||
+      !call[kTraining].toBool() || call.facts.guard(eq(product(call.value(0).sizes()), 0)))
+    throw Decline();
+  Stack stack = call.arguments();
+  const std::array batch = {at::zeros_like(call.tensor(kMean)),
+                            at::zeros_like(call.tensor(kVariance))};
+  stack[kMean] = batch[0];
+  stack[kVariance] = batch[1];
+  stack[kMomentum] = 1.0;
+  call.op.callBoxed(stack);
+  for (size_t i = 0; i < batch.size(); ++i)  // eager does not count these writes in the version
+    call.tensor(kMean + i).variable_data().lerp_(batch[i], call[kMomentum].toScalar());
+  return stack;
+}
+
+/// Under torch.func.jvp. The transform keeps the tangents on its own wrappers.
+Stack primal(OpCall& call) {
+  if (!call.recorder.thread_state().has_dual_level())
+    throw Refusal("it uses forward-mode gradients other than by torch.func");
+  return {call.tensor(0).alias()};
+}
+
 using IndexList = c10::List<std::optional<at::Tensor>>;
 
 bool is_mask(const std::optional<at::Tensor>& index) {
@@ -233,6 +258,8 @@ void add_composite_handlers(Handlers& handlers) {
   table["bmm."] = product_of(3, 3);
   table["mv"] = product_of(2, 1);
   table["einsum"] = einsum;
+  table["batch_norm"] = batch_norm;
+  table["_make_dual"] = table["_fw_primal"] = primal;
   table["is_nonzero"] = is_nonzero;
   table["equal"] = equal;
   table["allclose"] = allclose;
@@ -243,8 +270,7 @@ void add_composite_handlers(Handlers& handlers) {
         "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"}) {
     table[std::string(name) + ".vec"] = upsample;
   }
-  for (const char* name : {"lstm.input", "gru.input", "rnn_tanh.input", "rnn_relu.input"})
-    table[name] = recurrent;
+  for (const char* name : {"lstm", "gru", "rnn_tanh", "rnn_relu"}) table[name] = recurrent;
 }
 
 }  // namespace pliant::capture

@@ -5,6 +5,8 @@
 #include "capture/autograd/derivative.h"
 #include "capture/calls/library.h"
 #include "capture/rules/rules.h"
+#include "capture/record/writes.h"
+#include "capture/handlers/out.h"
 
 namespace pliant::capture {
 namespace {
@@ -106,6 +108,13 @@ Stack pass_on(OpCall& call, c10::DispatchKeySet keys, bool& is_whole) {
   return library_call(call);
 }
 
+/// Eager's is a view, whose elements the next op conjugates.
+Stack conjugate(const OpCall& call) {
+  const at::Tensor copy = call.tensor(0).conj_physical();
+  imitate_view(call.recorder, copy, call.tensor(0), "the view that conj() gives");
+  return {copy};
+}
+
 Tensors outputs_where(const Stack& results, bool (*is_differentiable)(const at::Tensor&)) {
   Tensors outputs;
   for (const c10::IValue& result : results)
@@ -175,12 +184,15 @@ at::Tensor saved_copy(const at::Tensor& tensor) {
 Stack call_whole(OpCall& call, c10::DispatchKeySet keys) {
   if (call.named("pin_memory") == c10::IValue(true)) throw Refusal("it makes pinned memory");
   const c10::OperatorHandle& op = call.op;
+  if (op.schema().name() == "aten::_conj") return conjugate(call);
   // Autocast goes first, and calls the op again with its operands cast.
   const bool casts =
       keys.has_any(c10::autocast_dispatch_keyset) && aten::has_autocast_kernel(op, call.device());
   const bool is_opaque = call.has_opaque_dtype();
   Stack arguments = call.arguments();
   try {
+    if (std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out))
+      return call_with_out(call);
     if (is_opaque && can_keep_whole(call)) return library_call(call);
     if (const Handler* handler = casts || is_opaque ? nullptr : find_handler(call))
       return (*handler)(call);

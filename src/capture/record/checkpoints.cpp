@@ -9,10 +9,10 @@ void Checkpoints::begin() {
   open_.push_back({graph.nodes.size(), static_cast<ir::ValueId>(graph.values.size())});
 }
 
-void Checkpoints::end(const Tensors& results, bool repeats_draws) {
+void Checkpoints::end(const Tensors& results, bool repeats_draws, bool keeps_products) {
   const size_t first = open_.back().first_node;
   open_.pop_back();
-  spans_.push_back({first, recorder_.builder().graph().nodes.size()});
+  ended_.push_back({{first, recorder_.builder().graph().nodes.size()}, keeps_products});
   if (!repeats_draws && recorder_.builder().draws_since(first))
     throw Refusal("a checkpoint draws random numbers, and does not preserve the generator");
 

@@ -14,7 +14,7 @@ class Checkpoints {
   /// These nest. At the end of the outermost, the examples that eager would free are released: all
   /// that it has made but its results.
   void begin();
-  void end(const Tensors& results, bool repeats_draws);
+  void end(const Tensors& results, bool repeats_draws, bool keeps_products);
 
   [[nodiscard]] bool is_open() const { return !open_.empty(); }
   /// Whether a memory was made inside the outermost one that is open, or inside the innermost.
@@ -25,8 +25,7 @@ class Checkpoints {
     return is_open() && open_.back().has_made(memory);
   }
 
-  /// The nodes of each that has ended.
-  [[nodiscard]] const std::vector<passes::JointGraph::Span>& spans() const { return spans_; }
+  [[nodiscard]] const std::vector<passes::JointGraph::Checkpoint>& ended() const { return ended_; }
 
  private:
   struct Open {
@@ -40,7 +39,7 @@ class Checkpoints {
 
   Recorder& recorder_;
   std::vector<Open> open_;
-  std::vector<passes::JointGraph::Span> spans_;
+  std::vector<passes::JointGraph::Checkpoint> ended_;
 };
 
 }  // namespace pliant::capture

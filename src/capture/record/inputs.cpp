@@ -19,7 +19,8 @@ at::Tensor Inputs::add(const at::Tensor& real, const at::Tensor& example, const 
   const Val root = builder.add_external(ir::Input{index}, {}, {value})[0];
   Window window = recorder_.window_on(root);
   window.memory->input = index;
-  tensors_.push_back({real, recorder_.make_tensor(std::move(window), example), root, root});
+  tensors_.push_back({real, recorder_.make_tensor(window, example), root, root, window.memory});
+  Traced::of(tensors_.back().traced)->input = index;
   for (size_t d = 0; d < fixed.size(); ++d) {
     // Not learnt, so that a marked tensor and an unmarked one give the same graph.
     if (const auto& range = dims[d].range) {
@@ -38,8 +39,26 @@ Expr Inputs::add_number(Expr value, const std::string& name) {
 }
 
 bool Inputs::contains(const at::Tensor& traced) const {
-  const int index = Traced::of(traced)->window().memory->input;
-  return index >= 0 && tensors_[index].traced.is_same(traced);
+  return Traced::of(traced) != nullptr && Traced::of(traced)->input >= 0;
+}
+
+void Inputs::note_may_be_saved(const at::Tensor& traced) {
+  if (contains(traced)) tensors_[Traced::of(traced)->input].may_be_saved = true;
+}
+
+void Inputs::forget_saved() {
+  for (Tensor& input : tensors_) input.may_be_saved = false;
+}
+
+void Inputs::prepare_to_rebind(const Traced& input, const Traced& source) {
+  const Tensor& own = tensors_[input.input];
+  if (own.may_be_saved || own.memory->written || own.traced.grad_fn() || own.real.is_view() ||
+      source.window().memory == own.memory)
+    throw Refusal("it assigns to `.data` of a tensor whose old memory is still in use");
+  const Sizes& sizes = source.window().sizes;
+  if (!std::ranges::equal(input.window().sizes, sizes,
+                          [&](Expr a, Expr b) { return recorder_.facts().guard(eq(a, b)); }))
+    throw Refusal("it assigns to `.data` a tensor of other sizes");
 }
 
 void Inputs::write_back(Memory& memory) {
@@ -50,7 +69,7 @@ void Inputs::write_back(Memory& memory) {
 }
 
 void Inputs::write_back_all() {
-  for (const Tensor& input : tensors_) write_back(*Traced::of(input.traced)->window().memory);
+  for (const Tensor& input : tensors_) write_back(*input.memory);
 }
 
 void Inputs::touch(const Memory& memory) {

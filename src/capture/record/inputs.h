@@ -17,7 +17,9 @@ class Inputs {
     at::Tensor traced;
     Val first;     // its contents on entry
     Val resident;  // the latest version that has been written back
+    std::shared_ptr<Memory> memory;  // which `traced` shows, unless it has been rebound
     bool is_touched = false;
+    bool may_be_saved = false;  // by an autograd node that a backward may yet run
   };
 
   explicit Inputs(Recorder& recorder) : recorder_(recorder) {}
@@ -32,6 +34,12 @@ class Inputs {
   [[nodiscard]] const std::vector<Expr>& numbers() const { return numbers_; }
   /// Whether a traced tensor is itself an input, and no view of one.
   [[nodiscard]] bool contains(const at::Tensor& traced) const;
+
+  void note_may_be_saved(const at::Tensor& traced);
+  /// To be called when a backward inside the call has freed what its nodes had saved.
+  void forget_saved();
+  /// Refuses to let an input show another tensor's memory, unless nothing else depends on that.
+  void prepare_to_rebind(const Traced& input, const Traced& source);
 
   /// Has the plan put an input's present contents in its memory, for an op that may look there.
   void write_back(Memory& memory);

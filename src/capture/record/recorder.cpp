@@ -8,6 +8,15 @@ namespace {
 
 thread_local Recorder* current_recorder = nullptr;
 
+/// Of one that is not plain.
+const char* kind_of(const at::Tensor& tensor) {
+  if (tensor.is_nested()) return "nested, and not jagged";
+  if (tensor.is_quantized()) return "quantized";
+  if (tensor.layout() != at::kStrided) return tensor.is_mkldnn() ? "oneDNN's" : "sparse";
+  if (tensor.is_conj() || tensor.is_neg()) return "a lazy conjugate or negation";
+  return aten::is_transformed(tensor) ? "inside a torch.func transform" : "not a plain dense one";
+}
+
 const backend::Backend& backend_of(c10::Device device) {
   if (const backend::Backend* backend = backend::Backend::find(device)) return *backend;
   throw Refusal(c10::str("a tensor is on ", device, ", and pliant compiles for the CPU",
@@ -35,8 +44,7 @@ Dims hints_of(const Sizes& list) {
 
 DType dtype_of(const at::Tensor& example) {
   backend_of(example.device());
-  if (!aten::is_plain(example))
-    throw Refusal(c10::str("a tensor is not a plain dense one: it has ", example.key_set()));
+  if (!aten::is_plain(example)) throw Refusal(c10::str("a tensor is ", kind_of(example)));
   if (std::cmp_greater(example.dim(), ir::kMaxRank))
     throw Refusal(c10::str("a tensor has more than ", ir::kMaxRank, " dimensions"));
   const auto dtype = aten::from_torch(example.scalar_type());
@@ -66,7 +74,7 @@ Recorder::Recorder(const Frontend& frontend, Assumptions assumptions, Autograd& 
 
 // NOLINTNEXTLINE(bugprone-exception-escape): each snapshot goes back where it was taken
 Recorder::~Recorder() {
-  thread_state_.leave_inference_modes();
+  thread_state_.unwind();
   {
     const Pause pause;
     transaction_.roll_back();

@@ -8,10 +8,8 @@
 
 namespace pliant::capture {
 
-class Sharding : public runtime::Sharding {
+class Sharding : public runtime::Sharding, public Wrapping {
  public:
-  /// Runs an op that has an operand with this sharding.
-  [[nodiscard]] virtual Stack dispatch(const c10::OperatorHandle& op, Stack arguments) const = 0;
 
   /// Makes a new traced tensor look to the program like one of the front end's sharded tensors.
   virtual void dress(const at::Tensor& global) const = 0;
@@ -25,8 +23,11 @@ class Sharding : public runtime::Sharding {
   [[nodiscard]] virtual std::shared_ptr<const Sharding> expect_gradient(bool is_gradient) const = 0;
 };
 
-/// The first sharded tensor among an op's arguments, or null.
-const Traced* find_sharded(at::ArrayRef<c10::IValue> arguments);
+/// The first wrapper among an op's arguments, sharded or not, or null.
+const Traced* find_wrapper(at::ArrayRef<c10::IValue> arguments);
+
+/// A tensor with no value, and the dtype and device of `like`. It is yet to get its Wrapping.
+at::Tensor make_wrapper(Recorder& recorder, const at::Tensor& like, Sizes sizes, ir::Affine layout);
 
 at::Tensor make_sharded(Recorder& recorder, Shard shard, Sizes sizes, Sizes strides);
 

@@ -28,11 +28,15 @@ c10::impl::LocalDispatchKeySet ThreadState::keys(bool is_capturing) {
   return keys;
 }
 
-ThreadState::ThreadState() : autocast_depth_(autocast_depth()) { prepare_autograd(); }
+ThreadState::ThreadState() : autocast_depth_(autocast_depth()) {
+  prepare_autograd();
+  at::SavedTensorDefaultHooks::set_tls_state({});
+}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): both devices have autocast
 ThreadState::~ThreadState() {
-  leave_inference_modes();
+  unwind();
+  at::SavedTensorDefaultHooks::set_tls_state(saved_tensor_hooks_);
   c10::AutogradState::set_tls_state(autograd_);
   Functions::set_state(functions_);
   aten::set_autocast(autocast_);
@@ -63,8 +67,13 @@ void ThreadState::leave_inference_mode() {
   if (!inference_modes_.empty()) inference_modes_.pop_back();
 }
 
-void ThreadState::leave_inference_modes() {
+void ThreadState::unwind() {
   while (!inference_modes_.empty()) inference_modes_.pop_back();
+  if (std::exchange(has_dual_level_, false)) torch::autograd::ForwardADLevel::release_idx(0);
+  at::functorch::setFuncTorchTLS(transforms_);
+  for (const c10::DispatchKey key : {c10::DispatchKey::FuncTorchDynamicLayerFrontMode,
+                                     c10::DispatchKey::FuncTorchDynamicLayerBackMode})
+    c10::impl::tls_set_dispatch_key_included(key, false);
 }
 
 }  // namespace pliant::capture

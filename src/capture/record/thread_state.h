@@ -35,7 +35,15 @@ class ThreadState {
   /// These nest.
   void enter_inference_mode(bool enabled);
   void leave_inference_mode();
-  void leave_inference_modes();
+  /// Notes that torch.func has entered or left the level of forward-mode gradients, of which a
+  /// process has one.
+  void set_has_dual_level(bool has) { has_dual_level_ = has; }
+  [[nodiscard]] bool has_dual_level() const { return has_dual_level_; }
+  /// Leaves the inference modes and the transforms that the program has been stopped in.
+  void unwind();
+
+  /// Whether the caller has saved-tensor hooks. They see nothing of the capture.
+  [[nodiscard]] bool packs_saved_tensors() const { return !saved_tensor_hooks_.stack.empty(); }
 
  private:
   using Functions = at::impl::PythonTorchFunctionTLS;
@@ -47,6 +55,11 @@ class ThreadState {
   ir::ByDevice<ir::Autocast> autocast_ = aten::current_autocast();
   aten::AttentionBackends attention_ = aten::Mode::current().attention;
   bool autocast_caches_ = at::autocast::is_autocast_cache_enabled();
+  at::impl::SavedTensorDefaultHooksTLS saved_tensor_hooks_ =
+      at::SavedTensorDefaultHooks::get_tls_state();
+  std::shared_ptr<const at::functorch::FuncTorchTLSBase> transforms_ =
+      at::functorch::getCopyOfFuncTorchTLS();
+  bool has_dual_level_ = false;
   int autocast_depth_;
   bool began_in_inference_mode_ = c10::InferenceMode::is_enabled();
   std::vector<std::unique_ptr<c10::InferenceMode>> inference_modes_;

@@ -87,12 +87,15 @@ void Traced::make_sharded(const at::Tensor& traced, Shard shard) {
   Traced& self = *of(traced);
   if (!self.is_inference() && !shard.local.is_inference())
     self.set_version_counter(of(shard.local)->version_counter());
+  self.wrapping_ = shard.sharding;
   self.shard_ = std::move(shard);
   self.shard_.sharding->dress(traced);
 }
 
 void Traced::require_local() const {
-  if (is_sharded()) throw Refusal("it uses a DTensor where only a plain tensor can be followed");
+  if (wrapping_)
+    throw Refusal(c10::str("it uses ", is_sharded() ? "a DTensor" : "a tensor subclass",
+                           " where only a plain tensor can be followed"));
 }
 
 Val Traced::read() {
@@ -166,7 +169,7 @@ c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(
   if (recorder() == nullptr)
     return example().unsafeGetTensorImpl()->shallow_copy_and_detach(version, allow_change);
   auto copy = c10::make_intrusive<Traced>(owner_, window_, aten::alias_of(example_));
-  if (is_sharded()) make_sharded(at::Tensor(copy), shard_);
+  is_sharded() ? make_sharded(at::Tensor(copy), shard_) : require_local();
   if (!copy->is_inference()) copy->set_version_counter(version);
   copy->copy_of = taped_as >= 0 ? taped_as : copy_of;
   copy->set_allow_tensor_metadata_change(allow_change);
@@ -178,8 +181,17 @@ c10::intrusive_ptr<c10::TensorImpl> Traced::shallow_copy_and_detach(c10::Variabl
   return shallow_copy_and_detach(std::as_const(version), allow_change);
 }
 
-void Traced::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& /*impl*/) {
-  throw Refusal("it assigns to a tensor's .data");
+void Traced::shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) {
+  const Traced* source = of(at::Tensor(impl));
+  if (recorder() == nullptr || source == nullptr)
+    throw Refusal("it assigns to `.data` a tensor that cannot be followed");
+  require_local();
+  if (source->example().key_set() != example_.key_set() || source->dtype() != dtype())
+    throw Refusal("it assigns to `.data` a tensor of another type");
+  if (input >= 0) recorder()->inputs().prepare_to_rebind(*this, *source);
+  example_ = aten::alias_of(source->example_);
+  storage_ = source->window_.memory->storage;
+  set_window(source->window_);
 }
 
 }  // namespace pliant::capture

@@ -26,6 +26,8 @@ struct Memory {
   /// A view that a library call made counts as a memory of its own. No write may reach either.
   bool aliases = false;
   bool has_opaque_alias = false;
+  /// If it is a copy where eager has a view that no plan can make: what that is, for messages.
+  const char* imitates = nullptr;
 };
 
 struct ViewStep {
@@ -45,6 +47,14 @@ struct Window {
   [[nodiscard]] Window through(ir::IndexMap map, Sizes new_sizes) const;
   /// `from` is its own sizes, simplified.
   [[nodiscard]] Window broadcast(const Sizes& from, const Sizes& to) const;
+};
+
+/// How a subclass that wraps other tensors handles its ops, below autograd.
+class Wrapping {
+ public:
+  virtual ~Wrapping() = default;
+  /// Runs an op that has such an operand.
+  [[nodiscard]] virtual Stack dispatch(const c10::OperatorHandle& op, Stack arguments) const = 0;
 };
 
 class Sharding;
@@ -71,11 +81,19 @@ class Traced final : public c10::TensorImpl {
     return example_;
   }
 
-  /// A sharded tensor has sizes and a history, but no value and no example.
+  /// A wrapper has sizes, but no value and no example. Null for any other tensor.
+  [[nodiscard]] const Wrapping* wrapping() const { return wrapping_.get(); }
+  void set_wrapping(std::shared_ptr<const Wrapping> wrapping) { wrapping_ = std::move(wrapping); }
+  /// A sharded tensor is a wrapper that may also have a history.
   [[nodiscard]] bool is_sharded() const { return shard_.local.defined(); }
   [[nodiscard]] const Shard& shard() const { return shard_; }
   /// Makes a new tensor a sharded one. It shares the version counter of its local shard.
   static void make_sharded(const at::Tensor& traced, Shard shard);
+
+  /// Its position among the inputs, if it is one itself, and no view of one.
+  int input = -1;
+  /// Whether it is an input that has since been given other memory.
+  [[nodiscard]] bool is_rebound() const { return input >= 0 && window_.memory->input != input; }
 
   void set_window(Window window);
   /// Notes where its strides came from. The step need not say what the example shows.
@@ -95,6 +113,7 @@ class Traced final : public c10::TensorImpl {
                                                          bool allow_change) const override;
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,
                                                          bool allow_change) const override;
+  /// An assignment to `.data`. For an input, the front end must do the same after each run.
   void shallow_copy_from(const c10::intrusive_ptr<TensorImpl>& impl) override;
 
  private:
@@ -123,6 +142,7 @@ class Traced final : public c10::TensorImpl {
   std::shared_ptr<const Owner> owner_;
   Window window_;
   at::Tensor example_;
+  std::shared_ptr<const Wrapping> wrapping_;
   Shard shard_;
   std::vector<c10::SymInt> sym_sizes_;
   std::vector<c10::SymInt> sym_strides_;

@@ -9,10 +9,19 @@ void settle_aliases(Recorder& recorder, const Memory& memory) {
   }
 }
 
+void imitate_view(Recorder& recorder, const at::Tensor& copy, const at::Tensor& base,
+                  const char* what) {
+  Memory& viewed = *Traced::of(base)->window().memory;
+  Memory& own = *Traced::of(copy)->window().memory;
+  settle_aliases(recorder, viewed);
+  viewed.has_opaque_alias = own.has_opaque_alias = true;
+  own.imitates = what;
+}
+
 void prepare_write(Recorder& recorder, const Traced& target) {
   Memory& memory = *target.window().memory;
   if (memory.aliases || memory.has_opaque_alias) {
-    throw Refusal("it writes to memory that is also seen through as_strided or a broadcast");
+    throw Refusal("it writes to memory that is also seen through as_strided or a like view");
   }
   if (recorder.checkpoints().is_open() && !recorder.checkpoints().is_in_innermost(memory))
     throw Refusal(

@@ -10,6 +10,11 @@ void prepare_write(Recorder& recorder, const Traced& target);
 
 void record_write(Recorder& recorder, Traced& target, Val value);
 
+/// Has a new tensor stand where eager has `what`, a view of `base` that no plan can make. Neither
+/// may be written from now on, and the copy may not outlive the call.
+void imitate_view(Recorder& recorder, const at::Tensor& copy, const at::Tensor& base,
+                  const char* what);
+
 /// Turns the guesses about this memory's aliases into guards, since the program could now tell.
 void settle_aliases(Recorder& recorder, const Memory& memory);
 

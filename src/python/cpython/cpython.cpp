@@ -106,11 +106,39 @@ namespace {
 int diversions = 0;
 PyObject* diverted_code = nullptr;
 Diversion::Handler diverter = nullptr;
+Diversion::Handler code_diverter = nullptr;
+
+/// Runs other code on the arguments of a frame that has not started, and disposes of that frame.
+PyObject* run_instead(PyThreadState* thread, _PyInterpreterFrame* frame, handle other) {
+  PyObject* result = nullptr;
+  if (PyObject* function = PyFunction_New(other.ptr(), frame->f_globals)) {
+    if (PyObject* closure = PyFunction_GET_CLOSURE(function_of(frame).ptr()))
+      PyFunction_SetClosure(function, closure);
+    result = PyObject_Vectorcall(function, frame->localsplus,
+                                 reinterpret_cast<PyCodeObject*>(other.ptr())->co_argcount, nullptr);
+    Py_DECREF(function);
+  }
+#if PY_VERSION_HEX >= 0x030C0000
+  // It is now the evaluator's to pop, by a function that is not exported. An exception does that.
+  const py::error_scope outcome;
+  const Untraced untraced;
+  PyErr_SetNone(PyExc_GeneratorExit);
+  _PyEval_EvalFrameDefault(thread, frame, 1);
+  PyErr_Clear();
+#else
+  std::ignore = thread;
+#endif
+  return result;
+}
 
 PyObject* evaluate(PyThreadState* thread, _PyInterpreterFrame* frame, int throws) {
   if (reinterpret_cast<PyObject*>(code_of(frame)) == diverted_code) {
     if (object other = diverter(frame->localsplus[0]))
       Py_DECREF(std::exchange(frame->localsplus[0], other.release().ptr()));
+  }
+  if (throws == 0) {
+    if (const object other = code_diverter(reinterpret_cast<PyObject*>(code_of(frame))))
+      return run_instead(thread, frame, other);
   }
   return _PyEval_EvalFrameDefault(thread, frame, throws);
 }
@@ -122,9 +150,10 @@ void exchange_evaluator(_PyFrameEvalFunction from, _PyFrameEvalFunction to) {
 
 }  // namespace
 
-Diversion::Diversion(handle function, Handler handler) : first_frame_(current_frame()) {
+Diversion::Diversion(handle function, Handler of_first, Handler of_code) : first_frame_(current_frame()) {
   diverted_code = PyFunction_GET_CODE(function.ptr());
-  diverter = handler;
+  diverter = of_first;
+  code_diverter = of_code;
   ++diversions;
   exchange_evaluator(_PyEval_EvalFrameDefault, evaluate);
 }

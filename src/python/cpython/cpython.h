@@ -183,14 +183,17 @@ class TraceFunction {
   int suspensions_;  // by an outer capture, whose operator has started this one
 };
 
-/// While one lives, a handler may change each call of one Python function, on any thread. It
-/// does nothing if another tool has replaced the interpreter's evaluator.
+/// While one lives, handlers may change the calls of Python functions, on any thread. It does
+/// nothing if another tool has replaced the interpreter's evaluator.
 class Diversion {
  public:
-  /// Gets the first argument, and returns what is to take its place. Null leaves it.
-  using Handler = object (*)(handle first);
+  /// Returns what is to take the place of its argument. Null leaves it.
+  using Handler = object (*)(handle);
 
-  Diversion(handle function, Handler handler);
+  /// `of_first` gets the first argument of each call of `function`, and `of_code` the code of each
+  /// call of any. Other code must have the same free variables, and take all the parameters by
+  /// position, with the tuple and the dict of `*` and `**` last. It may not be a generator's.
+  Diversion(handle function, Handler of_first, Handler of_code);
   Diversion(const Diversion&) = delete;
   Diversion& operator=(const Diversion&) = delete;
   ~Diversion();
@@ -209,6 +212,23 @@ class Untraced {
   Untraced(const Untraced&) = delete;
   Untraced& operator=(const Untraced&) = delete;
   ~Untraced() { PyThreadState_LeaveTracing(PyThreadState_Get()); }
+};
+
+/// While it lives, Python code on this thread raises events, whatever `Untraced` lives around it.
+class Retraced {
+ public:
+  Retraced() {
+    for (; PyThreadState_Get()->tracing > 0; ++suspensions_)
+      PyThreadState_LeaveTracing(PyThreadState_Get());
+  }
+  Retraced(const Retraced&) = delete;
+  Retraced& operator=(const Retraced&) = delete;
+  ~Retraced() {
+    while (suspensions_-- > 0) PyThreadState_EnterTracing(PyThreadState_Get());
+  }
+
+ private:
+  int suspensions_ = 0;
 };
 
 /// Null if the variable is unset and has no default.

@@ -74,6 +74,8 @@ class Effects::Writer {
     PyObject* const raw = value.ptr();
     const Category category = categorize(value);
     const object type = borrow(as_object(type_of(value)));
+    if (is_born_class(category == Category::Class ? as_type(value) : type_of(value)))
+      throw Refusal("it makes a class that outlives the call");
     if (category == Category::Constant || category == Category::Class)
       return add(value, {Kind::Constant, 0, borrow(value)});
     if (category == Category::Tensor) return write_tensor(value);
@@ -125,6 +127,12 @@ class Effects::Writer {
                                     value.attr("__name__")})});
     }
     if (PyFunction_Check(raw)) return write_function(value);
+    if (category == Category::Deque) {
+      if (type_of(value) != deque_class())
+        throw Refusal("it makes " + describe(value) + " that outlives the call");
+      const object items = tuple_of(&PyTuple_Type, keys_of(value));
+      return add(value, {Kind::Call, 0, {}, write_all({type, items, deque_limit_query()(value)})});
+    }
     if (PyCell_Check(raw))
       return with_fields(value, add(value, {Kind::Cell}), {offsetof(PyCellObject, ob_ref)});
     static const handle name_space = import_name("types", "SimpleNamespace");
@@ -169,11 +177,29 @@ class Effects::Writer {
     if (!state_.inputs.real_tensor(value) && THPVariable_Unpack(value.ptr()).is_leaf() &&
         THPVariable_Unpack(value.ptr()).grad().defined())
       throw Refusal("it keeps a tensor that it made and gave a `.grad`");
+    const bool is_of_subclass = type_of(value) != as_type(THPVariableClass) && !traced->is_sharded();
+    if (traced->wrapping() != nullptr && is_of_subclass && traced->input < 0)
+      return write_wrapper(value, *traced);
     effects_.tensors_.push_back(THPVariable_Unpack(value.ptr()));
-    const int step = add(value, {Kind::Tensor, std::ssize(effects_.tensors_) - 1});
+    const int step = add(value, {Kind::Tensor, std::ssize(effects_.tensors_) - 1,
+                                 is_of_subclass ? borrow(as_object(type_of(value))) : object()});
     return state_.inputs.real_tensor(value)
                ? step
                : with_attributes(value, step, existing_dict(value.ptr()));
+  }
+
+  /// The plan gives only the tensors that are among its attributes.
+  int write_wrapper(handle value, const capture::Traced& traced) {
+    static const handle make = import_name("pliant._shims.subclasses", "blank_wrapper");
+    const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
+    const capture::Window& window = traced.window();
+    pin(state_, make);
+    const std::vector<int> operands =
+        write_all({borrow(make), borrow(as_object(type_of(value))), to_python(window.sizes),
+                   to_python(window.layout.strides), to_python(window.layout.offset),
+                   py::cast(tensor.scalar_type()), py::cast(tensor.device())});
+    return with_attributes(value, add(value, {Kind::Call, 0, {}, operands}),
+                           existing_dict(value.ptr()));
   }
 
   int with_attributes(handle value, int step, handle dict) {
@@ -250,6 +276,7 @@ object Effects::replay(const Values& values, runtime::Results& results) const {
       case Kind::Source: out = borrow(values[step.index]); break;
       case Kind::Tensor:
         out = steal(THPVariable_Wrap(std::move(results.tensors[step.index])));
+        if (step.constant) out.attr("__class__") = step.constant;
         break;
       case Kind::Number:
         out = plain_number(number_types_[step.index], results.numbers[step.index]);
@@ -276,6 +303,10 @@ object Effects::replay(const Values& values, runtime::Results& results) const {
       case Kind::Extend: extend(in[0], from(1)); break;
       case Kind::Remove: remove(in[0], from(1)); break;
       case Kind::Splice:
+        if (is_deque(in[0])) {
+          overwrite(in[0], from(1));
+          break;
+        }
         check(PyList_SetSlice(in[0].ptr(), step.index,
                               step.index + step.constant.cast<Py_ssize_t>(),
                               tuple_of(&PyTuple_Type, from(1)).ptr()));

@@ -33,7 +33,7 @@ class Effects {
       // These yield an object.
       Constant,
       Source,
-      Tensor,
+      Tensor,  // of the class in the constant, if there is one
       Number,
       Tuple,
       FrozenSet,

@@ -46,7 +46,9 @@ at::Tensor unwrap(handle value) {
 void UserBackwards::add_function(handle result) {
   for (const object& output :
        PyTuple_Check(result.ptr()) ? keys_of(result) : std::vector{borrow(result)}) {
-    THPFunction* context = is_tensor(output) ? context_of(unwrap(output).grad_fn()) : nullptr;
+    // A transform runs the backward of its own level inside the call, if at all.
+    const bool is_traced = is_tensor(output) && !aten::is_transformed(unwrap(output));
+    THPFunction* context = is_traced ? context_of(unwrap(output).grad_fn()) : nullptr;
     const handle owner = reinterpret_cast<PyObject*>(context);
     if (!owner || std::ranges::any_of(
                       nodes_, [&](const auto& entry) { return entry.second.context.is(owner); }))
@@ -80,6 +82,7 @@ object UserBackwards::hooks_after(handle context) {
 
 object UserBackwards::hooks_on(handle tensor) {
   const at::Tensor traced = unwrap(tensor);
+  if (aten::is_transformed(traced)) throw Refusal("it adds a hook inside a torch.func transform");
   if (!recorder_.autograd().stages.is_untouched(traced))
     return nodes_[recorder_.autograd().stages.add_hook(traced)].hooks;
   if (!recorder_.inputs().contains(traced)) throw Refusal("it puts a hook on a leaf that it made");

@@ -31,6 +31,7 @@ object apply_function(NativeCall& call) {
 }
 
 object retain_grad(NativeCall& call) {
+  if (aten::is_transformed(THPVariable_Unpack(call[0].ptr()))) refuse(call);
   if (!THPVariable_Unpack(call[0].ptr()).requires_grad()) return call.run();
   call.observer.user_backwards().retain_gradient(call[0]);
   return py::none();
@@ -49,6 +50,9 @@ Tensors traced_tensors(handle tuple) {
 /// `differentiate(outputs, tangents, retains, creates, targets)` gives each target with its
 /// gradient.
 object differentiate(NativeCall& call) {
+  if (call.observer.recorder().thread_state().packs_saved_tensors())
+    throw Refusal("it runs a backward while saved-tensor hooks are active");
+  if (aten::is_transforming()) throw Refusal("it runs a backward of its own inside torch.func");
   if (call.observer.user_backwards().has_hooks())
     throw Refusal("it adds a hook or retains a gradient, and then runs a backward");
   const Tensors tangents = traced_tensors(call[1]);
@@ -109,13 +113,17 @@ Tensors tensors_within(const object& result) {
   return tensors;
 }
 
-/// `run_checkpoint(function, arguments, keywords, repeats_draws)`
+/// `run_checkpoint(function, arguments, keywords, repeats_draws, keeps_products)`, of which the
+/// last is a function to ask.
 object run_checkpoint(NativeCall& call) {
   capture::Recorder& recorder = call.observer.recorder();
+  if (recorder.thread_state().packs_saved_tensors() || aten::is_transforming())
+    throw Refusal("it has a checkpoint under saved-tensor hooks or inside torch.func");
   const std::vector<Change> before = call.state.writes.changes();
   recorder.checkpoints().begin();
   object result = follow_call(call.observer, call[0], borrow(call[1]), borrow(call[2]));
-  recorder.checkpoints().end(tensors_within(result), call[3].cast<bool>());
+  const bool keeps_products = follow_call(call.observer, call[4], py::tuple(), py::dict()).cast<bool>();
+  recorder.checkpoints().end(tensors_within(result), call[3].cast<bool>(), keeps_products);
   const auto same = [](const Change& a, const Change& b) {
     return a.target.is(b.target) && identical(a.contents, b.contents);
   };

@@ -6,6 +6,7 @@
 #include "python/state/tensor_kind.h"
 #include "python/state/texts.h"
 #include "python/values/numbers.h"
+#include "python/values/overrides.h"
 
 namespace pliant::python {
 namespace {
@@ -74,7 +75,7 @@ object is_instance(NativeCall& call) {
   // The classes such as torch.FloatTensor look at dispatch keys, of which a traced tensor has more.
   const capture::Traced* traced =
       is_tensor(call[0]) ? capture::Traced::of(THPVariable_Unpack(call[0].ptr())) : nullptr;
-  if (traced != nullptr && !traced->is_sharded() &&
+  if (traced != nullptr && traced->wrapping() == nullptr &&
       std::string_view(type_of(classes)->tp_name) == "torch.tensortype") {
     call.operands = py::make_tuple(steal(THPVariable_Wrap(traced->example())), classes);
   }
@@ -85,6 +86,13 @@ object is_instance(NativeCall& call) {
 }
 
 object type_of_value(NativeCall& call) {
+  static const handle single_level = import_name("torch.autograd.function", "_SingleLevelFunction");
+  if (call.size() == 3 && call.observer.is_inside_torch() && PyTuple_Check(call[1].ptr()) &&
+      py::len(call[1]) == 1 &&
+      PyType_IsSubtype(as_type(keys_of(call[1])[0]), as_type(single_level)) != 0) {
+    static const handle shim = import_name("pliant._shims.transforms", "make_function_class");
+    return follow_call(call.observer, shim, call.operands, {});
+  }
   if (call.size() != 1 || !call.callee.is(as_object(&PyType_Type)))
     throw Refusal("it makes a class");
   if (is_tensor_proxy(call[0]) && !call.observer.is_inside_torch())
@@ -92,8 +100,15 @@ object type_of_value(NativeCall& call) {
   return borrow(as_object(type_of(representative(call, call[0]))));
 }
 
+/// Whether it is a tensor for which something other than torch decides what this method does.
+bool has_own(handle value, const char* method) {
+  return is_tensor(value) &&
+         (is_watched(value) ||
+          !lookup(type_of(value), method).is(lookup(as_type(THPVariableClass), method)));
+}
+
 object length(NativeCall& call) {
-  if (is_tensor_proxy(call[0]))
+  if (is_tensor_proxy(call[0]) || has_own(call[0], "__len__"))
     return follow_call(call.observer, call[0].attr("__len__"), py::tuple(), {});
   if (is_tensor(call[0]) && THPVariable_Unpack(call[0].ptr()).dim() > 0)
     return to_python(call.observer.recorder().sizes_of(THPVariable_Unpack(call[0].ptr()))[0]);
@@ -146,7 +161,8 @@ object numeric(NativeCall& call) {
   const bool converts = call.owner == "class" && call.size() == 1;
   if (converts && !PyType_HasFeature(as_type(call.callee), Py_TPFLAGS_IMMUTABLETYPE))
     return exposing(Depth::All)(call);
-  if (converts && is_tensor(call[0]))
+  if (converts && (is_tensor(call[0]) || is_tensor_proxy(call[0])) &&
+      lookup(type_of(call[0]), "item") && !has_own(call[0], ("__" + call.name + "__").c_str()))
     call.operands =
         py::make_tuple(follow_call(call.observer, call[0].attr("item"), py::tuple(), py::dict()));
   const bool picks = call.name == "min" || call.name == "max";
@@ -271,6 +287,14 @@ void add_containers(Models& models) {
     if (PyList_Check(call[0].ptr())) call.state.writes.append(call[0]);
     return call.run();
   };
+  models["collections.deque.*"] = equal;
+  add(models, "collections.deque", {"appendleft", "pop", "popleft", "clear", "copy", "reverse", "__len__", "__iter__"},
+      on_receiver);
+  add(models, "collections.deque", {"extend", "extendleft", "__init__"}, top);
+  models["collections.deque.append"] = [](NativeCall& call) {
+    const bool is_taken = call.size() == 2 && call.state.writes.append_to_deque(call[0], call[1]);
+    return is_taken ? py::none() : on_receiver(call);
+  };
   models["list.sort"] = calling(std::nullopt, Depth::Equal);
   models["torch.Size.numel"] = size_numel;
   add(models, "generator", {"send", "throw", "close", "__next__"}, on_receiver);
@@ -281,7 +305,7 @@ void add_containers(Models& models) {
   });
   add(models, "mappingproxy", {"keys", "values", "items", "get", "copy"}, all);
   add(models, "class",
-      {"mappingproxy", "list", "tuple", "enumerate", "zip", "reversed", "itertools.chain",
+      {"mappingproxy", "collections.deque", "list", "tuple", "enumerate", "zip", "reversed", "itertools.chain",
        "itertools.islice", "itertools.product", "itertools.zip_longest", "itertools.pairwise",
        "itertools.combinations", "itertools.permutations", "itertools.cycle"},
       top);
@@ -334,7 +358,20 @@ void add_builtin_models(Models& models) {
   add(models, "builtins", {"callable", "issubclass"}, just_run);
   models["object.__reduce_ex__"] = in_python("reduce_object");
   models["object.__getstate__"] = in_python("state_of_object");
-  models["function.__get__"] = just_run;
+  models["function.__get__"] = models["types.GenericAlias.__new__"] = just_run;
+  models["types.GenericAlias.__call__"] = [](NativeCall& call) {
+    return follow_call(call.observer, call[0].attr("__origin__"), call.from(1), call.keywords);
+  };
+  // What a tensor's `__torch_function__` is given for one of its properties.
+  models["getset_descriptor.__get__"] = [](NativeCall& call) {
+    if (!is_tensor(call[1])) refuse(call);
+    return before_attribute_read(call.state, call[1], call[0].attr("__name__"), true).apply(call.run());
+  };
+  models["getset_descriptor.__set__"] = [](NativeCall& call) {
+    if (!is_tensor(call[1])) refuse(call);
+    const bool is_written = write_attribute(call.state, call[1], call[0].attr("__name__"), call[2], true);
+    return is_written ? py::none() : call.run();
+  };
   models["property.__init__"] = [](NativeCall& call) {
     if (call.state.objects.knows(call[0])) refuse(call);
     return call.run();

@@ -12,6 +12,9 @@ void add_tensor_data_models(Models& models);  // these three build on torch's
 void add_parameter_models(Models& models);
 void add_warning_models(Models& models);
 void add_autograd_models(Models& models);
+void add_random_models(Models& models);
+void add_transform_models(Models& models);
+void add_override_models(Models& models);  // last, since it wraps some of the others
 
 /// If the frame is Python's way of showing a warning of torch's C++, has it issued after each run.
 bool defer_warning_of_op(Observer& observer, Frame frame);

@@ -16,10 +16,13 @@ struct Parameter {
   size_t position;  // the same in the op's schema
 };
 
-constexpr std::array<Parameter, 5> kParameters = {{
+constexpr std::array<Parameter, 8> kParameters = {{
     {"torch._C._nn", "one_hot", "num_classes", 1},
     {"torch._C._nn", "pad", "value", 3},
     {"torch._C._nn", "scaled_dot_product_attention", "scale", 6},
+    {"torch._C._VariableFunctionsClass", "_pad_packed_sequence", "total_length", 4},
+    {"torch._C._VariableFunctionsClass", "batch_norm", "momentum", 6},
+    {"torch._C._VariableFunctionsClass", "istft", "length", 8},
     {"torch._C._VariableFunctionsClass", "dropout", "p", 1},
     {"torch._C._VariableFunctionsClass", "dropout_", "p", 1},
 }};

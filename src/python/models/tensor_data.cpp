@@ -2,6 +2,8 @@
 #include "python/models/models.h"
 #include "python/observer/indexing.h"
 #include "python/values/numbers.h"
+#include "python/values/overrides.h"
+#include "python/state/tensor_kind.h"
 
 namespace pliant::python {
 namespace {
@@ -30,6 +32,7 @@ object with_symbolic_numbers(NativeCall& call) {
     return example_of(item);
   });
   if (!varies || has_others) return {};
+  const WithoutOverrides plainly;
   at::Tensor example;  // tells the dtype, and raises what eager raises
   {
     const Recorder::Pause pause;
@@ -51,6 +54,15 @@ object make_tensor(NativeCall& call, const Model& run_op) {
   if (call.size() == 0 && call.keywords.contains("data")) {
     call.keywords = steal(PyDict_Copy(call.keywords.ptr()));
     call.operands = py::make_tuple(call.keywords.attr("pop")("data"));
+  }
+  bool has_proxy = false;
+  map_items(call[0], [&](handle item) {
+    has_proxy |= is_tensor_proxy(item) && lookup(type_of(item), "__array__");
+    return borrow(item);
+  });
+  if (has_proxy) {
+    static const handle shim = import_name("pliant._numpy.array", "make_tensor");
+    return follow_call(call.observer, shim, py::make_tuple(call.callee) + call.operands, call.keywords);
   }
   if (object tensor = call.size() == 1 ? with_symbolic_numbers(call) : object()) return tensor;
   // Torch's own conversion of a symbolic number ignores the dtype that is asked for.

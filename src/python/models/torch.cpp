@@ -6,6 +6,7 @@
 #include "python/models/settings.h"
 #include "python/state/tensor_kind.h"
 #include "python/values/numbers.h"
+#include "python/state/reads.h"
 
 namespace pliant::python {
 namespace {
@@ -45,15 +46,38 @@ const Traced& traced_receiver(NativeCall& call) {
 
 /// The layout of a reshape shows whether it copied.
 object read_layout(NativeCall& call) {
+  if (is_tensor(call[0]) && aten::is_transformed(THPVariable_Unpack(call[0].ptr()))) {
+    static const handle unwrap = import_name("torch._C._functorch", "get_unwrapped");
+    at::Tensor inner = THPVariable_Unpack(call[0].ptr());
+    while (aten::is_transformed(inner))
+      inner = THPVariable_Unpack(unwrap(steal(THPVariable_Wrap(inner))).ptr());
+    capture::settle_aliases(call.observer.recorder(), *Traced::of(inner)->window().memory);
+    return run_op(call);
+  }
   const Traced& traced = traced_receiver(call);
   Recorder& recorder = call.observer.recorder();
+  if (traced.window().memory->imitates != nullptr) refuse(call);
   capture::settle_aliases(recorder, *traced.window().memory);
   // Symbolic strides are right only where there are elements.
-  if (call.name != "stride" || traced.is_sharded() ||
+  if (call.name != "stride" || traced.wrapping() != nullptr ||
       !recorder.facts().guard(eq(product(traced.window().sizes), 0)))
     return run_op(call);
   for (const Expr size : traced.window().sizes) recorder.facts().specialize(size);
   return steal(THPVariable_Wrap(traced.example())).attr("stride")(*call.from(1), **call.keywords);
+}
+
+object storage_offset(NativeCall& call) {
+  static const handle query = lookup(as_type(THPVariableClass), "storage_offset");
+  const capture::Window& window = traced_receiver(call).window();
+  if (window.memory->aliases || window.memory->imitates != nullptr) refuse(call);
+  Recorder& recorder = call.observer.recorder();
+  capture::settle_aliases(recorder, *window.memory);
+  Expr offset = window.layout.offset;
+  if (window.memory->input >= 0) {
+    const object input = steal(THPVariable_Wrap(recorder.inputs().tensors()[window.memory->input].traced));
+    offset = offset + expression_of(read_of_real_tensor(call.state, input, query, ".storage_offset()")).value();
+  }
+  return to_python(offset);
 }
 
 /// This one asks for the tensor's dispatch key, and does not know a traced tensor's.
@@ -84,7 +108,7 @@ void add_torch_models(Models& models) {
   };
   const Model refused = [](NativeCall& call) -> object { refuse(call); };
 
-  add("torch._C._VariableFunctionsClass", {"from_numpy", "frombuffer", "_from_blob", "asarray"},
+  add("torch._C._VariableFunctionsClass", {"frombuffer", "_from_blob", "asarray"},
       refused);
   for (const char* owner :
        {"torch._C._VariableFunctionsClass", "torch._C.TensorBase", "torch._C._nn",
@@ -94,20 +118,13 @@ void add_torch_models(Models& models) {
   models["torch.ops.call"] = run_operator;
   // These see or change more of a tensor than its values and sizes.
   add("torch._C.TensorBase",
-      {"__new__",
-       "_dtensor__new__",
-       "_make_subclass",
-       "_make_wrapper_subclass",
-       "as_subclass",
-       "new",
+      {"_dtensor__new__",
        "apply_",
        "map_",
        "map2_",
        "data_ptr",
        "const_data_ptr",
-       "numpy",
        "untyped_storage",
-       "storage_offset",
        "set_",
        "is_set_to",
        "_is_view",
@@ -121,6 +138,13 @@ void add_torch_models(Models& models) {
        "pin_memory"},
       refused);
   add("torch._C.TensorBase", {"stride", "is_contiguous"}, read_layout);
+  for (const char* owner : {"torch._C.TensorBase", "torch._C._VariableFunctionsClass"}) {
+    add(owner, {"is_conj", "is_neg"}, [](NativeCall& call) {
+      if (traced_receiver(call).window().memory->imitates != nullptr) refuse(call);
+      return call.run();
+    });
+  }
+  models["torch._C.TensorBase.storage_offset"] = storage_offset;
   models["torch._C.TensorBase.new_tensor"] = new_tensor;
   models["torch._C._VariableFunctionsClass._nested_tensor_from_mask_left_aligned"] =
       [](NativeCall& call) {
@@ -145,8 +169,8 @@ void add_torch_models(Models& models) {
        "set_autocast_enabled", "set_autocast_cache_enabled", "autocast_increment_nesting",
        "autocast_decrement_nesting", "clear_autocast_cache", "_is_any_autocast_enabled",
        "is_autocast_cache_enabled", "_get_tracing_state", "_is_tracing",
-       "_are_functorch_transforms_active", "_is_torch_function_mode_enabled",
-       "_len_torch_function_stack", "_len_torch_dispatch_stack", "_log_api_usage_once"},
+       "_are_functorch_transforms_active",
+       "_len_torch_dispatch_stack", "_log_api_usage_once"},
       just_run);
   add("torch._C",
       {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"},

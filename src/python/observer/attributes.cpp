@@ -172,7 +172,7 @@ Swap read_getter(PythonState& state, handle owner, handle name) {
   if (PyFrame_Check(raw) || PyTraceBack_Check(raw) || PyGen_Check(raw) ||
       PyContextToken_CheckExact(raw))
     refuse("reads", owner, name);
-  if (!state.objects.knows(owner)) return {};
+  if (!state.objects.knows(owner) || (is_deque(owner) && property == "maxlen")) return {};
   if (PyFunction_Check(raw) && function_fields.contains(property))
     return swap_field(state, owner, static_cast<Py_ssize_t>(function_fields.at(property)),
                       property);
@@ -281,6 +281,27 @@ Swap read_generic(PythonState& state, handle owner, handle name, bool directly) 
                    std::move(inherited), owner, name, false, directly);
 }
 
+/// Does `owner.data = value`.
+void assign_data(PythonState& state, handle owner, handle value) {
+  static const handle setter = import_name("pliant._shims.autograd", "set_data");
+  const at::Tensor& target = THPVariable_Unpack(owner.ptr());
+  const at::Tensor& source = THPVariable_Unpack(value.ptr());
+  const capture::Traced* a = capture::Traced::of(target);
+  const capture::Traced* b = capture::Traced::of(source);
+  if (a == nullptr || b == nullptr || is_watched(owner)) refuse("sets", owner, py::str("data"));
+  // As at the end of `x.data -= step`.
+  if (a->window().memory == b->window().memory && a->window().steps.empty() &&
+      b->window().steps.empty())
+    return;
+  if (target.is_view() || target.grad_fn() || state.recorder.checkpoints().is_open())
+    refuse("sets", owner, py::str("data"));
+  target.unsafeGetTensorImpl()->shallow_copy_from(source.getIntrusivePtr());
+  if (!state.inputs.real_tensor(owner)) return;
+  guard_distinct(state, owner);
+  pin(state, setter);
+  state.writes.defer(setter, py::make_tuple(owner, steal(THPVariable_Wrap(target.variable_data()))));
+}
+
 /// C code hashes a key, or turns it into an index.
 void expose_key(PythonState& state, handle container, handle key, const char* method) {
   const handle found = lookup(type_of(container), method);
@@ -305,7 +326,8 @@ object without_detour(handle value) {
 
 Swap before_attribute_read(PythonState& state, handle owner, handle name, bool directly) {
   PyTypeObject* type = type_of(owner);
-  if (is_tensor(owner) && !capture::Traced::of(THPVariable_Unpack(owner.ptr())))
+  if (is_tensor(owner) && !capture::Traced::of(THPVariable_Unpack(owner.ptr())) &&
+      !aten::is_transformed(THPVariable_Unpack(owner.ptr())))
     throw Refusal("it uses a tensor that came by a route that cannot be followed");
   if (find_value_class(type) != nullptr) return {};
   if (!directly) std::ignore = is_usual(state, owner, "__getattr__");
@@ -341,7 +363,11 @@ bool write_attribute(PythonState& state, handle owner, handle name, handle value
     before_gradient_use(state, owner);
     return false;
   }
-  if (PyType_Check(owner.ptr()) ||
+  if (is_tensor(owner) && value && is_tensor(value) && text(name) == "data") {
+    assign_data(state, owner, value);
+    return true;
+  }
+  if ((PyType_Check(owner.ptr()) && !is_born_class(as_type(owner))) ||
       (is_tensor(owner) && (is_outside || (has_setter && text(name) != "requires_grad"))))
     refuse("sets", owner, name);
   if (!is_outside) return false;

@@ -8,6 +8,7 @@
 #include "python/state/tensor_kind.h"
 #include "python/state/texts.h"
 #include "python/values/numbers.h"
+#include "python/values/overrides.h"
 
 namespace pliant::python {
 namespace {
@@ -90,6 +91,8 @@ object instantiate(Observer& observer, handle callee, const py::tuple& arguments
     }
     // The observer will see whatever these pass on to the base class.
     const bool initializes_itself = PyFunction_Check(lookup(type, "__init__").ptr());
+    const bool makes_itself = Py_IS_TYPE(lookup(type, "__new__").ptr(), &PyStaticMethod_Type);
+    if (makes_itself && PyType_IsSubtype(type, as_type(THPVariableClass)) != 0) return call.run();
     if (base == &PyBaseObject_Type ||
         (initializes_itself && (PyType_IsSubtype(base, &PyDict_Type) != 0 || base == &PyList_Type)))
       return call.run();
@@ -114,6 +117,14 @@ object call_partial(Observer& observer, handle partial, const py::tuple& argumen
   return follow_call(observer, part("func"), part("args") + arguments, merged);
 }
 
+/// An operator's Python, on either side of the dispatcher, is part of the operator.
+bool is_operator(handle callee) {
+  static const std::array classes = {import_name("torch._ops", "OpOverload"),
+                                     import_name("torch._ops", "OpOverloadPacket"),
+                                     import_name("torch.library", "CustomOpDef")};
+  return std::ranges::any_of(classes, [&](handle type) { return is_a(callee, as_type(type)); });
+}
+
 /// The trace holds for as long as the cache has this entry. Each run then looks it up again, which
 /// decides what the cache drops next.
 object call_cached(Observer& observer, handle function, const py::tuple& arguments,
@@ -133,8 +144,9 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
     object plain = is_text(argument) ? characters_of(argument) : specialize(argument);
     const Category category = categorize(plain);
     if (category != Category::Constant && category != Category::Class &&
-        !(state.objects.knows(plain) && !is_container(category)))
+        !(state.objects.knows(plain) && !is_container(category)) && !is_operator(plain))
       throw refuse();
+    if (is_operator(plain)) pin(state, plain);
     expose(state, plain, Depth::All);
     return plain;
   };
@@ -146,7 +158,9 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
   observer.cached_function = cache.function();
   const auto done = c10::make_scope_exit([&] { observer.cached_function = {}; });
   call_plainly(function, positional, plain_keywords);
-  if (!observer.recorder().checkpoints().is_open()) {  // which may have no effects
+  // A checkpoint may have no effects, and torch's own tables have one entry each.
+  const bool is_table = arguments.empty() && keywords.empty() && observer.is_inside_torch();
+  if (!observer.recorder().checkpoints().is_open() && !is_table) {
     cache.uncount_hit();                               // the run that follows will count one
     if (!keywords.empty()) pin(state, call_with);
     keywords.empty()
@@ -177,14 +191,6 @@ void prepare_state_for(Observer& observer, handle op) {
     throw Refusal("a checkpoint calls a custom operator with state, which eager would run again");
   if (!state.sources.first_after_operator)
     state.sources.first_after_operator = state.sources.guards().size();
-}
-
-/// An operator's Python, on either side of the dispatcher, is part of the operator.
-bool is_operator(handle callee) {
-  static const std::array classes = {import_name("torch._ops", "OpOverload"),
-                                     import_name("torch._ops", "OpOverloadPacket"),
-                                     import_name("torch.library", "CustomOpDef")};
-  return std::ranges::any_of(classes, [&](handle type) { return is_a(callee, as_type(type)); });
 }
 
 PyObject* intercepted_call(PyObject* held, PyObject* arguments, PyObject* keywords) {
@@ -243,6 +249,10 @@ object follow_call(Observer& observer, handle callee, const py::tuple& arguments
     return follow_call(observer, shim, is_wrapper ? prepend(callee, arguments) : arguments,
                        keywords);
   }
+  for (const TensorKind* kind : TensorKind::all) {
+    if (const object other = kind->redirect_call(observer.state(), callee))
+      return follow_call(observer, other, arguments, keywords);
+  }
   if (type == &PyInstanceMethod_Type)
     return follow_call(observer, PyInstanceMethod_GET_FUNCTION(raw), arguments, keywords);
   if (PyFunction_Check(raw)) observer.called_directly = callee;
@@ -261,6 +271,11 @@ object follow_call(Observer& observer, handle callee, const py::tuple& arguments
     return follow_call(observer, wrapped, arguments, keywords);
   if (is_operator(callee)) {
     expose(observer.state(), callee, Depth::All);
+    expose(observer.state(), arguments, Depth::Data);
+    if (is_any_overridden(arguments, keywords)) {  // the handler would run unobserved
+      static const handle shim = import_name("pliant._shims.subclasses", "call_overridden");
+      return follow_call(observer, shim, prepend(callee, arguments), keywords);
+    }
     prepare_state_for(observer, callee);
     const Interruptible interruptible;
     return run_model(

@@ -3,9 +3,19 @@
 #include "python/cpython/releases.h"
 #include "python/state/exposure.h"
 #include "python/values/numbers.h"
+#include "python/values/overrides.h"
 
 namespace pliant::python {
 namespace {
+
+/// Whether a tensor's class would be given the key, or the ops that torch makes of it.
+bool has_own_indexing(handle x) {
+  const capture::Traced* traced = capture::Traced::of(THPVariable_Unpack(x.ptr()));
+  return (traced != nullptr && traced->wrapping() != nullptr && !traced->is_sharded()) ||
+         std::ranges::any_of(std::array{"__getitem__", "__setitem__"}, [&](const char* name) {
+           return !lookup(type_of(x), name).is(lookup(as_type(THPVariableClass), name));
+         });
+}
 
 /// The index tensor for a flat list of integers, if some are symbolic. Else the key itself.
 object index_from_list(handle key) {
@@ -60,6 +70,8 @@ void keep_index_symbolic(PythonState& state, Frame frame) {
   const bool is_tuple = PyTuple_CheckExact(key.ptr());
   if (!is_tensor(frame.peek(1))) return;
   expose(state, key, Depth::Data);
+  if (is_watched(frame.peek(1)) || has_own_indexing(frame.peek(1))) return;
+  const WithoutOverrides plainly;
   if (const object index = index_from_list(key); !index.is(key)) {
     frame.replace(0, index);
     return;
@@ -85,12 +97,13 @@ void keep_index_symbolic(PythonState& state, Frame frame) {
 }
 
 bool is_plain_index_put(handle x, handle key, handle value) {
-  if (!is_tensor(x) || !is_tensor(value)) return false;
+  if (!is_tensor(x) || !is_tensor(value) || is_watched(x) || is_watched(value) || has_own_indexing(x))
+    return false;
   int64_t left = THPVariable_Unpack(x.ptr()).dim();
   int64_t block = 0;
   for (const object& item :
        PyTuple_CheckExact(key.ptr()) ? keys_of(key) : std::vector{borrow(key)}) {
-    if (!is_tensor(item)) return false;
+    if (!is_tensor(item) || is_watched(item)) return false;
     const at::Tensor& index = THPVariable_Unpack(item.ptr());
     const bool is_mask = index.scalar_type() == at::kBool;
     if (index.dim() == 0 || (!is_mask && index.scalar_type() != at::kLong)) return false;

@@ -18,17 +18,6 @@ namespace {
 using capture::Refusal;
 using Action = Instruction::Action;
 
-/// Whether `owner.name = value` changes nothing, as at the end of `x.data -= step`.
-bool is_own_data(handle owner, handle name, handle value) {
-  if (!is_tensor(owner) || !is_tensor(value) ||
-      PyUnicode_CompareWithASCIIString(name.ptr(), "data") != 0)
-    return false;
-  const capture::Traced* a = capture::Traced::of(THPVariable_Unpack(owner.ptr()));
-  const capture::Traced* b = capture::Traced::of(THPVariable_Unpack(value.ptr()));
-  return a != nullptr && b != nullptr && a->window().memory == b->window().memory &&
-         a->window().steps.empty() && b->window().steps.empty();
-}
-
 /// Its lock only saves a second thread from computing the value again.
 bool is_cached_property(Frame frame) {
   static const handle getter =
@@ -54,11 +43,12 @@ void use_cell(PythonState& state, Frame frame, const Instruction& instruction) {
 
 void load_attribute(PythonState& state, Activation& active, handle name) {
   const Frame frame = active.frame;
-  frame.replace(0, specialize(without_detour(frame.peek(0))));  // `from a import b` leaves one
+  frame.replace(0, without_detour(frame.peek(0)));  // `from a import b` leaves one
   for (const TensorKind* kind : TensorKind::all) {
     if (const object other = kind->redirect_attribute(state, frame.peek(0), name))
       frame.replace(0, other);
   }
+  frame.replace(0, specialize(frame.peek(0)));
   active.on_tensors = is_tensor(frame.peek(0));
   active.swap = before_attribute_read(state, frame.peek(0), name);
   if (active.swap.detour)
@@ -68,9 +58,7 @@ void load_attribute(PythonState& state, Activation& active, handle name) {
 void store_attribute(PythonState& state, Frame frame, const Instruction& instruction) {
   static const handle name_space = import_name("types", "SimpleNamespace");
   const handle value = instruction.deletes ? handle() : frame.peek(1);
-  if (!(value && is_own_data(frame.peek(0), instruction.name, value)) &&
-      !write_attribute(state, frame.peek(0), instruction.name, value))
-    return;
+  if (!write_attribute(state, frame.peek(0), instruction.name, value)) return;
   const object scratch = name_space();  // for the instruction to work on
   py::setattr(scratch, instruction.name, py::none());
   frame.replace(0, scratch);
@@ -135,12 +123,12 @@ void compare_identity(PythonState& state, Frame frame) {
     return;
   }
   // Whether a reshape is the very tensor that it was made from is an aliasing that can be seen.
-  if (is_tensor(a) && is_tensor(b)) {
-    const capture::Memory& first =
-        *capture::Traced::of(THPVariable_Unpack(a.ptr()))->window().memory;
-    if (first.pending == capture::Traced::of(THPVariable_Unpack(b.ptr()))->window().memory->pending)
-      capture::settle_aliases(state.recorder, first);
-  }
+  if (!is_tensor(a) || !is_tensor(b)) return;
+  const capture::Traced* first = capture::Traced::of(THPVariable_Unpack(a.ptr()));
+  const capture::Traced* second = capture::Traced::of(THPVariable_Unpack(b.ptr()));
+  if (first != nullptr && second != nullptr &&
+      first->window().memory->pending == second->window().memory->pending)
+    capture::settle_aliases(state.recorder, *first->window().memory);
 }
 
 void test_membership(PythonState& state, handle item, handle container) {

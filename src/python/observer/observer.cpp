@@ -38,7 +38,7 @@ c10::SymNode Observer::wrap_float(const c10::SymNode& node) const { return wrap_
 std::string Observer::where() const {
   const auto outside_torch =
       std::find_if(stack_.rbegin(), stack_.rend(),
-                   [](const Activation& active) { return !active.code->is_torch; });
+                   [](const Activation& active) { return !active.code->is_torch && !active.code->is_pythons; });
   if (stack_.empty()) return home_;
   const Activation& active = outside_torch != stack_.rend() ? *outside_torch : stack_.back();
   return active.code->file + ":" + std::to_string(active.frame.line());
@@ -83,6 +83,10 @@ void Observer::give_up(std::exception_ptr reason) {
   if (failure) return;
   failure = recorder_->failure ? recorder_->failure : std::move(reason);
   failed_at = where();
+  for (const Activation& active : stack_) {
+    if (!active.code->is_torch && !active.code->is_pythons)
+      failed_in.append(py::make_tuple(active.code->code, active.frame.line()));
+  }
 }
 
 bool Observer::shield(const std::function<void()>& action) {
@@ -134,6 +138,9 @@ const ObservedCode& Observer::code_of(PyCodeObject* code) {
                          (file == torch_folder + "_ops.py" &&
                           PyUnicode_CompareWithASCIIString(code->co_name, "__getattr__") == 0);
   const bool is_library = file.starts_with(torch_folder) || file.starts_with(own_folder);
+  static const std::string pythons_folder = folder("json").substr(0, folder("json").rfind("json/"));
+  const bool is_pythons = file.starts_with("<frozen ") ||
+                          (file.starts_with(pythons_folder) && !file.starts_with(pythons_folder + "site-packages"));
   // Torch's own functions of this name only pass the program's question on.
   const bool must_act_as_eager =
       file.starts_with(torch_folder) &&
@@ -142,6 +149,7 @@ const ObservedCode& Observer::code_of(PyCodeObject* code) {
                          steal(PyCode_GetCode(code)),
                          file,
                          is_library,
+                         is_pythons,
                          is_import,
                          must_act_as_eager};
 }

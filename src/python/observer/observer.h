@@ -20,6 +20,7 @@ struct ObservedCode {
   object bytecode;
   std::string file;
   bool is_torch;
+  bool is_pythons;  // of the standard library
   bool is_import;
   bool must_act_as_eager;
 };
@@ -78,6 +79,8 @@ class Observer final : public capture::Frontend {
   /// Why the run was given up, if it was, and where.
   std::exception_ptr failure;
   std::string failed_at;
+  /// The code and the line of each frame that was running then, but for torch's and Python's own.
+  py::list failed_in;
   /// What the function raised, if it did.
   std::optional<py::error_already_set> raised;
   bool raised_on_purpose = false;

@@ -134,6 +134,9 @@ int adopt_object(PythonState& state, Source source, handle value, std::string na
   if (category != Category::Tuple ||
       (type_of(value)->tp_dictoffset != 0 && state.sources[index].stand_in.is(value)))
     state.objects.add(index);
+  if (category == Category::Deque)
+    add_source(state, {Route::Query, index, 0, borrow(deque_limit_query()), py::tuple()},
+               deque_limit_query()(value), state.sources.name_of(index) + ".maxlen");
   if (is_container(category) && !PyFrozenSet_Check(raw))
     state.objects.copy_container(*state.objects.find(value));
   return index;
@@ -141,11 +144,9 @@ int adopt_object(PythonState& state, Source source, handle value, std::string na
 
 int adopt_plain_tensor(PythonState& state, Source source, handle value, const std::string& name) {
   const at::Tensor& real = THPVariable_Unpack(value.ptr());
-  if (THPVariable_CheckExact(value.ptr()) && capture::Traced::of(real) == nullptr)
-    return adopt_tensor(state, std::move(source), value, name, real);
-  state.sources.add(std::move(source), instance_of(value), value, name, describe(value));
-  throw Refusal(name + " is " + describe(value) + ", a kind of tensor that is not compiled",
-                THPVariable_CheckExact(value.ptr()));
+  if (capture::Traced::of(real) != nullptr)
+    throw Refusal(name + " is a tensor that is left over from another capture", true);
+  return adopt_tensor(state, std::move(source), value, name, real);
 }
 
 }  // namespace
@@ -158,11 +159,9 @@ int add_source(PythonState& state, Source source, handle value, std::string name
   const Category category = categorize(value);
   if (category == Category::Number)
     throw Refusal(name + " is a symbolic number left over from another capture");
-  if (category == Category::Tensor) {
-    const TensorKind* kind = TensorKind::of(type_of(value));
-    return kind != nullptr ? kind->adopt(state, std::move(source), value, name)
-                           : adopt_plain_tensor(state, std::move(source), value, name);
-  }
+  if (const TensorKind* kind = TensorKind::of(type_of(value)); kind != nullptr && kind->admits(value))
+    return kind->adopt(state, std::move(source), value, name);
+  if (category == Category::Tensor) return adopt_plain_tensor(state, std::move(source), value, name);
   if (const Known* known = state.objects.find(value))
     return state.sources.add_repeat(std::move(source), known->source, value, std::move(name),
                                     "object");
@@ -179,6 +178,8 @@ object adopt(PythonState& state, Source source, handle value, std::string name) 
 }
 
 int pin(PythonState& state, handle value) {
+  if (PyType_Check(value.ptr()) && is_born_class(as_type(value)))
+    return pin(state, as_object(as_type(value)->tp_base));
   if (const Known* known = state.objects.find(value)) return known->source;
   const bool weakly = type_of(value)->tp_weaklistoffset != 0;
   std::string name = "<" + std::string(type_of(value)->tp_name) + ">";

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python/state/state.h"
+#include "python/values/overrides.h"
 
 namespace pliant::python {
 
@@ -36,6 +37,7 @@ template <class Action>
 auto for_real(const Action& action) {
   const Untraced untraced;
   const capture::Recorder::Pause pause;
+  const WithoutOverrides plainly;
   return action();
 }
 

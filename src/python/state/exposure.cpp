@@ -39,6 +39,19 @@ void open_list(PythonState& state, Known& known) {
   }
 }
 
+void open_deque(PythonState& state, Known& known) {
+  const Py_ssize_t length = std::ssize(known.real_contents);
+  state.sources.expect_more(known.source, {Kind::Length, length},
+                            "of length " + std::to_string(length));
+  for (Py_ssize_t i = 0; i < length; ++i) {
+    known.unwritten_contents.push_back(
+        adopt(state, {Route::Entry, known.source, i}, known.real_contents[i],
+              c10::str(state.sources.name_of(known.source), "[", i, "]")));
+  }
+  overwrite(known.copy, known.unwritten_contents);
+  extend(known.copy, std::exchange(known.appended, {}));
+}
+
 void open_keys(PythonState& state, Known& known, handle container) {
   std::vector<object> keys = keys_of(container);
   std::erase_if(keys, [&](const object& key) {
@@ -115,6 +128,8 @@ void open_container(PythonState& state, handle container) {
   known->real_contents = contents_of(state.objects.real(*known));
   if (PyList_Check(container.ptr())) {
     open_list(state, *known);
+  } else if (is_deque(container)) {
+    open_deque(state, *known);
   } else if (known->overwritten.empty() && has_objects_as_keys(container)) {
     open_by_position(state, *known);
   } else {
@@ -179,7 +194,7 @@ void guard_length(PythonState& state, handle container, bool only_emptiness) {
   Known* known = state.objects.find(container);
   if (known == nullptr || known->is_open) return;
   if (known->copy) container = known->copy;
-  if (!known->overwritten.empty() || known->old_length >= 0) {
+  if (!known->overwritten.empty() || known->old_length >= 0 || !known->appended.empty()) {
     open_container(state, container);
     return;
   }

@@ -127,6 +127,10 @@ object read_attributes(PythonState& state, handle owner) {
 
 object read_class_attribute(PythonState& state, PyTypeObject* type, handle name) {
   if (!is_mutable(type)) return borrow(lookup(type, name));
+  if (is_born_class(type)) {
+    const handle own = get_item(own_attributes(type), name);
+    return own ? borrow(own) : read_class_attribute(state, type->tp_base, name);
+  }
   const int source = pin(state, as_object(type));
   object value = borrow(lookup(type, name));
   // There is nothing inside these to read, so the guard on the class can cover them.
@@ -141,6 +145,7 @@ object read_class_attribute(PythonState& state, PyTypeObject* type, handle name)
 }
 
 void rely_on(PythonState& state, PyTypeObject* type, handle name) {
+  while (is_born_class(type)) type = type->tp_base;
   if (!is_mutable(type)) return;
   pin(state, as_object(type));
   state.sources.snapshot_of(type)->rely_on(name);
@@ -186,7 +191,7 @@ object read_of_real_tensor(PythonState& state, handle traced, handle function,
     throw Refusal("it reads " + state.sources.name_of(source) + suffix +
                   ", which is part of a jagged tensor");
   return adopt(state, {Route::Query, source, 0, borrow(function), py::tuple()},
-               function(state.sources[source].value), state.sources.name_of(source) + suffix);
+               for_real([&] { return function(state.sources[source].value); }), state.sources.name_of(source) + suffix);
 }
 
 const std::vector<object>& read_function(PythonState& state, handle function) {

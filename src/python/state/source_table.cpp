@@ -23,7 +23,8 @@ bool is_key(handle key, const char* text) {
 
 /// Whether a source that reads a container by position leads to a key, and not to a dict's value.
 bool leads_to_key(const Source& source, handle container) {
-  return source.route == Route::Entry && (!PyDict_Check(container.ptr()) || source.index % 2 == 0);
+  return source.route == Route::Entry && !is_deque(container) &&
+         (!PyDict_Check(container.ptr()) || source.index % 2 == 0);
 }
 
 }  // namespace
@@ -50,12 +51,15 @@ SourceTable::Place SourceTable::place_of(const Source& source, handle value) con
   const bool is_inside = source.route == Route::Item || source.route == Route::Element ||
                          source.route == Route::Entry || is_tensor(container) ||
                          PySlice_Check(container);
-  if (is_inside) place.role = parent.role;
+  if (is_inside || (parent.role == Role::Argument &&
+                    (source.route == Route::Query || PyCell_Check(container))))
+    place.role = parent.role;
+  if (source.route == Route::Query && is_deque(container)) place.role = Role::Fixed;  // its limit
   if (is_key(source.key, "_ragged_idx")) place.role = Role::Fixed;
   if (is_key(source.key, "_parameters") || is_key(source.key, "_buffers") ||
       is_key(source.key, "param_groups"))
     place.role = Role::Parameters;
-  if (source.route == Route::Entry) {  // as in an optimizer's state
+  if (source.route == Route::Entry && !is_deque(container)) {  // as in an optimizer's state
     const bool is_own_key = leads_to_key(source, container);
     if (is_a(is_own_key ? value : handle(parent.last_key), as_type(ParameterClass)))
       place.role = Role::Parameters;

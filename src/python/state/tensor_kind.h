@@ -1,4 +1,4 @@
-// The one interface to the tensor subclasses that can be compiled. python/subclasses implements it.
+// The one interface to tensor subclasses and NumPy's arrays. python/subclasses implements it.
 #pragma once
 
 #include "python/state/state.h"
@@ -9,7 +9,7 @@ class TensorKind {
  public:
   /// Set when the module is loaded.
   static inline std::span<const TensorKind* const> all;
-  /// Null if the class is of no kind.
+  /// The first that matches, or null.
   static const TensorKind* of(PyTypeObject* type) {
     const auto it = std::ranges::find_if(all, [&](auto* kind) { return kind->matches(type); });
     return it != all.end() ? *it : nullptr;
@@ -19,6 +19,8 @@ class TensorKind {
   virtual void load() const {}
   [[nodiscard]] virtual bool matches(PyTypeObject* type) const = 0;
 
+  /// If not, then this value of such a class is an object like any other.
+  [[nodiscard]] virtual bool admits(handle /*value*/) const { return true; }
   /// Guards such a tensor, makes inputs of the plain ones inside it, and returns its source.
   virtual int adopt(PythonState& state, Source source, handle value,
                     const std::string& name) const = 0;
@@ -29,13 +31,17 @@ class TensorKind {
     at::Tensor tensor;  // takes it for the plan alone
   };
   /// On each call: what the plan is to get for a tensor inside one of this kind.
-  [[nodiscard]] virtual Unwrapped unwrap(handle wrapper, handle inner) const = 0;
+  [[nodiscard]] virtual Unwrapped unwrap(handle /*wrapper*/, handle /*inner*/) const { return {}; }
 
   /// Whether this is no tensor, but an object that the program gets in place of one of this kind.
   [[nodiscard]] virtual bool is_proxy(handle /*value*/) const { return false; }
   /// An object to take the owner's place in `owner.name` or `owner[key]`, or null.
   [[nodiscard]] virtual object redirect_attribute(PythonState& /*state*/, handle /*owner*/,
                                                   handle /*name*/) const {
+    return {};
+  }
+  /// Likewise for a callable.
+  [[nodiscard]] virtual object redirect_call(PythonState& /*state*/, handle /*callee*/) const {
     return {};
   }
   [[nodiscard]] virtual object redirect_item(handle /*owner*/) const { return {}; }

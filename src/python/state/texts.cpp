@@ -4,6 +4,7 @@
 #include "python/state/exposure.h"
 #include "python/state/state.h"
 #include "python/values/numbers.h"
+#include "python/state/tensor_kind.h"
 
 namespace pliant::python {
 namespace {
@@ -71,7 +72,8 @@ class Copier {
     if (is_text(value)) result = {borrow(value), characters_of(value)};
     if (is_symbolic(value)) result = {borrow(value), example_of(value)};
     if (category == Category::Tensor) result = copy_tensor(value);
-    // The call can do nothing to it, such as a NumPy array, without being refused.
+    if (is_tensor_proxy(value) && lookup(type_of(value), "__array__")) result = copy_array(value);
+    // The call can do nothing to it without being refused.
     if (category == Category::Opaque && state_.objects.knows(value))
       result = {borrow(value), borrow(value)};
     varies = varies || result;
@@ -81,7 +83,7 @@ class Copier {
  private:
   std::optional<Copy> copy_container(handle value, int depth) {
     PyTypeObject* type = type_of(value);
-    if (native_base(type) != type || PyAnySet_Check(value.ptr()) ||
+    if (native_base(type) != type || PyAnySet_Check(value.ptr()) || is_deque(value) ||
         (PyDict_Check(value.ptr()) && type != &PyDict_Type && type != &PyODict_Type))
       return std::nullopt;
     open_container(state_, value);
@@ -104,11 +106,25 @@ class Copier {
     return Copy{build(frozen), build(examples)};
   }
 
+  std::optional<Copy> copy_array(handle proxy) {
+    static const handle as_array = import_name("pliant._numpy.calls", "as_array");
+    const Untraced untraced;
+    const at::Tensor values = THPVariable_Unpack(object(proxy.attr("_tensor")).ptr()).clone();
+    pin(state_, as_array);
+    const object frozen =
+        made_by(printed_class()(), py::make_tuple(as_array, steal(THPVariable_Wrap(values))));
+    const at::Tensor& example = capture::Traced::of(values)->example();
+    return Copy{frozen, for_real([&] { return as_array(steal(THPVariable_Wrap(example))); })};
+  }
+
   std::optional<Copy> copy_tensor(handle value) {
     static const handle as_printed = import_name("pliant._shims.output", "as_printed");
     const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
     const capture::Traced* traced = capture::Traced::of(tensor);
-    if (traced == nullptr || traced->is_sharded()) return std::nullopt;
+    if (traced == nullptr || traced->wrapping() != nullptr || !THPVariable_CheckExact(value.ptr()) ||
+        has_watching_mode())
+      return std::nullopt;
+    const WithoutOverrides plainly;
     // An input shows its own class and history, which no guard holds.
     object history = py::bool_(tensor.requires_grad());
     if (tensor.grad_fn()) history = py::str(tensor.grad_fn()->name());

@@ -29,6 +29,17 @@ bool is_increment(handle read, handle written) {
   return is_independent;
 }
 
+PyTypeObject* generator_class() {
+  static const handle type = import_name("_random", "Random");
+  return as_type(type);
+}
+
+/// Gives one generator the state of another, which is plain data, and returns it.
+object copy_generator(const object& to, handle from) {
+  std::memcpy(to.ptr() + 1, from.ptr() + 1, generator_class()->tp_basicsize - sizeof(PyObject));
+  return to;
+}
+
 /// Lists the changes that turn the contents of one container into others.
 class Differences {
  public:
@@ -136,6 +147,27 @@ void WriteLog::append(handle list) {
   if (!known->is_open && known->old_length < 0) known->old_length = PyList_GET_SIZE(list.ptr());
 }
 
+bool WriteLog::append_to_deque(handle deque, handle item) {
+  Known* known = state_.objects.find_copy(deque);
+  if (known == nullptr || known->is_open) return false;
+  note_write(*known);
+  known->appended.push_back(borrow(item));
+  return true;
+}
+
+int WriteLog::copy_of_generator(handle generator) {
+  const int source = state_.objects.source_of(generator);
+  if (const auto it = generators_.find(source); it != generators_.end()) return it->second;
+  static const handle query = py::cpp_function([](handle from) {
+                                return copy_generator(steal(PyType_GenericAlloc(generator_class(), 0)), from);
+                              }).release();
+  guard_distinct(state_, generator);
+  const int copy = add_source(state_, {Source::Route::Query, source, 0, borrow(query), py::tuple()},
+                              query(generator), state_.sources.name_of(source));
+  state_.sources[copy].role = SourceTable::Role::Argument;  // so each draw is a variable
+  return generators_[source] = copy;
+}
+
 void WriteLog::write_context(handle variable, bool resets) {
   Known* known = state_.objects.find(variable);
   if (known == nullptr) throw capture::Refusal("it makes a context variable");
@@ -184,12 +216,16 @@ void WriteLog::add_changes(const Known& known, std::vector<Change>& list) const 
       if (const handle value = get_item(known.copy, key))
         differences.of_item(key, state_.objects.read_before(known, key), borrow(value));
     }
+    differences.add(Kind::Extend, known.appended);
     if (known.old_length >= 0)
       differences.add(
           Kind::Extend,
           keys_of(steal(PyList_GetSlice(known.copy.ptr(), known.old_length, PY_SSIZE_T_MAX))));
   } else if (PyList_Check(target.ptr())) {
     differences.of_list(known.unwritten_contents, contents_of(known.copy));
+  } else if (is_deque(target)) {
+    if (Contents now = contents_of(known.copy); !identical(now, known.unwritten_contents))
+      list.push_back({Kind::Splice, target, std::move(now), 0, PY_SSIZE_T_MAX});
   } else if (PyDict_Check(target.ptr())) {
     differences.of_dict(known.unwritten_contents, contents_of(known.copy));
   } else {
@@ -201,7 +237,7 @@ bool WriteLog::has_written(bool counts_context) {
   const Untraced untraced;  // a key may hash itself in Python
   std::vector<Change> list;
   for (const Known* known : changed_) add_changes(*known, list);
-  return std::ranges::any_of(
+  return has_drawn() || std::ranges::any_of(
       list, [&](const Change& change) { return counts_context || change.kind != Kind::Context; });
 }
 
@@ -224,6 +260,12 @@ std::vector<Change> WriteLog::changes() {
     pin(state_, gradient_setter());
     list.push_back(
         {Kind::Call, borrow(gradient_setter()), {traced, steal(THPVariable_Wrap(after))}});
+  }
+  for (const auto [generator, copy] : generators_) {
+    static const handle commit = py::cpp_function(copy_generator).release();
+    pin(state_, commit);
+    list.push_back(
+        {Kind::Call, borrow(commit), {state_.sources[generator].value, state_.sources[copy].value}});
   }
   std::ranges::copy(deferred_, std::back_inserter(list));
   return list;

@@ -13,7 +13,7 @@ struct Change {
   enum class Kind : uint8_t {
     Extend,
     Remove,
-    Splice,     // the contents replace `count` elements from `offset` on
+    Splice,     // the contents replace `count` elements from `offset` on, or all of a deque
     Field,      // at `offset`; no contents mean that it is emptied
     Increment,  // the number that was read, the new one, and the key unless it is such a field
     Context,
@@ -35,6 +35,8 @@ class WriteLog {
   // To be called before the write.
   void write_item(handle dict, handle key);
   void append(handle list);
+  /// Returns true if it has taken the item, which the deque's copy gets once it is opened.
+  [[nodiscard]] bool append_to_deque(handle deque, handle item);
   void write_context(handle variable, bool resets);
   /// Returns the private cell, which is to get the value.
   handle write_field(handle owner, Py_ssize_t offset);
@@ -46,6 +48,11 @@ class WriteLog {
   [[nodiscard]] bool watches_gradient(handle traced) const {
     return has_gradient_.contains(traced.ptr());
   }
+
+  /// The source of a copy of one of Python's random generators. The guards of each call make that
+  /// copy and draw from it, and the generator takes its state after the run.
+  int copy_of_generator(handle generator);
+  [[nodiscard]] bool has_drawn() const { return !generators_.empty(); }
 
   /// Has a function called after each run, when the other changes have been replayed.
   void defer(handle function, const py::tuple& arguments);
@@ -64,6 +71,7 @@ class WriteLog {
   std::vector<Known*> changed_;                           // written or opened, in order
   std::vector<std::pair<object, at::Tensor>> gradients_;  // inputs, and the `.grad` they came with
   std::unordered_set<PyObject*> has_gradient_;
+  std::map<int, int> generators_;  // from the source of each to that of its copy
   std::vector<Change> deferred_;
 };
 

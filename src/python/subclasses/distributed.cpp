@@ -208,7 +208,6 @@ void define_distributed(py::module_& module) {
     if (role == "mesh") distributed_classes.mesh = kept;
     if (role == "awaited") transparent_wrappers.push_back(kept);
     if (role == "mesh") value_classes.push_back({kept, same_mesh, true});
-    if (role == "value") value_classes.push_back({kept});
   });
 }
 

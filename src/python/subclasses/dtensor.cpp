@@ -5,6 +5,7 @@
 #include "python/state/tensor_kind.h"
 #include "python/values/numbers.h"
 #include "python/values/objects.h"
+#include "python/values/overrides.h"
 
 namespace pliant::python {
 namespace {
@@ -32,6 +33,7 @@ class InLayer {
   py::gil_scoped_acquire gil_;
   NumbersInTorch numbers_;
   aten::BelowAutograd below_;
+  WithoutOverrides plainly_;
 };
 
 object wrap(const at::Tensor& tensor) { return steal(THPVariable_Wrap(tensor)); }
@@ -41,23 +43,7 @@ at::Tensor unwrap(handle value) {
   return value.is_none() ? at::Tensor() : THPVariable_Unpack(value.ptr());
 }
 
-py::tuple to_tuple(const Sizes& sizes) {
-  py::list items;
-  for (const Expr e : sizes) items.append(to_python(Recorder::current()->facts().simplify(e)));
-  return {items};
-}
-
 py::tuple to_tuple(at::IntArrayRef numbers) { return {py::cast(numbers.vec())}; }
-
-Sizes to_sizes(handle numbers) {
-  Sizes sizes;
-  for (const handle number : numbers) {
-    const std::optional<Expr> e = expression_of(number);
-    if (!e) throw Refusal("a DTensor has " + describe(number) + " as a size");
-    sizes.push_back(*e);
-  }
-  return sizes;
-}
 
 /// An argument as torch would pass it to `__torch_dispatch__`.
 object to_object(const capture::OpCall& call, const c10::IValue& value, c10::TypePtr type) {
@@ -146,8 +132,8 @@ class DTensorSharding final : public capture::Sharding {
     const object dtensor = steal(THPVariable_Wrap(global, distributed_classes.dtensor));
     dtensor.attr("_local_tensor") = python::wrap(traced.shard().local);
     dtensor.attr("_spec") =
-        layout().attr("spec")(to_tuple(traced.window().sizes),
-                              to_tuple(traced.window().layout.strides), global.scalar_type());
+        layout().attr("spec")(to_python(traced.window().sizes),
+                              to_python(traced.window().layout.strides), global.scalar_type());
   }
 
   [[nodiscard]] std::string to_string() const override {
@@ -158,7 +144,7 @@ class DTensorSharding final : public capture::Sharding {
 
   [[nodiscard]] Sizes local_sizes(const Sizes& sizes) const override {
     const InLayer in_layer;
-    return to_sizes(layout().attr("local_shape")(to_tuple(sizes)));
+    return sizes_from(layout().attr("local_shape")(to_python(sizes)));
   }
 
   [[nodiscard]] std::shared_ptr<const Sharding> expect_gradient(bool is_gradient) const override {
@@ -227,7 +213,7 @@ std::shared_ptr<const capture::Sharding> sharding_of(handle dtensor) {
 object make_dtensor(handle local, handle layout, handle shape, handle stride) {
   return wrap(capture::make_sharded(*Recorder::current(),
                                     {unwrap(local), std::make_shared<DTensorSharding>(layout)},
-                                    to_sizes(shape), to_sizes(stride)));
+                                    sizes_from(shape), sizes_from(stride)));
 }
 
 object convert_tensor(const py::tuple& arguments) {
@@ -239,7 +225,7 @@ object convert_tensor(const py::tuple& arguments) {
   return wrap(distributed::convert(*Recorder::current(), unwrap(arguments[0]),
                                    {in_layer(arguments[1]),
                                     in_layer(arguments[2]),
-                                    {.function = replay, .numbers = to_sizes(arguments[4])}}));
+                                    {.function = replay, .numbers = sizes_from(arguments[4])}}));
 }
 
 }  // namespace pliant::python

@@ -112,6 +112,7 @@ int adopt_jagged(PythonState& state, Source source, handle value, const std::str
   const int index =
       state.sources.add(std::move(source), {Kind::Exactly, 0, borrow(nested_tensor_class())}, value,
                         name, "a jagged tensor");
+  const WithoutOverrides plainly;
   const object dict = steal(PyObject_GenericGetDict(value.ptr(), nullptr));
   const int attributes = add_source(state, {Route::Attributes, index}, dict, name + ".__dict__");
   const object programs_dict = state.sources[attributes].stand_in;

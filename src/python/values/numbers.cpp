@@ -394,6 +394,22 @@ object to_python(Expr e) {
   return make_number(e, as_type(is_int(e) ? int_class : float_class));
 }
 
+py::tuple to_python(const capture::Sizes& list) {
+  py::list items;
+  for (const Expr e : list) items.append(to_python(Recorder::current()->facts().simplify(e)));
+  return {items};
+}
+
+capture::Sizes sizes_from(handle numbers) {
+  capture::Sizes sizes;
+  for (const handle number : numbers) {
+    const std::optional<Expr> e = expression_of(number);
+    if (!e || !is_int(*e)) throw capture::Refusal("a tensor has " + describe(number) + " as a size");
+    sizes.push_back(*e);
+  }
+  return sizes;
+}
+
 object to_numpy(Expr e, PyTypeObject* type) {
   if (e.is_constant()) return as_object(type)(to_python(e));
   if (std::ranges::count(numpy_kinds, type, &NumpyKind::real) == 0) {

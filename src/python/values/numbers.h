@@ -19,6 +19,9 @@ std::optional<Expr> expression_of(handle value);
 std::optional<Expr> variable_expression_of(handle value);
 /// A plain number if the expression is a constant.
 object to_python(Expr e);
+py::tuple to_python(const capture::Sizes& list);
+/// The expressions of a sequence of integers. Refuses anything else.
+capture::Sizes sizes_from(handle numbers);
 /// A number that behaves as NumPy's scalars of this class do.
 object to_numpy(Expr e, PyTypeObject* type);
 /// A symbolic number's value in this call, with no guard. Anything else is returned as it is.

@@ -90,6 +90,16 @@ PyTypeObject* native_base(PyTypeObject* type) {
   return type == as_type(generic) ? &PyBaseObject_Type : type;
 }
 
+handle deque_limit_query() {
+  static const handle query = object(lookup(deque_class(), "maxlen").attr("__get__")).release();
+  return query;
+}
+
+bool is_born_class(PyTypeObject* type) {
+  static const handle mark = PyUnicode_InternFromString(kBornMark);
+  return is_mutable(type) && get_item(own_attributes(type), mark);
+}
+
 Category categorize(handle value) {
   static const std::array routines = {
       as_object(&PyFunction_Type),     as_object(&PyMethod_Type),
@@ -112,6 +122,7 @@ Category categorize(handle value) {
   if (is_tensor(value)) return Category::Tensor;
   if (PyTuple_Check(raw) || PySlice_Check(raw)) return Category::Tuple;
   if (PyList_Check(raw)) return Category::List;
+  if (is_deque(value)) return Category::Deque;
   if (PyDict_Check(raw)) return Category::Dict;
   if (PyAnySet_Check(raw)) return Category::Set;
   if (PyType_Check(raw)) return Category::Class;
@@ -165,10 +176,12 @@ object blank_instance(PyTypeObject* type) {
 object copy_of(handle container) {
   static const std::array bases = {as_object(&PyList_Type), as_object(&PyDict_Type),
                                    as_object(&PyODict_Type), as_object(&PySet_Type),
-                                   import_name("collections", "defaultdict")};
+                                   import_name("collections", "defaultdict"), as_object(deque_class())};
   PyTypeObject* type = type_of(container);
   if (!is_one_of(native_base(type), bases) || type->tp_finalize != nullptr) return {};
   object copy = blank_instance(type);
+  if (is_deque(copy))
+    as_object(deque_class()).attr("__init__")(copy, py::tuple(), deque_limit_query()(container));
   refill(copy, container);
   for (const Py_ssize_t offset : slots_of(type))
     Py_XDECREF(std::exchange(field_at(copy, offset), Py_XNewRef(field_at(container, offset))));
@@ -205,6 +218,10 @@ void extend(handle container, std::span<const object> contents) {
   if (PyDict_Check(raw)) {
     for (size_t i = 0; i < contents.size(); i += 2)
       set_item(container, contents[i], contents[i + 1]);
+    return;
+  }
+  if (is_deque(container)) {
+    as_object(deque_class()).attr("extend")(container, tuple_of(&PyTuple_Type, contents));
     return;
   }
   for (const object& item : contents)

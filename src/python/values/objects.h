@@ -13,6 +13,7 @@ enum class Category : uint8_t {
   Tensor,
   Tuple,
   List,
+  Deque,
   Dict,
   Set,
   Class,
@@ -47,6 +48,19 @@ inline bool passes_for_tensor(PyObject* value) {
 
 Category categorize(handle value);
 inline bool is_tensor(handle value) { return is_a(value, as_type(THPVariableClass)); }
+inline PyTypeObject* deque_class() {
+  static const handle type = import_name("collections", "deque");
+  return as_type(type);
+}
+inline bool is_deque(handle value) { return is_a(value, deque_class()); }
+/// Its `maxlen`, whatever a subclass makes of that name.
+handle deque_limit_query();
+
+/// Whether a class has been made by the call that is being captured.
+bool is_born_class(PyTypeObject* type);
+/// The key that marks the attributes of such a class.
+constexpr const char* kBornMark = "_pliant_is_born";
+
 bool is_constant(handle value);
 bool is_numpy_scalar(PyTypeObject* type);
 bool same_constant(PyObject* a, PyObject* b);
@@ -87,7 +101,7 @@ void refill(handle copy, handle container);
 /// The offsets of the fields that hold an object and can be assigned to, such as slots.
 std::vector<Py_ssize_t> slots_of(PyTypeObject* type);
 
-/// Adds such contents to a list, a dict or a set.
+/// Adds such contents to a list, a deque, a dict or a set.
 void extend(handle container, std::span<const object> contents);
 /// Takes those of these keys that it has out of a dict or a set.
 void remove(handle container, std::span<const object> keys);

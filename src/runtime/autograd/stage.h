@@ -33,7 +33,9 @@ struct BackwardStage {
   std::vector<Link> exits;  // to earlier stages
   bool is_user_backward = false;
   bool is_hook = false;    // a user backward that stands in the way of one gradient
-  bool is_custom = false;  // a custom operator's own node, which each forward makes
+  /// Whether each forward makes eager's own nodes for it: for a custom operator, for a sparse
+  /// gradient, or for the caller's saved-tensor hooks.
+  bool is_made_by_forward = false;
   /// Whether it stands for nodes that a `backward()` inside the call has freed. Running it raises,
   /// as in eager.
   bool is_spent = false;

@@ -1,0 +1,1 @@
+"""NumPy inside a compiled function. NumPy itself does the work, as steps of the plan."""
