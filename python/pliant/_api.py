@@ -140,7 +140,11 @@ def compile(  # spelt out, for `help`
         bucket_bytes,
     )
     if isinstance(model, nn.Module) and isinstance(given, nn.Module):
-        return take_over(given, model, function, again) if inplace else wrap_module(model, function, again)
+        return (
+            take_over(given, model, function, again)
+            if inplace
+            else wrap_module(model, function, again)
+        )
     return dress(function, model, again)
 
 

@@ -1,6 +1,7 @@
 #include "capture/dispatch.h"
 
 #include "capture/autograd/autograd.h"
+#include "capture/autograd/derivative.h"
 #include "capture/calls/constant.h"
 #include "capture/calls/library.h"
 #include "capture/calls/op_effects.h"
@@ -9,7 +10,6 @@
 #include "capture/record/sharded.h"
 #include "capture/rules/rules.h"
 #include "runtime/autograd/answers.h"
-#include "capture/autograd/derivative.h"
 
 namespace pliant::capture {
 namespace {

@@ -130,8 +130,7 @@ class Finisher {
   /// Whether a library call made this memory as a view of an input, and can do so again.
   [[nodiscard]] bool is_view_of_input(const Memory& memory) const {
     return std::ranges::any_of(recorder_.inputs().tensors(), [&](const Inputs::Tensor& input) {
-      return input.memory->storage.unsafeGetStorageImpl() ==
-             memory.storage.unsafeGetStorageImpl();
+      return input.memory->storage.unsafeGetStorageImpl() == memory.storage.unsafeGetStorageImpl();
     });
   }
 

@@ -4,13 +4,13 @@
 #include "capture/finish.h"
 #include "python/hooks.h"
 #include "python/models/settings.h"
+#include "python/observer/attributes.h"
 #include "python/observer/observer.h"
 #include "python/state/adopt.h"
 #include "python/state/identity.h"
+#include "python/state/reads.h"
 #include "python/state/tensor_kind.h"
 #include "python/values/overrides.h"
-#include "python/observer/attributes.h"
-#include "python/state/reads.h"
 
 namespace pliant::python {
 namespace {
@@ -198,8 +198,7 @@ class Attempt {
 
 }  // namespace
 
-Captured capture_call(const Invocation& call, const CaptureSettings& settings,
-                      Findings& findings) {
+Captured capture_call(const Invocation& call, const CaptureSettings& settings, Findings& findings) {
   load_tensor_kinds();
   Captured captured;
   run_apart_from_interruptions([&] {

@@ -5,9 +5,9 @@
 #include "explain/misses.h"
 #include "python/cpython/lock.h"
 #include "python/hooks.h"
+#include "python/shielded_hooks.h"
 #include "python/state/tensor_kind.h"
 #include "python/values/overrides.h"
-#include "python/shielded_hooks.h"
 
 namespace pliant::python {
 namespace {

@@ -34,7 +34,8 @@ PyObject* vectorcall(PyObject* self, PyObject* const* arguments, size_t count, P
 }
 
 /// For a method of a compiled module, which runs natively.
-PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t count, PyObject* keywords) {
+PyObject* call_method(PyObject* self, PyObject* const* arguments, size_t count,
+                      PyObject* keywords) {
   const auto& compiled = *reinterpret_cast<Compiled*>(self);
   return raising_in_python([&] {
     const NativeRun native({.owner = compiled.function, .is_method = true});

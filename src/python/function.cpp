@@ -85,8 +85,9 @@ class Function::PythonCall final : public driver::FrontendCall {
     for (const TensorKind* kind : TensorKind::all)
       scopes.push_back(kind->enter_fallback(invocation_, function_.argument_names_));
     const auto& [callee, arguments, positional, keywords] = invocation_;
-    const NativeRun native(compiles_submodules ? NativeRun::Options{&function_.owner_, subject(), function_.splits_}
-                                               : NativeRun::Options());
+    const NativeRun native(compiles_submodules
+                               ? NativeRun::Options{&function_.owner_, subject(), function_.splits_}
+                               : NativeRun::Options());
     result = steal(PyObject_Vectorcall(callee, arguments, positional, keywords));
   }
 
@@ -105,14 +106,17 @@ class Function::PythonCall final : public driver::FrontendCall {
   driver::Captured capture() override {
     std::optional<CaptureLock::Observing> observing(std::in_place);
     findings_ = Findings();
-    driver::Captured captured = capture_call(invocation_,
-                        {{function_.dynamic_, hooks.read_marks, function_.history_},
-                         function_.argument_names_,
-                         options().name,
-                         options().home, function_.is_piece_},
-                        findings_);
+    driver::Captured captured =
+        capture_call(invocation_,
+                     {{function_.dynamic_, hooks.read_marks, function_.history_},
+                      function_.argument_names_,
+                      options().name,
+                      options().home,
+                      function_.is_piece_},
+                     findings_);
     observing.reset();
-    if (captured.outcome == driver::Captured::Outcome::Refused && !options().fullgraph) note_splits();
+    if (captured.outcome == driver::Captured::Outcome::Refused && !options().fullgraph)
+      note_splits();
     return captured;
   }
 
@@ -129,7 +133,8 @@ class Function::PythonCall final : public driver::FrontendCall {
 
   void on_compiled(const driver::CacheEntry& entry, double seconds) override {
     constexpr int kDebug = 10;  // logging's level
-    function_.is_idle_ = function_.is_piece_ && function_.driver_.cache().size() == 1 && !entry.does_work();
+    function_.is_idle_ =
+        function_.is_piece_ && function_.driver_.cache().size() == 1 && !entry.does_work();
     hooks.logger.attr("info")("captured %s in %.2f s%s", options().name, seconds,
                               entry.cause.empty() ? "" : ", because " + entry.cause);
     if (hooks.logger.attr("isEnabledFor")(kDebug).cast<bool>())
@@ -143,14 +148,17 @@ class Function::PythonCall final : public driver::FrontendCall {
 
   /// The module that is called, or else the function.
   [[nodiscard]] handle subject() const {
-    return options().is_part && !function_.is_piece_ ? invocation_.arguments[0] : invocation_.function;
+    return options().is_part && !function_.is_piece_ ? invocation_.arguments[0]
+                                                     : invocation_.function;
   }
 
   /// The first split of a function stays, since its pieces are split in turn.
   void note_splits() {
-    for (const handle pair : hooks.split(findings_.failed_in, subject(), function_.owner_.split_code_)) {
+    for (const handle pair :
+         hooks.split(findings_.failed_in, subject(), function_.owner_.split_code_)) {
       auto split = pair.cast<std::pair<object, object>>();
-      if (std::ranges::none_of(function_.splits_, [&](const auto& known) { return known.first.is(split.first); }))
+      if (std::ranges::none_of(function_.splits_,
+                               [&](const auto& known) { return known.first.is(split.first); }))
         function_.splits_.push_back(std::move(split));
     }
   }
@@ -186,7 +194,9 @@ std::shared_ptr<Function> Function::function_for(handle part) {
   for (const Part& known : parts_) {
     if (key.is(handle(referent_of(known.key)))) return known.function;
   }
-  Options options{.driver = {.fullgraph = driver_.options().fullgraph, .trace_limit = kPartTraceLimit, .is_part = true},
+  Options options{.driver = {.fullgraph = driver_.options().fullgraph,
+                             .trace_limit = kPartTraceLimit,
+                             .is_part = true},
                   .dynamic = dynamic_,
                   .is_piece = is_piece};
   std::tie(options.driver.name, options.driver.home, options.argument_names) =
@@ -244,7 +254,8 @@ explain::Report Function::report() const {
   };
   add(driver_, "");
   for (const auto& [key, function] : parts_)
-    add(function->driver_, (function->is_piece_ ? " of " : " of submodule ") + function->driver_.options().name);
+    add(function->driver_,
+        (function->is_piece_ ? " of " : " of submodule ") + function->driver_.options().name);
   return report;
 }
 

@@ -27,7 +27,8 @@ class Function {
   object call(const Invocation& invocation, bool is_owners = false);
   /// For a submodule or a piece.
   [[nodiscard]] std::shared_ptr<Function> function_for(handle part);
-  /// Whether it is a piece that has turned out to compute no tensor, and so is not worth its guards.
+  /// Whether it is a piece that has turned out to compute no tensor, and so is not worth its
+  /// guards.
   [[nodiscard]] bool is_idle() const { return is_idle_; }
 
   [[nodiscard]] py::dict stats() const;

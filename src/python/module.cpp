@@ -2,15 +2,15 @@
 #include "python/function.h"
 #include "python/hooks.h"
 #include "python/models/models.h"
+#include "python/native_run.h"
 #include "python/state/tensor_kind.h"
+#include "python/subclasses/arrays.h"
 #include "python/subclasses/distributed.h"
+#include "python/subclasses/general.h"
 #include "python/subclasses/jagged.h"
 #include "python/values/numbers.h"
-#include "shape/rules.h"
-#include "python/subclasses/general.h"
-#include "python/subclasses/arrays.h"
 #include "python/values/overrides.h"
-#include "python/native_run.h"
+#include "shape/rules.h"
 
 namespace pliant::python {
 namespace {
@@ -20,9 +20,11 @@ using backend::Backend;
 const Models& all_models() {
   static const Models models = [] {
     Models all;
-    for (const auto add : {add_builtin_models, add_output_models, add_torch_models,
-                           add_tensor_data_models, add_parameter_models, add_warning_models,
-                           add_autograd_models, add_random_models, add_transform_models, add_distributed_models, add_jagged_models, add_subclass_models, add_array_models, add_override_models})
+    for (const auto add :
+         {add_builtin_models, add_output_models, add_torch_models, add_tensor_data_models,
+          add_parameter_models, add_warning_models, add_autograd_models, add_random_models,
+          add_transform_models, add_distributed_models, add_jagged_models, add_subclass_models,
+          add_array_models, add_override_models})
       add(all);
     return all;
   }();
@@ -52,7 +54,8 @@ py::list size_rules() {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
-  static const std::array kinds = {&jagged_kind(), &dtensor_kind(), &awaited_kind(), &general_kind(), &array_kind()};
+  static const std::array kinds = {&jagged_kind(), &dtensor_kind(), &awaited_kind(),
+                                   &general_kind(), &array_kind()};
   TensorKind::all = kinds;
   substitutes = {all_models, defer_warning_of_op, unwrap_compiled};
   define_numbers(module);
@@ -62,8 +65,8 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   module.def("allow_compiling", [](bool allowed) { Function::compiling_is_allowed = allowed; });
   module.def("set_hooks", [](handle from) {
     const auto get = [&](const char* name) { return object(from.attr(name)).release(); };
-    hooks = {get("CaptureError"),     get("MarkError"), get("read_marks"),
-             get("warn_of_fallback"), get("logger"),    get("identify"), get("split")};
+    hooks = {get("CaptureError"), get("MarkError"), get("read_marks"), get("warn_of_fallback"),
+             get("logger"),       get("identify"),  get("split")};
   });
   module.def("set_shims", [](py::dict shims, py::dict wrapper_shims) {
     substitutes.shims = shims.release();
@@ -71,13 +74,16 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   });
   define_jagged(module);
   module.def("compiles_for", compiles_for);
-  module.def("add_value_class", [](handle type) { value_classes.push_back({as_type(type.inc_ref())}); });
+  module.def("add_value_class",
+             [](handle type) { value_classes.push_back({as_type(type.inc_ref())}); });
   module.def("has_watching_mode", has_watching_mode);
   define_pieces(module);
   // For the shims. The observer answers these calls itself.
-  for (const char* name : {"as_numpy_scalar", "ask", "convert", "defer", "defer_if_opaque", "differentiate", "draw_below", "imitate_view", "make_class", "make_wrapper", "run_engine",
-                           "enter_inference_mode", "hooks_on", "leave_inference_mode",
-                           "logging_place", "refuse", "run_checkpoint", "snapshot", "warm_up"}) {
+  for (const char* name :
+       {"as_numpy_scalar", "ask", "convert", "defer", "defer_if_opaque", "differentiate",
+        "draw_below", "imitate_view", "make_class", "make_wrapper", "run_engine",
+        "enter_inference_mode", "hooks_on", "leave_inference_mode", "logging_place", "refuse",
+        "run_checkpoint", "snapshot", "warm_up"}) {
     module.def(name, [name](const py::args&) {
       throw std::logic_error(std::string(name) + " is called outside a capture");
     });

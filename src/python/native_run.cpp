@@ -49,7 +49,8 @@ object NativeRun::call_submodule(handle module, handle arguments, handle keyword
 
 object NativeRun::run_piece(handle piece) {
   Function* const owner = innermost != nullptr ? innermost->options_.owner : nullptr;
-  const std::shared_ptr<Function> function = owner != nullptr ? owner->function_for(piece) : nullptr;
+  const std::shared_ptr<Function> function =
+      owner != nullptr ? owner->function_for(piece) : nullptr;
   if (!function || function->is_idle()) return piece();
   const NativeRun none({});
   return function->call({piece.ptr(), nullptr, 0, nullptr});

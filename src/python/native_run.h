@@ -1,5 +1,6 @@
-// While a compiled function's Python runs natively, its parts are compiled on their own: the modules
-// that it calls, and the pieces of its code that lie around the lines which cannot be captured.
+// While a compiled function's Python runs natively, its parts are compiled on their own: the
+// modules that it calls, and the pieces of its code that lie around the lines which cannot be
+// captured.
 #pragma once
 
 #include "python/cpython/cpython.h"

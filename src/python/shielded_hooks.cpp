@@ -5,9 +5,10 @@ namespace {
 
 /// A node may save a tensor that its formula does not read, and the plan has then not kept it.
 at::Tensor with_data(const at::Tensor& saved) {
-  const bool is_hollow = saved.has_storage() && saved.numel() > 0 &&
-                         saved.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks() == nullptr &&
-                         !saved.key_set().has(c10::DispatchKey::Python);
+  const bool is_hollow =
+      saved.has_storage() && saved.numel() > 0 &&
+      saved.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks() == nullptr &&
+      !saved.key_set().has(c10::DispatchKey::Python);
   return is_hollow ? at::zeros(saved.sizes(), saved.options()) : saved;
 }
 

@@ -415,7 +415,7 @@ std::vector<NodePtr> Backward::connect(Inputs inputs, const Forward& forward) co
 }
 
 std::vector<Edge> Backward::eagers_nodes(size_t stage, Inputs inputs, const Forward& forward,
-                                        std::vector<Edge> exits) const {
+                                         std::vector<Edge> exits) const {
   TapePlayer::Forward run{.symbols = *forward.numbers};
   Tensors kept;
   for (const auto [is_input, index, value] : subgraphs_[stages_[stage].index].kept) {

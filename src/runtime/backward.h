@@ -55,7 +55,7 @@ class Backward : public std::enable_shared_from_this<Backward> {
                             const std::vector<bool>& wanted) const;
   /// Makes eager's nodes for a stage, and returns the edges that lead into them.
   [[nodiscard]] std::vector<Edge> eagers_nodes(size_t stage, Inputs inputs, const Forward& forward,
-                                              std::vector<Edge> exits) const;
+                                               std::vector<Edge> exits) const;
 
   std::vector<passes::BackwardGraph> subgraphs_;
   std::vector<BackwardStage> stages_;

@@ -98,7 +98,9 @@ def to_tensor(array: Any) -> Tensor:
         return array._tensor.data
 
 
-def make_tensor(function: Any, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+def make_tensor(
+    function: Any, data: Any, dtype: Any = None, device: Any = None, **options: Any
+) -> Any:
     """``torch.tensor`` or ``torch.as_tensor``, of an array."""
     if not isinstance(data, Array) or any(options.values()):
         _C.refuse("it makes a tensor of several arrays, or a leaf of one")
@@ -202,9 +204,23 @@ def add_operator(name: str, in_place: bool = False) -> None:
     setattr(Array, name, write if in_place else compute)
 
 
-for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]:
     add_operator(f"__{_name}__")
     add_operator(f"__r{_name}__")
     add_operator(f"__i{_name}__", in_place=True)
-for _name in "lt le gt ge eq ne neg pos abs invert contains".split():
+for _name in ["lt", "le", "gt", "ge", "eq", "ne", "neg", "pos", "abs", "invert", "contains"]:
     add_operator(f"__{_name}__")

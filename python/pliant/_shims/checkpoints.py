@@ -10,7 +10,10 @@ from torch.utils import checkpoint
 
 from pliant import _C, _releases
 
-RECOMPUTES = (checkpoint.CheckpointPolicy.MUST_RECOMPUTE, checkpoint.CheckpointPolicy.PREFER_RECOMPUTE)
+RECOMPUTES = (
+    checkpoint.CheckpointPolicy.MUST_RECOMPUTE,
+    checkpoint.CheckpointPolicy.PREFER_RECOMPUTE,
+)
 
 
 class Policy:

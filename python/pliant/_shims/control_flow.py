@@ -44,7 +44,12 @@ def call_plainly(function: Callable[..., Any], args: Any, kwargs: Any = None) ->
 
 def warn_once(original: Any, warning_id: str, *args: Any, **kwargs: Any) -> None:
     """Eager's advice to compile `flex_attention` has been taken."""
-    if warning_id != "flex_attention_performance" and warning_id not in original.__globals__["_WARNINGS_SHOWN"]:
+    if original.__module__ != "torch.nn.attention.flex_attention":
+        _C.refuse(f"it calls {original.__module__}, which warns only once")
+    if (
+        warning_id != "flex_attention_performance"
+        and warning_id not in original.__globals__["_WARNINGS_SHOWN"]
+    ):
         _C.warm_up("flex_attention warns")
 
 

@@ -10,7 +10,14 @@ from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverloadPacket
 
 # Torch's own operators and ours, whose Python kernels read none of the program's state.
-_TORCHS_OWN = ("aten", "pliant", "prims", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_TORCHS_OWN = (
+    "aten",
+    "pliant",
+    "prims",
+    "_c10d_functional",
+    "_c10d_functional_autograd",
+    "_dtensor",
+)
 _STATELESS_PACKAGES = ("torch", "numpy", "builtins", "math", "operator", "_operator", "itertools")
 _CONSTANTS = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
 _REFLECTIVE = {"globals", "vars", "eval", "exec", "__import__", "ops"}

@@ -48,7 +48,9 @@ def gradients(
     if pairs:
         roots, tangents = zip(*pairs, strict=True)
         found = _C.run_engine(roots, tangents, retain_graph, create_graph, (*inputs,), True, False)
-    return tuple([torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)])
+    return tuple(
+        [torch.zeros_like(x) if g is None else g for x, g in zip(inputs, found, strict=True)]
+    )
 
 
 SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -4,9 +4,9 @@
 #include "aten/operator_call.h"
 #include "capture/autograd/derivative.h"
 #include "capture/calls/library.h"
-#include "capture/rules/rules.h"
-#include "capture/record/writes.h"
 #include "capture/handlers/out.h"
+#include "capture/record/writes.h"
+#include "capture/rules/rules.h"
 
 namespace pliant::capture {
 namespace {

@@ -14,7 +14,8 @@ c10::OperatorHandle without_outs(const c10::FunctionSchema& schema, size_t count
   const auto is_same = [](const c10::Argument& a, const c10::Argument& b) {
     return a.name() == b.name() && *a.real_type() == *b.real_type();
   };
-  for (const auto& op : torch::jit::getAllOperatorsFor(c10::Symbol::fromQualString(schema.name()))) {
+  for (const auto& op :
+       torch::jit::getAllOperatorsFor(c10::Symbol::fromQualString(schema.name()))) {
     const c10::FunctionSchema& other = op->schema();
     const auto found = c10::Dispatcher::singleton().findSchema(other.operator_name());
     if (found && !other.hasAnyAliasInfo() &&
@@ -42,11 +43,13 @@ bool is_blank(const at::Tensor& out) {
 
 Stack call_with_out(OpCall& call) {
   const c10::FunctionSchema& schema = call.op.schema();
-  const auto count = static_cast<size_t>(
-      std::ranges::find_if(schema.arguments(), &c10::Argument::is_out) - schema.arguments().begin());
+  const auto count =
+      static_cast<size_t>(std::ranges::find_if(schema.arguments(), &c10::Argument::is_out) -
+                          schema.arguments().begin());
   const at::ArrayRef<c10::IValue> outs = at::ArrayRef(call.arguments()).slice(count);
   if (aten::is_custom(call.op) || call.op.hasTag(at::Tag::nondeterministic_seeded) ||
-      aten::autocast_of(call.device()).is_on || !std::ranges::all_of(outs, &c10::IValue::isTensor) ||
+      aten::autocast_of(call.device()).is_on ||
+      !std::ranges::all_of(outs, &c10::IValue::isTensor) ||
       std::ranges::any_of(aten::tensors_in(call.arguments()), needs_gradient))
     throw Decline();
   for (size_t i = count; i < call.arguments().size(); ++i) {

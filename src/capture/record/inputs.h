@@ -15,8 +15,8 @@ class Inputs {
   struct Tensor {
     at::Tensor real;
     at::Tensor traced;
-    Val first;     // its contents on entry
-    Val resident;  // the latest version that has been written back
+    Val first;                       // its contents on entry
+    Val resident;                    // the latest version that has been written back
     std::shared_ptr<Memory> memory;  // which `traced` shows, unless it has been rebound
     bool is_touched = false;
     bool may_be_saved = false;  // by an autograd node that a backward may yet run

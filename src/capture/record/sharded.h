@@ -10,7 +10,6 @@ namespace pliant::capture {
 
 class Sharding : public runtime::Sharding, public Wrapping {
  public:
-
   /// Makes a new traced tensor look to the program like one of the front end's sharded tensors.
   virtual void dress(const at::Tensor& global) const = 0;
 

@@ -114,8 +114,9 @@ PyObject* run_instead(PyThreadState* thread, _PyInterpreterFrame* frame, handle 
   if (PyObject* function = PyFunction_New(other.ptr(), frame->f_globals)) {
     if (PyObject* closure = PyFunction_GET_CLOSURE(function_of(frame).ptr()))
       PyFunction_SetClosure(function, closure);
-    result = PyObject_Vectorcall(function, frame->localsplus,
-                                 reinterpret_cast<PyCodeObject*>(other.ptr())->co_argcount, nullptr);
+    result =
+        PyObject_Vectorcall(function, frame->localsplus,
+                            reinterpret_cast<PyCodeObject*>(other.ptr())->co_argcount, nullptr);
     Py_DECREF(function);
   }
 #if PY_VERSION_HEX >= 0x030C0000
@@ -150,7 +151,8 @@ void exchange_evaluator(_PyFrameEvalFunction from, _PyFrameEvalFunction to) {
 
 }  // namespace
 
-Diversion::Diversion(handle function, Handler of_first, Handler of_code) : first_frame_(current_frame()) {
+Diversion::Diversion(handle function, Handler of_first, Handler of_code)
+    : first_frame_(current_frame()) {
   diverted_code = PyFunction_GET_CODE(function.ptr());
   diverter = of_first;
   code_diverter = of_code;

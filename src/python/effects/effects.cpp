@@ -177,7 +177,8 @@ class Effects::Writer {
     if (!state_.inputs.real_tensor(value) && THPVariable_Unpack(value.ptr()).is_leaf() &&
         THPVariable_Unpack(value.ptr()).grad().defined())
       throw Refusal("it keeps a tensor that it made and gave a `.grad`");
-    const bool is_of_subclass = type_of(value) != as_type(THPVariableClass) && !traced->is_sharded();
+    const bool is_of_subclass =
+        type_of(value) != as_type(THPVariableClass) && !traced->is_sharded();
     if (traced->wrapping() != nullptr && is_of_subclass && traced->input < 0)
       return write_wrapper(value, *traced);
     effects_.tensors_.push_back(THPVariable_Unpack(value.ptr()));

@@ -122,7 +122,8 @@ object run_checkpoint(NativeCall& call) {
   const std::vector<Change> before = call.state.writes.changes();
   recorder.checkpoints().begin();
   object result = follow_call(call.observer, call[0], borrow(call[1]), borrow(call[2]));
-  const bool keeps_products = follow_call(call.observer, call[4], py::tuple(), py::dict()).cast<bool>();
+  const bool keeps_products =
+      follow_call(call.observer, call[4], py::tuple(), py::dict()).cast<bool>();
   recorder.checkpoints().end(tensors_within(result), call[3].cast<bool>(), keeps_products);
   const auto same = [](const Change& a, const Change& b) {
     return a.target.is(b.target) && identical(a.contents, b.contents);

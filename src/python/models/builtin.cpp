@@ -288,7 +288,8 @@ void add_containers(Models& models) {
     return call.run();
   };
   models["collections.deque.*"] = equal;
-  add(models, "collections.deque", {"appendleft", "pop", "popleft", "clear", "copy", "reverse", "__len__", "__iter__"},
+  add(models, "collections.deque",
+      {"appendleft", "pop", "popleft", "clear", "copy", "reverse", "__len__", "__iter__"},
       on_receiver);
   add(models, "collections.deque", {"extend", "extendleft", "__init__"}, top);
   models["collections.deque.append"] = [](NativeCall& call) {
@@ -305,9 +306,9 @@ void add_containers(Models& models) {
   });
   add(models, "mappingproxy", {"keys", "values", "items", "get", "copy"}, all);
   add(models, "class",
-      {"mappingproxy", "collections.deque", "list", "tuple", "enumerate", "zip", "reversed", "itertools.chain",
-       "itertools.islice", "itertools.product", "itertools.zip_longest", "itertools.pairwise",
-       "itertools.combinations", "itertools.permutations", "itertools.cycle"},
+      {"mappingproxy", "collections.deque", "list", "tuple", "enumerate", "zip", "reversed",
+       "itertools.chain", "itertools.islice", "itertools.product", "itertools.zip_longest",
+       "itertools.pairwise", "itertools.combinations", "itertools.permutations", "itertools.cycle"},
       top);
   add(models, "class", {"dict", "collections.OrderedDict"}, merge);
   add(models, "class", {"bytes", "range", "complex", "itertools.count", "operator.itemgetter"},
@@ -365,11 +366,13 @@ void add_builtin_models(Models& models) {
   // What a tensor's `__torch_function__` is given for one of its properties.
   models["getset_descriptor.__get__"] = [](NativeCall& call) {
     if (!is_tensor(call[1])) refuse(call);
-    return before_attribute_read(call.state, call[1], call[0].attr("__name__"), true).apply(call.run());
+    return before_attribute_read(call.state, call[1], call[0].attr("__name__"), true)
+        .apply(call.run());
   };
   models["getset_descriptor.__set__"] = [](NativeCall& call) {
     if (!is_tensor(call[1])) refuse(call);
-    const bool is_written = write_attribute(call.state, call[1], call[0].attr("__name__"), call[2], true);
+    const bool is_written =
+        write_attribute(call.state, call[1], call[0].attr("__name__"), call[2], true);
     return is_written ? py::none() : call.run();
   };
   models["property.__init__"] = [](NativeCall& call) {

@@ -1,5 +1,5 @@
-// Torch-function modes, and the switches of `__torch_function__`. A handler is Python like any other,
-// so it is observed, and what it calls is captured.
+// Torch-function modes, and the switches of `__torch_function__`. A handler is Python like any
+// other, so it is observed, and what it calls is captured.
 
 #include "python/values/overrides.h"
 
@@ -12,8 +12,8 @@ void add_override_models(Models& models) {
   // The modes that a call starts in are guarded, and ThreadState undoes changes to them.
   for (const std::string name :
        {"_len_torch_function_stack", "_get_function_stack_at", "_push_on_torch_function_stack",
-        "_pop_torch_function_stack", "_is_torch_function_mode_enabled", "_is_torch_function_enabled",
-        "_is_torch_function_all_disabled"})
+        "_pop_torch_function_stack", "_is_torch_function_mode_enabled",
+        "_is_torch_function_enabled", "_is_torch_function_all_disabled"})
     models["torch._C." + name] = just_run;
   for (const std::string name : {"DisableTorchFunction", "DisableTorchFunctionSubclass"})
     models["class.torch._C." + name] = models["torch._C." + name + ".*"] = just_run;

@@ -1,9 +1,9 @@
 // Lists of numbers that become tensors, and tensors that become lists.
 #include "python/models/models.h"
 #include "python/observer/indexing.h"
+#include "python/state/tensor_kind.h"
 #include "python/values/numbers.h"
 #include "python/values/overrides.h"
-#include "python/state/tensor_kind.h"
 
 namespace pliant::python {
 namespace {
@@ -62,7 +62,8 @@ object make_tensor(NativeCall& call, const Model& run_op) {
   });
   if (has_proxy) {
     static const handle shim = import_name("pliant._numpy.array", "make_tensor");
-    return follow_call(call.observer, shim, py::make_tuple(call.callee) + call.operands, call.keywords);
+    return follow_call(call.observer, shim, py::make_tuple(call.callee) + call.operands,
+                       call.keywords);
   }
   if (object tensor = call.size() == 1 ? with_symbolic_numbers(call) : object()) return tensor;
   // Torch's own conversion of a symbolic number ignores the dtype that is asked for.

@@ -4,9 +4,9 @@
 #include "python/cpython/lock.h"
 #include "python/models/models.h"
 #include "python/models/settings.h"
+#include "python/state/reads.h"
 #include "python/state/tensor_kind.h"
 #include "python/values/numbers.h"
-#include "python/state/reads.h"
 
 namespace pliant::python {
 namespace {
@@ -74,8 +74,11 @@ object storage_offset(NativeCall& call) {
   capture::settle_aliases(recorder, *window.memory);
   Expr offset = window.layout.offset;
   if (window.memory->input >= 0) {
-    const object input = steal(THPVariable_Wrap(recorder.inputs().tensors()[window.memory->input].traced));
-    offset = offset + expression_of(read_of_real_tensor(call.state, input, query, ".storage_offset()")).value();
+    const object input =
+        steal(THPVariable_Wrap(recorder.inputs().tensors()[window.memory->input].traced));
+    offset =
+        offset +
+        expression_of(read_of_real_tensor(call.state, input, query, ".storage_offset()")).value();
   }
   return to_python(offset);
 }
@@ -108,8 +111,7 @@ void add_torch_models(Models& models) {
   };
   const Model refused = [](NativeCall& call) -> object { refuse(call); };
 
-  add("torch._C._VariableFunctionsClass", {"frombuffer", "_from_blob", "asarray"},
-      refused);
+  add("torch._C._VariableFunctionsClass", {"frombuffer", "_from_blob", "asarray"}, refused);
   for (const char* owner :
        {"torch._C._VariableFunctionsClass", "torch._C.TensorBase", "torch._C._nn",
         "torch._C._linalg", "torch._C._special", "torch._C._fft", "torch._C._nested"}) {
@@ -118,23 +120,9 @@ void add_torch_models(Models& models) {
   models["torch.ops.call"] = run_operator;
   // These see or change more of a tensor than its values and sizes.
   add("torch._C.TensorBase",
-      {"_dtensor__new__",
-       "apply_",
-       "map_",
-       "map2_",
-       "data_ptr",
-       "const_data_ptr",
-       "untyped_storage",
-       "set_",
-       "is_set_to",
-       "_is_view",
-       "_use_count",
-       "_fix_weakref",
-       "_view_func",
-       "_view_func_unsafe",
-       "_rev_view_func_unsafe",
-       "record_stream",
-       "is_pinned",
+      {"_dtensor__new__", "apply_", "map_", "map2_", "data_ptr", "const_data_ptr",
+       "untyped_storage", "set_", "is_set_to", "_is_view", "_use_count", "_fix_weakref",
+       "_view_func", "_view_func_unsafe", "_rev_view_func_unsafe", "record_stream", "is_pinned",
        "pin_memory"},
       refused);
   add("torch._C.TensorBase", {"stride", "is_contiguous"}, read_layout);
@@ -169,8 +157,7 @@ void add_torch_models(Models& models) {
        "set_autocast_enabled", "set_autocast_cache_enabled", "autocast_increment_nesting",
        "autocast_decrement_nesting", "clear_autocast_cache", "_is_any_autocast_enabled",
        "is_autocast_cache_enabled", "_get_tracing_state", "_is_tracing",
-       "_are_functorch_transforms_active",
-       "_len_torch_dispatch_stack", "_log_api_usage_once"},
+       "_are_functorch_transforms_active", "_len_torch_dispatch_stack", "_log_api_usage_once"},
       just_run);
   add("torch._C",
       {"_has_torch_function", "_has_torch_function_unary", "_has_torch_function_variadic"},

@@ -131,7 +131,8 @@ bool defer_warning_of_op(Observer& observer, Frame frame) {
   // With these globals, that function passes its argument to `id` and does nothing else.
   static const handle silent =
       py::dict(py::arg("_showwarnmsg_impl") = import_name("builtins", "id"),
- py::arg("__builtins__") = py::module_::import("builtins")).release();
+               py::arg("__builtins__") = py::module_::import("builtins"))
+          .release();
   frame.set_namespaces(silent, frame.builtins());
   const py::str text(frame.local(0).attr("message"));
   if (!is_in_variance || !text.contains("degrees of freedom"))

@@ -299,7 +299,8 @@ void assign_data(PythonState& state, handle owner, handle value) {
   if (!state.inputs.real_tensor(owner)) return;
   guard_distinct(state, owner);
   pin(state, setter);
-  state.writes.defer(setter, py::make_tuple(owner, steal(THPVariable_Wrap(target.variable_data()))));
+  state.writes.defer(setter,
+                     py::make_tuple(owner, steal(THPVariable_Wrap(target.variable_data()))));
 }
 
 /// C code hashes a key, or turns it into an index.

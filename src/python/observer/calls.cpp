@@ -161,7 +161,7 @@ object call_cached(Observer& observer, handle function, const py::tuple& argumen
   // A checkpoint may have no effects, and torch's own tables have one entry each.
   const bool is_table = arguments.empty() && keywords.empty() && observer.is_inside_torch();
   if (!observer.recorder().checkpoints().is_open() && !is_table) {
-    cache.uncount_hit();                               // the run that follows will count one
+    cache.uncount_hit();  // the run that follows will count one
     if (!keywords.empty()) pin(state, call_with);
     keywords.empty()
         ? state.writes.defer(function, positional)

@@ -97,7 +97,8 @@ void keep_index_symbolic(PythonState& state, Frame frame) {
 }
 
 bool is_plain_index_put(handle x, handle key, handle value) {
-  if (!is_tensor(x) || !is_tensor(value) || is_watched(x) || is_watched(value) || has_own_indexing(x))
+  if (!is_tensor(x) || !is_tensor(value) || is_watched(x) || is_watched(value) ||
+      has_own_indexing(x))
     return false;
   int64_t left = THPVariable_Unpack(x.ptr()).dim();
   int64_t block = 0;

@@ -36,9 +36,9 @@ c10::SymNode Observer::number_behind(const at::Tensor& wrapped) const {
 c10::SymNode Observer::wrap_float(const c10::SymNode& node) const { return wrap_float_node(node); }
 
 std::string Observer::where() const {
-  const auto outside_torch =
-      std::find_if(stack_.rbegin(), stack_.rend(),
-                   [](const Activation& active) { return !active.code->is_torch && !active.code->is_pythons; });
+  const auto outside_torch = std::find_if(
+      stack_.rbegin(), stack_.rend(),
+      [](const Activation& active) { return !active.code->is_torch && !active.code->is_pythons; });
   if (stack_.empty()) return home_;
   const Activation& active = outside_torch != stack_.rend() ? *outside_torch : stack_.back();
   return active.code->file + ":" + std::to_string(active.frame.line());
@@ -139,8 +139,9 @@ const ObservedCode& Observer::code_of(PyCodeObject* code) {
                           PyUnicode_CompareWithASCIIString(code->co_name, "__getattr__") == 0);
   const bool is_library = file.starts_with(torch_folder) || file.starts_with(own_folder);
   static const std::string pythons_folder = folder("json").substr(0, folder("json").rfind("json/"));
-  const bool is_pythons = file.starts_with("<frozen ") ||
-                          (file.starts_with(pythons_folder) && !file.starts_with(pythons_folder + "site-packages"));
+  const bool is_pythons =
+      file.starts_with("<frozen ") ||
+      (file.starts_with(pythons_folder) && !file.starts_with(pythons_folder + "site-packages"));
   // Torch's own functions of this name only pass the program's question on.
   const bool must_act_as_eager =
       file.starts_with(torch_folder) &&

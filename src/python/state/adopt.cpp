@@ -56,8 +56,20 @@ int adopt_number(PythonState& state, Source source, handle value, std::string na
   return index;
 }
 
+/// Whether a constant tuple's place has held other numbers, as Adam's `betas` do under a scheduler.
+bool numbers_have_varied(PythonState& state, const Place& place) {
+  if (place.role == Role::Fixed) return false;
+  size_t digest = 0;
+  for (const object& item : keys_of(place.value)) {
+    if (const std::optional<Expr> number = variable_expression_of(item))
+      digest = c10::get_hash(digest, number->hint());
+  }
+  return state.settings.history.has_varied(~place.path, static_cast<int64_t>(digest));
+}
+
 void adopt_tuple(PythonState& state, int source) {
   const object tuple = state.sources[source].value;
+  if (is_constant(tuple)) state.sources[source].role = Role::Argument;  // so its numbers may vary
   if (state.sources[source].tuple_depth >= kMaxTupleNesting)
     throw Refusal("tuples are nested more than " + std::to_string(kMaxTupleNesting) + " deep");
   const bool is_slice = PySlice_Check(tuple.ptr());
@@ -159,15 +171,20 @@ int add_source(PythonState& state, Source source, handle value, std::string name
   const Category category = categorize(value);
   if (category == Category::Number)
     throw Refusal(name + " is a symbolic number left over from another capture");
-  if (const TensorKind* kind = TensorKind::of(type_of(value)); kind != nullptr && kind->admits(value))
+  if (const TensorKind* kind = TensorKind::of(type_of(value));
+      kind != nullptr && kind->admits(value))
     return kind->adopt(state, std::move(source), value, name);
-  if (category == Category::Tensor) return adopt_plain_tensor(state, std::move(source), value, name);
+  if (category == Category::Tensor)
+    return adopt_plain_tensor(state, std::move(source), value, name);
   if (const Known* known = state.objects.find(value))
     return state.sources.add_repeat(std::move(source), known->source, value, std::move(name),
                                     "object");
   const bool is_tuple = PyTuple_Check(value.ptr()) || PySlice_Check(value.ptr());
-  const bool may_vary = place.role == Role::Argument && state.settings.dynamic;
-  if (category == Category::Constant && !(is_tuple && may_vary))
+  const auto may_vary = [&] {
+    return state.settings.dynamic &&
+           (place.role == Role::Argument || numbers_have_varied(state, place));
+  };
+  if (category == Category::Constant && !(is_tuple && may_vary()))
     return adopt_number(state, std::move(source), value, std::move(name), place);
   return adopt_object(state, std::move(source), value, std::move(name),
                       is_tuple ? Category::Tuple : category);

@@ -25,7 +25,7 @@ struct Known {
   py::dict overwritten;  // from a key to whether it was there before
   Py_ssize_t old_length = -1;
   std::vector<object> appended;  // to a deque
-  int context_sets = 0;  // that have not been reset
+  int context_sets = 0;          // that have not been reset
   // Of an open container: what the real one had then, and what the copy had before any write. A
   // value is null if it was overwritten unread.
   bool is_open = false;

@@ -191,7 +191,8 @@ object read_of_real_tensor(PythonState& state, handle traced, handle function,
     throw Refusal("it reads " + state.sources.name_of(source) + suffix +
                   ", which is part of a jagged tensor");
   return adopt(state, {Route::Query, source, 0, borrow(function), py::tuple()},
-               for_real([&] { return function(state.sources[source].value); }), state.sources.name_of(source) + suffix);
+               for_real([&] { return function(state.sources[source].value); }),
+               state.sources.name_of(source) + suffix);
 }
 
 const std::vector<object>& read_function(PythonState& state, handle function) {

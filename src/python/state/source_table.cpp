@@ -51,8 +51,8 @@ SourceTable::Place SourceTable::place_of(const Source& source, handle value) con
   const bool is_inside = source.route == Route::Item || source.route == Route::Element ||
                          source.route == Route::Entry || is_tensor(container) ||
                          PySlice_Check(container);
-  if (is_inside || (parent.role == Role::Argument &&
-                    (source.route == Route::Query || PyCell_Check(container))))
+  if (is_inside ||
+      (parent.role == Role::Argument && (source.route == Route::Query || PyCell_Check(container))))
     place.role = parent.role;
   if (source.route == Route::Query && is_deque(container)) place.role = Role::Fixed;  // its limit
   if (is_key(source.key, "_ragged_idx")) place.role = Role::Fixed;

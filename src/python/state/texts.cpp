@@ -3,8 +3,8 @@
 #include "python/state/adopt.h"
 #include "python/state/exposure.h"
 #include "python/state/state.h"
-#include "python/values/numbers.h"
 #include "python/state/tensor_kind.h"
+#include "python/values/numbers.h"
 
 namespace pliant::python {
 namespace {
@@ -121,8 +121,8 @@ class Copier {
     static const handle as_printed = import_name("pliant._shims.output", "as_printed");
     const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
     const capture::Traced* traced = capture::Traced::of(tensor);
-    if (traced == nullptr || traced->wrapping() != nullptr || !THPVariable_CheckExact(value.ptr()) ||
-        has_watching_mode())
+    if (traced == nullptr || traced->wrapping() != nullptr ||
+        !THPVariable_CheckExact(value.ptr()) || has_watching_mode())
       return std::nullopt;
     const WithoutOverrides plainly;
     // An input shows its own class and history, which no guard holds.

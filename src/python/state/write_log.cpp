@@ -158,9 +158,10 @@ bool WriteLog::append_to_deque(handle deque, handle item) {
 int WriteLog::copy_of_generator(handle generator) {
   const int source = state_.objects.source_of(generator);
   if (const auto it = generators_.find(source); it != generators_.end()) return it->second;
-  static const handle query = py::cpp_function([](handle from) {
-                                return copy_generator(steal(PyType_GenericAlloc(generator_class(), 0)), from);
-                              }).release();
+  static const handle query =
+      py::cpp_function([](handle from) {
+        return copy_generator(steal(PyType_GenericAlloc(generator_class(), 0)), from);
+      }).release();
   guard_distinct(state_, generator);
   const int copy = add_source(state_, {Source::Route::Query, source, 0, borrow(query), py::tuple()},
                               query(generator), state_.sources.name_of(source));
@@ -237,8 +238,9 @@ bool WriteLog::has_written(bool counts_context) {
   const Untraced untraced;  // a key may hash itself in Python
   std::vector<Change> list;
   for (const Known* known : changed_) add_changes(*known, list);
-  return has_drawn() || std::ranges::any_of(
-      list, [&](const Change& change) { return counts_context || change.kind != Kind::Context; });
+  return has_drawn() || std::ranges::any_of(list, [&](const Change& change) {
+           return counts_context || change.kind != Kind::Context;
+         });
 }
 
 std::vector<Change> WriteLog::changes() {
@@ -264,8 +266,9 @@ std::vector<Change> WriteLog::changes() {
   for (const auto [generator, copy] : generators_) {
     static const handle commit = py::cpp_function(copy_generator).release();
     pin(state_, commit);
-    list.push_back(
-        {Kind::Call, borrow(commit), {state_.sources[generator].value, state_.sources[copy].value}});
+    list.push_back({Kind::Call,
+                    borrow(commit),
+                    {state_.sources[generator].value, state_.sources[copy].value}});
   }
   std::ranges::copy(deferred_, std::back_inserter(list));
   return list;

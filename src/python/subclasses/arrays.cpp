@@ -48,7 +48,8 @@ bool may_be_numpys(handle callee) {
 
 struct ArrayKind final : TensorKind {
   void load() const override {
-    if (array_class != nullptr || PyDict_GetItemString(PyImport_GetModuleDict(), "numpy") == nullptr)
+    if (array_class != nullptr ||
+        PyDict_GetItemString(PyImport_GetModuleDict(), "numpy") == nullptr)
       return;
     proxy_class = as_type(import_name(kLayer, "Array"));
     array_class = as_type(import_name("numpy", "ndarray"));

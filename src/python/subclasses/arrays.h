@@ -1,5 +1,5 @@
-// NumPy's arrays, as a kind of tensor. The program gets a proxy around a traced tensor, and each call
-// of NumPy becomes a step of the plan. pliant/_numpy has the rest.
+// NumPy's arrays, as a kind of tensor. The program gets a proxy around a traced tensor, and each
+// call of NumPy becomes a step of the plan. pliant/_numpy has the rest.
 #pragma once
 
 #include "python/observer/model.h"

@@ -59,14 +59,14 @@ struct GeneralKind final : TensorKind {
       throw Refusal(name + " is a tensor that is left over from another capture", true);
     const bool wraps = has_dispatch(type_of(value));
     if (wraps && (real.requires_grad() || real.layout() != at::kStrided || real.is_nested()))
-      throw Refusal(name + " has a __torch_dispatch__, and a gradient or a layout of its own", true);
+      throw Refusal(name + " has a __torch_dispatch__, and a gradient or a layout of its own",
+                    true);
     if (!wraps) require_compilable(real, name);
 
     const std::vector<capture::DimensionSpec> dims = dimensions_of(state, index);
-    const at::Tensor traced =
-        wraps ? capture::add_wrapper_input(state.recorder, real, name, dims,
-                                           std::make_shared<PythonDispatch>())
-              : capture::add_input(state.recorder, real, name, dims);
+    const at::Tensor traced = wraps ? capture::add_wrapper_input(state.recorder, real, name, dims,
+                                                                 std::make_shared<PythonDispatch>())
+                                    : capture::add_input(state.recorder, real, name, dims);
     const object stand_in = steal(THPVariable_Wrap(traced, type_of(value)));
     state.inputs.add_tensor(index, traced);
     return index;
@@ -106,10 +106,10 @@ object make_wrapper(NativeCall& call) {
 /// The shim of this name, which gets the callee first if asked.
 Model by_shim(const char* name, bool takes_callee = false) {
   return [shim = import_name("pliant._shims.subclasses", name), takes_callee](NativeCall& call) {
-    return follow_call(call.observer, shim,
-                       takes_callee ? py::tuple(py::make_tuple(call.callee) + call.operands)
-                                    : call.operands,
-                       call.keywords);
+    return follow_call(
+        call.observer, shim,
+        takes_callee ? py::tuple(py::make_tuple(call.callee) + call.operands) : call.operands,
+        call.keywords);
   };
 }
 

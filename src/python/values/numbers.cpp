@@ -404,7 +404,8 @@ capture::Sizes sizes_from(handle numbers) {
   capture::Sizes sizes;
   for (const handle number : numbers) {
     const std::optional<Expr> e = expression_of(number);
-    if (!e || !is_int(*e)) throw capture::Refusal("a tensor has " + describe(number) + " as a size");
+    if (!e || !is_int(*e))
+      throw capture::Refusal("a tensor has " + describe(number) + " as a size");
     sizes.push_back(*e);
   }
   return sizes;
@@ -413,6 +414,7 @@ capture::Sizes sizes_from(handle numbers) {
 object to_numpy(Expr e, PyTypeObject* type) {
   if (e.is_constant()) return as_object(type)(to_python(e));
   if (std::ranges::count(numpy_kinds, type, &NumpyKind::real) == 0) {
+    const Untraced untraced;
     const handle base = is_int(e) ? int_class : float_class;
     const py::dict methods(py::arg("__slots__") = py::tuple(), py::arg("__module__") = "pliant");
     object symbolic = as_object(&PyType_Type)(type->tp_name, py::make_tuple(base), methods);

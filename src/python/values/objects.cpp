@@ -174,9 +174,12 @@ object blank_instance(PyTypeObject* type) {
 }
 
 object copy_of(handle container) {
-  static const std::array bases = {as_object(&PyList_Type), as_object(&PyDict_Type),
-                                   as_object(&PyODict_Type), as_object(&PySet_Type),
-                                   import_name("collections", "defaultdict"), as_object(deque_class())};
+  static const std::array bases = {as_object(&PyList_Type),
+                                   as_object(&PyDict_Type),
+                                   as_object(&PyODict_Type),
+                                   as_object(&PySet_Type),
+                                   import_name("collections", "defaultdict"),
+                                   as_object(deque_class())};
   PyTypeObject* type = type_of(container);
   if (!is_one_of(native_base(type), bases) || type->tp_finalize != nullptr) return {};
   object copy = blank_instance(type);

@@ -32,7 +32,7 @@ struct BackwardStage {
   std::vector<std::optional<GradInput>> grad_inputs;
   std::vector<Link> exits;  // to earlier stages
   bool is_user_backward = false;
-  bool is_hook = false;    // a user backward that stands in the way of one gradient
+  bool is_hook = false;  // a user backward that stands in the way of one gradient
   /// Whether each forward makes eager's own nodes for it: for a custom operator, for a sparse
   /// gradient, or for the caller's saved-tensor hooks.
   bool is_made_by_forward = false;
