@@ -13,9 +13,10 @@ from torch import nn
 from pliant import _pieces
 from pliant._errors import CaptureError, FallbackWarning, MarkError
 from pliant._marks import read_marks
+from pliant._pieces import as_if_whole
 from pliant._remedies import remedy_for
 
-__all__ = ["CaptureError", "MarkError", "read_marks"]
+__all__ = ["CaptureError", "MarkError", "as_if_whole", "read_marks"]
 
 logger = logging.getLogger("pliant")
 

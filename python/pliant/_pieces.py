@@ -12,10 +12,11 @@ import copy
 import dataclasses
 import inspect
 import linecache
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from types import CodeType
+from types import CodeType, FunctionType, TracebackType
 from typing import Any
 
 from pliant import _C
@@ -41,6 +42,7 @@ class Source:
     definition: ast.FunctionDef
     class_name: str | None  # which private names are mangled with
     receiver: str | None  # what `super()` is called on
+    variables: set[str]  # the whole function's locals
 
 
 def split(code: CodeType, line: int | None) -> CodeType | None:
@@ -97,7 +99,8 @@ def source_of(code: CodeType) -> Source | None:
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
             first = node.decorator_list[0] if node.decorator_list else node
             if first.lineno == code.co_firstlineno:
-                return Source(node, class_name, code.co_varnames[0] if code.co_argcount else None)
+                receiver = code.co_varnames[0] if code.co_argcount else None
+                return Source(node, class_name, receiver, {*code.co_varnames, *code.co_cellvars})
         class_name = node.name if isinstance(node, ast.ClassDef) else class_name
         pending += [(child, class_name) for child in ast.iter_child_nodes(node)]
     return None
@@ -284,7 +287,7 @@ class Cutter:
         body = [exits.visit(statement) for statement in statements]
         shared = bound - private - self.declared.globals
         definition = define(PIECE, (), [*self.declarations(shared, first), *body], first)
-        self.pieces.append(Source(definition, self.source.class_name, self.source.receiver))
+        self.pieces.append(dataclasses.replace(self.source, definition=definition))
 
         text = f"OUTCOME = {RUN!r}.__call__(PIECE)\n"
         for word in sorted(exits.found - {"return"}):
@@ -342,3 +345,15 @@ class Cutter:
 
 def is_piece(code: CodeType) -> bool:
     return any(isinstance(constant, Source) for constant in code.co_consts)
+
+
+def as_if_whole(error: NameError, trace: TracebackType, piece: FunctionType) -> NameError | None:
+    """The error for a local variable that has no value, which to a piece is a free variable."""
+    *_, (frame, _) = traceback.walk_tb(trace)
+    code, source = frame.f_code, source_of(piece.__code__)
+    if code.co_qualname != piece.__code__.co_qualname or error.name not in code.co_freevars:
+        return None
+    if source is None or error.name not in source.variables:
+        return None
+    message = f"cannot access local variable {error.name!r} where it is not associated with a value"
+    return UnboundLocalError(message).with_traceback(trace)

@@ -13,6 +13,7 @@ struct Hooks {
   handle logger;
   handle identify;
   handle split;
+  handle as_if_whole;
 };
 inline Hooks hooks;
 

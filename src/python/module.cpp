@@ -66,7 +66,7 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   module.def("set_hooks", [](handle from) {
     const auto get = [&](const char* name) { return object(from.attr(name)).release(); };
     hooks = {get("CaptureError"), get("MarkError"), get("read_marks"), get("warn_of_fallback"),
-             get("logger"),       get("identify"),  get("split")};
+             get("logger"),       get("identify"),  get("split"),      get("as_if_whole")};
   });
   module.def("set_shims", [](py::dict shims, py::dict wrapper_shims) {
     substitutes.shims = shims.release();

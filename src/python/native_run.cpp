@@ -1,6 +1,7 @@
 #include "python/native_run.h"
 
 #include "python/function.h"
+#include "python/hooks.h"
 #include "python/observer/observer.h"
 
 namespace pliant::python {
@@ -51,9 +52,17 @@ object NativeRun::run_piece(handle piece) {
   Function* const owner = innermost != nullptr ? innermost->options_.owner : nullptr;
   const std::shared_ptr<Function> function =
       owner != nullptr ? owner->function_for(piece) : nullptr;
-  if (!function || function->is_idle()) return piece();
-  const NativeRun none({});
-  return function->call({piece.ptr(), nullptr, 0, nullptr});
+  try {
+    if (!function || function->is_idle()) return piece();
+    const NativeRun none({});
+    return function->call({piece.ptr(), nullptr, 0, nullptr});
+  } catch (const py::error_already_set& error) {
+    if (!error.type().is(PyExc_NameError)) throw;
+    const object other = hooks.as_if_whole(error.value(), error.trace(), piece);
+    if (other.is_none()) throw;
+    py::set_error(py::type::of(other), other);
+    throw py::error_already_set();
+  }
 }
 
 /// Torch's function passes its arguments to `self._compiled_call_impl`, if there is one.

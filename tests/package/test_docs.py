@@ -17,7 +17,10 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
+WITH_SNIPPETS = {page for page in PAGES if blocks(page, "python")}
+
+
+@pytest.mark.parametrize("page", sorted(WITH_SNIPPETS - {"docs/libraries.md"}))  # has its own tests
 def test_snippets(page):
     original = torch.nn.Linear(4, 2)
     names = {"model": original, "__name__": "snippet"}

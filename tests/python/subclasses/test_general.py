@@ -28,7 +28,9 @@ class Counted(torch.Tensor):
     def __torch_function__(cls, func, types, args=(), kwargs=None):
         if func in (torch.sin, torch.Tensor.mul):
             cls.calls.append(func.__name__)
-        return super().__torch_function__(torch.cos if func is torch.sin else func, types, args, kwargs)
+        return super().__torch_function__(
+            torch.cos if func is torch.sin else func, types, args, kwargs
+        )
 
 
 class Pair(torch.Tensor):
