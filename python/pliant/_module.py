@@ -62,7 +62,7 @@ class Method:
 
     def __get__(self, module: "CompiledModule | None", cls: Any) -> Any:
         if module is None:
-            return getattr(cls.__bases__[1], self.name)
+            return getattr(cls.__bases__[-1], self.name)
         return with_compiled_parts(module, getattr(super(CompiledModule, module), self.name))
 
 
@@ -70,7 +70,7 @@ class Forward:
     """``compiled.forward`` is compiled too. As in eager, it leaves out the module's own hooks."""
 
     def __get__(self, module: "CompiledModule | None", cls: Any) -> Any:
-        return cls.__bases__[1].forward if module is None else compiled_forward(module)
+        return cls.__bases__[-1].forward if module is None else compiled_forward(module)
 
     def __set__(self, module: "CompiledModule", value: Any) -> None:
         module._pliant_original.forward = value
@@ -100,7 +100,7 @@ class CompiledModule:
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         """``type(self)(...)``, as in a slice of a ``Sequential``, makes an ordinary module."""
-        return cls.__bases__[1](*args, **kwargs)
+        return cls.__bases__[-1](*args, **kwargs)
 
     # A parametrization works by replacing the module's class.
     @property
@@ -135,7 +135,7 @@ def twin_of(module: M, cls: type) -> M:
     return cast("M", twin)
 
 
-def compiled_class(original: type, attributes: dict[str, Any]) -> type:
+def compiled_class(original: type, attributes: dict[str, Any], *first: type) -> type:
     names = {name for base in original.__mro__ for name in vars(base)} - set(dir(nn.Module))
     methods = {
         name: Method(name)
@@ -143,9 +143,15 @@ def compiled_class(original: type, attributes: dict[str, Any]) -> type:
         if not name.startswith("__") and inspect.isfunction(inspect.getattr_static(original, name))
     }
     body = {**methods, **attributes, "__module__": original.__module__}
-    return types.new_class(
-        original.__name__, (CompiledModule, original), exec_body=lambda names: names.update(body)
-    )
+    bases = (*first, CompiledModule, original)
+    return types.new_class(original.__name__, bases, exec_body=lambda names: names.update(body))
+
+
+def laid_out_like(cls: Any) -> type:
+    """An empty class. An object may change to a class whose first base is laid out like its own."""
+    while cls.__dictoffset__:
+        cls = cls.__base__
+    return type(cls)("Layout", (cls,), {"__orig_bases__": ()})  # type: ignore[no-any-return]
 
 
 def state_for(module: nn.Module, function: _C.CompiledFunction, rebuild: Any) -> dict[str, Any]:
@@ -172,6 +178,6 @@ def take_over(module: M, twin: M, function: _C.CompiledFunction, rebuild: Callab
     An object cannot gain slots, so its new class holds the state.
     """
     state = {name: staticmethod(x) for name, x in state_for(twin, function, rebuild).items()}
-    cls = compiled_class(type(twin), {**state, "__slots__": ()})
+    cls = compiled_class(type(twin), {**state, "__slots__": ()}, laid_out_like(type(twin)))
     vars(object)["__class__"].__set__(module, cls)
     return module

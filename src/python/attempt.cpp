@@ -113,6 +113,8 @@ class Attempt {
     changed_settings_.require_restored();
     if (aten::Mode::current() != mode || !identical(function_modes(), modes))
       throw Refusal("it leaves grad mode, autocast or a like mode changed");
+    if (state_.lock && state_.sources.first_after_operator)  // which might take it too
+      throw Refusal("it takes a lock, and calls a custom operator", true);
     const WithoutOverrides plainly;
     Effects effects(state_, result, observer_.user_backwards().states());
     seal(state_);
@@ -131,6 +133,7 @@ class Attempt {
     entry->keeps_gil = (entry->effects.removes_items() || state_.writes.has_drawn()) &&
                        std::ranges::none_of(std::span(joint.graph.nodes).first(joint.forward_nodes),
                                             ir::communicates);
+    entry->lock = state_.lock;
     entry->first_after_operator = state_.sources.first_after_operator;
     if (entry->first_after_operator)
       std::ranges::transform(state_.sources.places(), std::back_inserter(values),

@@ -43,6 +43,24 @@ class Running {
   PyThreadState* thread_ = nullptr;
 };
 
+class HeldLock {
+ public:
+  explicit HeldLock(handle lock) : release_(lock.attr("release")) {
+    std::optional<CaptureLock::Away> away;
+    if (CaptureLock::is_held_here()) away.emplace();
+    lock.attr("acquire")();
+  }
+  HeldLock(const HeldLock&) = delete;
+  HeldLock& operator=(const HeldLock&) = delete;
+  ~HeldLock() {
+    const py::error_scope pending;
+    Py_XDECREF(PyObject_CallNoArgs(release_.ptr()));
+  }
+
+ private:
+  object release_;
+};
+
 }  // namespace
 
 std::string CacheEntry::describe_miss(const Miss& miss, runtime::Inputs tensors,
@@ -104,6 +122,12 @@ std::optional<Mismatch> CacheEntry::run(const Invocation& call, driver::Lookup& 
   Values values;
   const WithoutOverrides plainly;  // each handler has had its turn in the capture
   if (auto mismatch = match(call, lookup.explains, values)) return mismatch;
+  std::optional<HeldLock> held;
+  if (lock) {
+    held.emplace(lock);
+    values.clear();  // another thread may have done the work meanwhile
+    if (auto mismatch = match(call, lookup.explains, values)) return mismatch;
+  }
   return executable ? run_on(values, call, lookup, result) : std::nullopt;
 }
 

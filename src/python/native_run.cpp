@@ -57,7 +57,7 @@ object NativeRun::run_piece(handle piece) {
     const NativeRun none({});
     return function->call({piece.ptr(), nullptr, 0, nullptr});
   } catch (const py::error_already_set& error) {
-    if (!error.type().is(PyExc_NameError)) throw;
+    if (error.type().ptr() != PyExc_NameError) throw;
     const object other = hooks.as_if_whole(error.value(), error.trace(), piece);
     if (other.is_none()) throw;
     py::set_error(py::type::of(other), other);

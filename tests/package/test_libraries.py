@@ -39,7 +39,7 @@ def training(folder):
         folder,
         num_train_epochs=1,
         per_device_train_batch_size=3,
-        gradient_checkpointing=True,
+        activation_checkpointing=True,
         use_cpu=True,
         disable_tqdm=True,
     )

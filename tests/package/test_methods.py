@@ -1,7 +1,10 @@
 """A compiled module is compiled however it is reached."""
 
+import abc
 import copy
 import pickle
+import typing
+from itertools import product
 
 import pytest
 import torch
@@ -61,8 +64,7 @@ def assert_compiled(ours, theirs):
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize(
     ("cls", "name"),
-    [(Coder, "__call__"), (Coder, "forward"), (Coder, "encode"), (Coder, "twice")]
-    + [(Adapter, "encode"), (Adapter, "twice")],
+    [(Coder, "__call__"), (Coder, "forward"), *product((Coder, Adapter), ("encode", "twice"))],
 )
 def test_each_route_is_compiled(cls, name, inplace):
     model = cls()
@@ -92,6 +94,16 @@ def test_a_copy_of_a_module_that_is_compiled_in_place(duplicate):
     other = duplicate(outer)
     nn.init.zeros_(outer[0].decoder.weight)
     assert_compiled(other, plain)
+
+
+@pytest.mark.parametrize("first", [abc.ABC, typing.Generic[typing.AnyStr]])
+def test_in_place_with_a_base_that_has_slots(first):
+    class Mixed(first, Coder):
+        pass
+
+    model = Mixed()
+    plain = copy.deepcopy(model)
+    assert_compiled(pliant.compile(model, inplace=True), plain)
 
 
 def test_only_a_module_is_compiled_in_place():

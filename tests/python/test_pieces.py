@@ -111,14 +111,14 @@ def test_the_other_lines_are_compiled(fn, least):
 
 
 def test_effects_happen_once_and_in_order(tmp_path, capsys):
-    log = []
+    log, path = [], str(tmp_path / "notes")
 
     def fn(x):
         global TOTAL
         TOTAL += 1
         log.append(("before", compiling()))
         x.add_(1)
-        with open(tmp_path / "notes", "a") as file:
+        with open(path, "a") as file:
             file.write(f"{x.sum().item()} {len(log)}\n")
         print("after", len(x))
         log.append(("after", compiling()))

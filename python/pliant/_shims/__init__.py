@@ -19,6 +19,7 @@ from pliant._shims import (  # noqa: F401
     control_flow,
     draws,
     gpus,
+    hooks,
     kernel_reach,
     layers,
     operators,
@@ -27,13 +28,12 @@ from pliant._shims import (  # noqa: F401
     subclasses,
     transforms,
 )
-from pliant._shims.autograd import Handle
 
 
-def register_hook(self: Tensor, hook: Callable[..., Any]) -> Handle:
+def register_hook(self: Tensor, hook: Callable[..., Any]) -> hooks.Handle:
     if not self.requires_grad:
         raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
-    return Handle(_C.hooks_on(self), hook)
+    return hooks.add(_C.hooks_on(self), hook)
 
 
 def combine_input_and_mask(op: Callable[..., Any], input: Tensor, mask: Any, *args: Any) -> Any:
@@ -168,6 +168,7 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     **control_flow.SHIMS,
     **draws.SHIMS,
     **gpus.SHIMS,
+    **hooks.SHIMS,
     **layers.SHIMS,
     **output.SHIMS,
     **subclasses.SHIMS,

@@ -8,25 +8,8 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx
 
 from pliant import _releases
 
-Hooks = dict[int, Callable[..., Any]]
+Hooks = dict[object, Callable[..., Any]]
 Gradients = tuple[Tensor | None, ...]
-
-
-class Handle:
-    """Adds a hook. Torch's own handle counts in its class, which every call would have to guard."""
-
-    def __init__(self, hooks: Hooks, hook: Callable[..., Any]) -> None:
-        self.hooks, self.id = hooks, max(hooks, default=-1) + 1
-        hooks[self.id] = hook
-
-    def remove(self) -> None:
-        self.hooks.pop(self.id, None)
-
-    def __enter__(self) -> "Handle":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.remove()
 
 
 class Context(FunctionCtx):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch.utils import _python_dispatch
+from torch.utils._device import DeviceContext
 
 from pliant import _C
 
@@ -98,6 +99,15 @@ def call_overridden(op: Any, /, *args: Any, **kwargs: Any) -> Any:
 def call_without_handlers(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
         return function(*args, **(kwargs or {}))
+
+
+def enter_device(device: torch.device) -> torch.device:
+    torch._C._push_on_torch_function_stack(DeviceContext(device))
+    return device
+
+
+def leave_device(*_: object) -> None:
+    torch._C._pop_torch_function_stack()
 
 
 def written_position(name: str, overload: str) -> int:

@@ -171,6 +171,13 @@ void add_shape_handlers(Handlers& handlers) {
   table["expand"] = expand;
   table["broadcast_tensors"] = broadcast_tensors;
   table["contiguous"] = contiguous;
+  table["is_same_size"] = [](OpCall& call) -> Stack {
+    const Sizes a = call.value(0).sizes();
+    const Sizes b = call.value(1).sizes();
+    return {std::ranges::equal(a, b, [&](Expr x, Expr y) { return call.facts.guard(eq(x, y)); })};
+  };
+  // Forward mode would otherwise copy a tangent, for the sake of an `as_strided` beyond its end.
+  table["_has_same_storage_numel"] = [](OpCall&) -> Stack { return {true}; };
   table["chunk"] = chunk;
   table["tensor_split.tensor_indices_or_sections"] = tensor_split;
   for (const char* view : {"alias", "t", "transpose", "permute", "squeeze", "unsqueeze", "expand",

@@ -20,9 +20,8 @@ void imitate_view(Recorder& recorder, const at::Tensor& copy, const at::Tensor& 
 
 void prepare_write(Recorder& recorder, const Traced& target) {
   Memory& memory = *target.window().memory;
-  if (memory.aliases || memory.has_opaque_alias) {
-    throw Refusal("it writes to memory that is also seen through as_strided or a like view");
-  }
+  if (memory.aliases || memory.has_opaque_alias)
+    throw Refusal("it writes to memory that is also seen through as_strided, conj or a like view");
   if (recorder.checkpoints().is_open() && !recorder.checkpoints().is_in_innermost(memory))
     throw Refusal(
         "a checkpoint writes to an older tensor, which eager would do again in the backward");

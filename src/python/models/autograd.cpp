@@ -139,7 +139,7 @@ void add_autograd_models(Models& models) {
   models["Function.apply"] = models["torch._C._FunctionBase.apply"] = apply_function;
   models["torch._C._FunctionBase.name"] = just_run;
   models["torch._C._FunctionBase.register_hook"] = [](NativeCall& call) {
-    static const handle hook_handle = import_name("pliant._shims.autograd", "Handle");
+    static const handle hook_handle = import_name("pliant._shims.hooks", "add");
     return follow_call(call.observer, hook_handle,
                        py::make_tuple(call.observer.user_backwards().hooks_after(call[0]), call[1]),
                        {});

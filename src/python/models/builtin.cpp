@@ -1,5 +1,6 @@
 // Python's own functions and classes.
 #include "python/models/models.h"
+#include "python/observer/locks.h"
 #include "python/state/exposure.h"
 #include "python/state/identity.h"
 #include "python/state/reads.h"
@@ -243,6 +244,7 @@ object follow_weak_reference(NativeCall& call) {
 /// For a method of `object` that reads all of an instance's state, which must be its `__dict__`.
 Model in_python(const char* name) {
   return [shim = import_name("pliant._shims", name)](NativeCall& call) {
+    if (is_constant(call[0]) && !is_symbolic(call[0])) return call.run();  // such as a dtype
     for (const object& base : keys_of(type_of(call[0])->tp_mro)) {
       const bool has_slots = Py_SIZE(base.ptr()) > 0;
       if (has_slots || native_base(as_type(base)) != &PyBaseObject_Type) refuse(call);
@@ -344,6 +346,10 @@ void add_containers(Models& models) {
 }  // namespace
 
 void add_builtin_models(Models& models) {
+  models["pliant._C.leave_lock"] = [](NativeCall& call) -> object {
+    leave_lock(call.state, call[0].cast<int>());
+    return py::none();
+  };
   const Model all = exposing(Depth::All);
   add_containers(models);
   add(models, "builtins", {"getattr", "hasattr"}, get_attribute);

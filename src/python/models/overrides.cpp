@@ -22,6 +22,13 @@ void add_override_models(Models& models) {
     static const handle shim = import_name("pliant._shims.subclasses", "call_without_handlers");
     return follow_call(call.observer, shim, call.operands, call.keywords);
   };
+  for (const auto& [method, name] :
+       {std::pair("__enter__", "enter_device"), std::pair("__exit__", "leave_device")}) {
+    const handle shim = import_name("pliant._shims.subclasses", name);
+    models[std::string("torch.device.") + method] = [shim](NativeCall& call) {
+      return follow_call(call.observer, shim, call.operands, call.keywords);
+    };
+  }
 
   // These models do a function's work in another way. A handler must see the function itself first,
   // and comes back to the model when it calls that.

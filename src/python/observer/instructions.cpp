@@ -4,6 +4,7 @@
 #include "python/observer/calls.h"
 #include "python/observer/imports.h"
 #include "python/observer/indexing.h"
+#include "python/observer/locks.h"
 #include "python/state/adopt.h"
 #include "python/state/exposure.h"
 #include "python/state/identity.h"
@@ -252,6 +253,8 @@ void begin_instruction(Observer& observer, Activation& active, const Instruction
       if (is_cached_property(frame)) {
         static const handle no_lock = import_name("contextlib", "nullcontext");
         frame.replace(0, no_lock());
+      } else if (const object unlocked = stand_in_for_lock(state, frame.peek(0))) {
+        frame.replace(0, unlocked);
       }
       [[fallthrough]];
     case Action::Iterate: expose(state, frame.peek(0), Depth::Top); break;

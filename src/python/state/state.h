@@ -43,6 +43,7 @@ struct PythonState {
   InputTable inputs{sources};
   WriteLog writes{*this};
   ObjectTable objects{sources};
+  object lock;  // that each run must hold, or null
 };
 
 }  // namespace pliant::python

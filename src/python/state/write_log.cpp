@@ -243,6 +243,21 @@ bool WriteLog::has_written(bool counts_context) {
          });
 }
 
+bool WriteLog::sets_flag_read_before(int source_count) const {
+  const auto is_clear = [](handle x) { return !x || x.is_none() || x.ptr() == Py_False; };
+  const Untraced untraced;
+  for (const Known* known : changed_) {
+    if (!known->copy || !PyDict_Check(known->copy.ptr())) continue;
+    for (const auto& [key, number] : known->items) {
+      const int source = number.cast<int>();
+      if (source < source_count && is_clear(state_.sources[source].value) &&
+          !is_clear(get_item(known->copy, key)))
+        return true;
+    }
+  }
+  return false;
+}
+
 std::vector<Change> WriteLog::changes() {
   const Untraced untraced;
   std::vector<Change> list;

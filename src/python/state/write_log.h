@@ -62,6 +62,8 @@ class WriteLog {
   [[nodiscard]] std::vector<Change> changes();
   /// Whether code that runs for real now would find other state than it finds in eager.
   [[nodiscard]] bool has_written(bool counts_context);
+  /// Whether it has set an item that one of the first sources found absent, None or False.
+  [[nodiscard]] bool sets_flag_read_before(int source_count) const;
 
  private:
   void note_write(Known& known);

@@ -22,6 +22,11 @@ struct PythonDispatch final : capture::Wrapping {
       return arguments;
     }
     const py::gil_scoped_acquire gil;
+    {  // Torch looks there for a rule of the class, and makes an entry the first time.
+      static const handle registry = import_name("torch._library.simple_registry", "singleton");
+      const Untraced untraced;
+      registry.attr("find")(c10::toString(op.operator_name()));
+    }
     const Retraced retraced;
     const aten::BelowAutograd below;
     (*getPyInterpreter())->dispatch(op, &arguments);

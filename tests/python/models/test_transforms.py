@@ -91,6 +91,18 @@ def test_scans(fn):
     check(fn, *((randn(rows, 5),) for rows in (3, 2, 6)))
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_an_associative_scan_of_any_length(reverse):
+    def recur(earlier, later):
+        return earlier[0] * later[0], later[0] * earlier[1] + later[1]
+
+    def fn(gate, x):
+        return associative_scan(recur, (gate.sigmoid(), x), 1, reverse, "generic")[1]
+
+    calls = [(randn(2, n, grad=True), randn(2, n, grad=True)) for n in (5, 2, 3, 64, 255, 256, 777)]
+    check(fn, *calls, compiles=2, tolerance=1e-4)
+
+
 def with_a_bias(q, k, v):
     def fade(score, batch, head, row, column):
         return score - (row - column).abs() * (head + 1) / q.size(2)
