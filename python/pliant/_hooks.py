@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from pliant import _pieces
+from pliant import _pieces, _shims
 from pliant._errors import CaptureError, FallbackWarning, MarkError
 from pliant._marks import read_marks
 from pliant._pieces import as_if_whole
@@ -59,14 +59,18 @@ def identify(model: Callable[..., Any]) -> tuple[str, str, list[str]]:
 
 
 def split(
-    places: list[tuple[CodeType, int | None]],
+    frames: list[tuple[CodeType, int, bool]],
     called: object,
     cache: dict[tuple[int, int | None], tuple[CodeType, CodeType | None]],
 ) -> list[tuple[CodeType, CodeType]]:
     """The code to run in place of each function that a capture was in when it had to stop."""
-    forward = getattr(called.forward, "__code__", None) if isinstance(called, nn.Module) else None
-    if isinstance(forward, CodeType) and not any(code is forward for code, _ in places):
-        places = [*places, (forward, None)]  # the cause is in a hook
+    places: list[tuple[CodeType, int | None]] = [(c, line) for c, line, own in frames if own]
+    forward = called.forward if isinstance(called, nn.Module) else None
+    code = getattr(forward, "__code__", None)
+    if hasattr(forward, "_torchdynamo_disable") or getattr(forward, "__func__", 0) in _shims.SHIMS:
+        code = None  # a capture runs something else in its place
+    if isinstance(code, CodeType) and not any(code is running for running, _, _ in frames):
+        places.append((code, None))  # the cause is in a hook
     for code, line in places:
         if (id(code), line) not in cache:
             cache[id(code), line] = code, _pieces.split(code, line)

@@ -144,7 +144,10 @@ def test_ranks_agree_when_one(alone):
         with may_fall_back():
             assert_same(outcome(compiled, args, []), outcome(fn, args, []), 1e-4)
     stats = pliant.stats(compiled)
-    assert (stats.captures, stats.eager_calls > 0) == (2, alone == "falls back")
+    # A fallback also captures the lines before its cause, and those after.
+    assert (stats.captures, stats.eager_calls > 0) == (
+        (4, True) if alone == "falls back" else (2, False)
+    )
 
 
 @on_ranks(2)
@@ -407,14 +410,20 @@ def test_distributed_data_parallel_on_jagged_batches():
 
 
 @on_ranks(2)
-def test_fully_shard_falls_back_and_says_why():
+def test_fully_shard_has_each_forward_compiled():
+    made = []
+
     def wrap(model, compile_model):
         for module in (model.up, model.down, model):
             fully_shard(module, mesh=mesh_of())
-        return compile_model(model)
+        made.append(compile_model(model))
+        return made[-1]
 
     with pytest.warns(pliant.FallbackWarning, match="fully_shard"):
         train_alike(wrap, [own_randn(n, 4) for n in (3, 1, 6)])
+    text = pliant.explain(made[0])
+    assert "matmul" in text and "_shims" not in text, text
+    assert pliant.stats(made[0]).compiles == 2, text
 
 
 def lose_a_peer(is_warm, exits):

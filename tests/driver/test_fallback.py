@@ -1,7 +1,6 @@
 """What cannot be captured runs eagerly, once, with one warning; and torch is left as it was."""
 
 import bdb
-import collections
 import contextlib
 import operator
 import random
@@ -18,7 +17,7 @@ import torch
 import pliant
 from harness import assert_same, randn
 
-ARRAY, QUEUE, ITERATOR = np.ones(2), collections.deque([1]), iter(range(100))
+ITERATOR = iter(range(100))
 
 
 def torch_state():
@@ -31,18 +30,17 @@ def torch_state():
     ("fn", "cause"),
     [
         (lambda x: x * time.time(), "time.time"),
-        (lambda x: x * random.random(), "random"),
-        (lambda x: x * ARRAY[0], "ndarray"),
-        (lambda x: x * QUEUE[0], "deque"),
+        (lambda x: x * random.seed(0), "seed"),
+        (lambda x: x * np.random.rand(), "rand"),
         (lambda x: x * next(ITERATOR), "range_iterator"),
         (lambda x: list(map(operator.attrgetter("shape"), [x])), "attrgetter"),
         (lambda x: "{0.shape}".format(x), "format"),  # noqa: UP030, UP032
         (lambda x: open(__file__), "open"),  # noqa: SIM115
-        (lambda x: x.numpy(), "numpy"),
+        (lambda x: x.data_ptr(), "data_ptr"),
         (lambda x: (x.requires_grad_() * 2).grad, "grad"),
         (lambda x: x.t_(), "shape of an input"),
         (lambda x: x.to("meta"), "meta"),
-        (lambda x: x.to_sparse(), "not a plain dense"),
+        (lambda x: x.to_sparse(), "a tensor is sparse"),
         (lambda x: torch.rand(2, generator=torch.default_generator), "Generator"),
         (lambda x: iter([x]), "outlives the call"),
         (lambda x: torch.set_grad_enabled(False) and None, "grad mode"),
@@ -77,7 +75,7 @@ def test_effects_happen_once_and_there_is_one_warning():
     torch.manual_seed(0)
     assert_same(draws, [torch.rand(1) for _ in range(3)])
     assert (len(seen), log, x.item()) == (1, ["start", "end"] * 3, 3)
-    assert (pliant.stats(compiled).captures, pliant.stats(compiled).eager_calls) == (1, 3)
+    assert (pliant.stats(compiled).captures, pliant.stats(compiled).eager_calls) == (2, 3)
 
 
 def test_a_context_manager_is_not_finished_by_a_capture_that_gives_up():
@@ -107,7 +105,7 @@ def test_only_the_calls_that_reach_the_cause_fall_back():
 
 
 class Subclass(torch.Tensor):
-    pass
+    __slots__ = ("unit",)
 
 
 @pytest.mark.parametrize(
@@ -252,7 +250,7 @@ def test_a_quantized_tensor_never_reaches_a_kernel():
     compiled, x = pliant.compile(torch.relu), randn(3, 2)
     compiled(x)
     quantized = torch.quantize_per_tensor(x, 0.1, 3, torch.qint8)
-    with pytest.warns(pliant.FallbackWarning, match="not a plain dense one"):
+    with pytest.warns(pliant.FallbackWarning, match="a tensor is quantized"):
         assert_same(compiled(quantized).dequantize(), quantized.relu().dequantize())
 
 

@@ -44,7 +44,7 @@ def test_identical_layers_share_one_trace():
         for rows in (3, 1, 0, 8):
             assert_call_matches(compiled, model, (randn(rows, 4, grad=True),))
     assert (len(seen), counts(compiled)) == (1, (2, 1, 4))
-    assert "trace 1 of submodule Block" in pliant.explain(compiled)
+    assert "trace 1 of forward from line" in pliant.explain(compiled)
 
 
 def test_only_the_modules_around_the_line_run_natively():
@@ -54,7 +54,7 @@ def test_only_the_modules_around_the_line_run_natively():
         for x in (randn(3, 4), randn(5, 4)):
             assert_same(compiled(x), model(x))
     text = pliant.explain(compiled)
-    assert all(f"of submodule {name} " in text for name in ("Sequential", "Block", "ReLU"))
+    assert all(f"trace 1 of {name} " in text for name in ("submodule Sequential", "forward from"))
     assert (len(seen), pliant.stats(compiled).compiles) == (1, 3)
 
 

@@ -136,10 +136,13 @@ def test_a_sparse_gradient_stays_sparse():
     assert compare(lambda x: x * 3, run)[0][0].is_sparse
 
 
-def test_an_op_that_gives_a_sparse_gradient_is_refused():
+def test_an_op_that_gives_a_sparse_gradient():
     bag = nn.EmbeddingBag(5, 3, sparse=True)
-    with pytest.raises(pliant.CaptureError, match="sparse"):
-        pliant.compile(bag, fullgraph=True)(torch.tensor([[0, 1]]))
+    compiled = pliant.compile(bag, fullgraph=True)
+    for ids in (torch.tensor([[0, 1]]), torch.tensor([[4, 1, 4], [2, 3, 1]])):
+        got, want = (torch.autograd.grad(f(ids).sum(), bag.weight)[0] for f in (compiled, bag))
+        assert got.is_sparse
+        assert_same(got.to_dense(), want.to_dense())
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, None])

@@ -137,7 +137,12 @@ bool gives_history(const OpCall& call) {
   // These are known to, so a later call with such an operand must not use this trace.
   static const std::unordered_set<std::string> makes_constants = {"linalg_cond", "linalg_norm",
                                                                   "linalg_matrix_norm"};
-  if (makes_constants.contains(call.name())) call.facts.guard(is_empty);
+  const auto guard_empty_sizes = [&] {
+    if (!call.facts.guard(is_empty)) return;
+    for (const Expr size : call.recorder.sizes_of(arguments.tensors[0]))
+      call.facts.guard(eq(size, 0));
+  };
+  if (makes_constants.contains(call.name())) guard_empty_sizes();
   if (is_empty.hint() == 0 || !aten::decomposes(call.op)) return true;
 
   Tensors leaves;
@@ -154,7 +159,9 @@ bool gives_history(const OpCall& call) {
   }
   const Tensors recorded =
       outputs_where(stack, [](const at::Tensor& x) { return x.requires_grad(); });
-  return std::ranges::any_of(recorded, &at::Tensor::defined) || !call.facts.guard(is_empty);
+  if (std::ranges::any_of(recorded, &at::Tensor::defined)) return true;
+  guard_empty_sizes();
+  return false;
 }
 
 }  // namespace
@@ -184,7 +191,8 @@ at::Tensor saved_copy(const at::Tensor& tensor) {
 Stack call_whole(OpCall& call, c10::DispatchKeySet keys) {
   if (call.named("pin_memory") == c10::IValue(true)) throw Refusal("it makes pinned memory");
   const c10::OperatorHandle& op = call.op;
-  if (op.schema().name() == "aten::_conj") return conjugate(call);
+  // Inside another op it is refused, and that op is then kept whole.
+  if (op.schema().name() == "aten::_conj" && call.facts.tentative == 0) return conjugate(call);
   // Autocast goes first, and calls the op again with its operands cast.
   const bool casts =
       keys.has_any(c10::autocast_dispatch_keyset) && aten::has_autocast_kernel(op, call.device());

@@ -30,13 +30,13 @@ c10::impl::LocalDispatchKeySet ThreadState::keys(bool is_capturing) {
 
 ThreadState::ThreadState() : autocast_depth_(autocast_depth()) {
   prepare_autograd();
-  at::SavedTensorDefaultHooks::set_tls_state({});
+  Hooks::set_tls_state({});
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): both devices have autocast
 ThreadState::~ThreadState() {
   unwind();
-  at::SavedTensorDefaultHooks::set_tls_state(saved_tensor_hooks_);
+  Hooks::set_tls_state(saved_tensor_hooks_);
   c10::AutogradState::set_tls_state(autograd_);
   Functions::set_state(functions_);
   aten::set_autocast(autocast_);
@@ -47,13 +47,24 @@ ThreadState::~ThreadState() {
 ThreadState::Lasting::Lasting(ThreadState& state)
     : state_(state),
       keeps_grad_mode_(at::GradMode::is_enabled() == state.autograd_.get_grad_mode()),
-      keeps_function_modes_(Functions::stack_len() == state.function_modes_) {}
+      keeps_function_modes_(Functions::stack_len() == state.function_modes_ &&
+                            Functions::get_disabled_state() == state.disabled_functions_),
+      keeps_hooks_(Hooks::get_tls_state().stack.empty()) {
+  if (keeps_hooks_) Hooks::set_tls_state(state.saved_tensor_hooks_);
+}
 
 ThreadState::Lasting::~Lasting() {
+  // New hooks stay in sight too, so that the capture ends in another mode, and is refused.
+  if (keeps_hooks_) {
+    const size_t before =
+        std::exchange(state_.saved_tensor_hooks_, Hooks::get_tls_state()).stack.size();
+    if (before == state_.saved_tensor_hooks_.stack.size()) Hooks::set_tls_state({});
+  }
   if (keeps_grad_mode_) state_.autograd_.set_grad_mode(at::GradMode::is_enabled());
   if (!keeps_function_modes_) return;
   state_.functions_ = Functions::get_state();
   state_.function_modes_ = Functions::stack_len();
+  state_.disabled_functions_ = Functions::get_disabled_state();
 }
 
 void ThreadState::enter_inference_mode(bool enabled) {

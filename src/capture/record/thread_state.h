@@ -28,6 +28,7 @@ class ThreadState {
     ThreadState& state_;
     bool keeps_grad_mode_;  // unless the program has set its own, and will set it back
     bool keeps_function_modes_;
+    bool keeps_hooks_;
   };
 
   [[nodiscard]] aten::AttentionBackends attention_on_entry() const { return attention_; }
@@ -47,16 +48,17 @@ class ThreadState {
 
  private:
   using Functions = at::impl::PythonTorchFunctionTLS;
+  using Hooks = at::SavedTensorDefaultHooks;
 
   c10::impl::ForceDispatchKeyGuard keys_{keys(true)};
   c10::AutogradState autograd_ = c10::AutogradState::get_tls_state();
   Functions functions_ = Functions::get_state();
   int64_t function_modes_ = Functions::stack_len();
+  at::impl::TorchFunctionDisabledState disabled_functions_ = Functions::get_disabled_state();
   ir::ByDevice<ir::Autocast> autocast_ = aten::current_autocast();
   aten::AttentionBackends attention_ = aten::Mode::current().attention;
   bool autocast_caches_ = at::autocast::is_autocast_cache_enabled();
-  at::impl::SavedTensorDefaultHooksTLS saved_tensor_hooks_ =
-      at::SavedTensorDefaultHooks::get_tls_state();
+  at::impl::SavedTensorDefaultHooksTLS saved_tensor_hooks_ = Hooks::get_tls_state();
   std::shared_ptr<const at::functorch::FuncTorchTLSBase> transforms_ =
       at::functorch::getCopyOfFuncTorchTLS();
   bool has_dual_level_ = false;

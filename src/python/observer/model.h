@@ -54,8 +54,10 @@ inline Model exposing(Depth depth) {
 
 [[noreturn]] inline void refuse(const NativeCall& call) {
   const bool is_bare = call.owner.empty() || call.owner == "builtins" || call.owner == "class";
-  throw capture::Refusal("it calls `" + (is_bare ? "" : call.owner + ".") + call.name +
-                         "`, whose effects cannot be followed");
+  std::string name = (is_bare ? "" : call.owner + ".") + call.name;
+  if (call.name == "__call__")  // of a function's class, such as Cython's
+    name = py::str(py::getattr(call[0], "__qualname__", py::str(name)));
+  throw capture::Refusal("it calls `" + name + "`, whose effects cannot be followed");
 }
 
 /// What the observer runs in place of code that it cannot follow. The layers above it supply these

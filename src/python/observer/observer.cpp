@@ -39,8 +39,11 @@ std::string Observer::where() const {
   const auto outside_torch = std::find_if(
       stack_.rbegin(), stack_.rend(),
       [](const Activation& active) { return !active.code->is_torch && !active.code->is_pythons; });
-  if (stack_.empty()) return home_;
-  const Activation& active = outside_torch != stack_.rend() ? *outside_torch : stack_.back();
+  const auto outside_pliant =
+      std::find_if(stack_.rbegin(), stack_.rend(),
+                   [](const Activation& active) { return !active.code->is_own; });
+  if (outside_pliant == stack_.rend()) return home_;
+  const Activation& active = outside_torch != stack_.rend() ? *outside_torch : *outside_pliant;
   return active.code->file + ":" + std::to_string(active.frame.line());
 }
 
@@ -84,8 +87,8 @@ void Observer::give_up(std::exception_ptr reason) {
   failure = recorder_->failure ? recorder_->failure : std::move(reason);
   failed_at = where();
   for (const Activation& active : stack_) {
-    if (!active.code->is_torch && !active.code->is_pythons)
-      failed_in.append(py::make_tuple(active.code->code, active.frame.line()));
+    const bool is_users = !active.code->is_torch && !active.code->is_pythons;
+    failed_in.append(py::make_tuple(active.code->code, active.frame.line(), is_users));
   }
 }
 
@@ -150,6 +153,7 @@ const ObservedCode& Observer::code_of(PyCodeObject* code) {
                          steal(PyCode_GetCode(code)),
                          file,
                          is_library,
+                         file.starts_with(own_folder),
                          is_pythons,
                          is_import,
                          must_act_as_eager};

@@ -19,7 +19,8 @@ struct ObservedCode {
   object code;
   object bytecode;
   std::string file;
-  bool is_torch;
+  bool is_torch;  // or pliant's
+  bool is_own;
   bool is_pythons;  // of the standard library
   bool is_import;
   bool must_act_as_eager;
@@ -79,7 +80,8 @@ class Observer final : public capture::Frontend {
   /// Why the run was given up, if it was, and where.
   std::exception_ptr failure;
   std::string failed_at;
-  /// The code and the line of each frame that was running then, but for torch's and Python's own.
+  /// For each frame that was running then: its code, its line, and whether it is neither torch's
+  /// nor Python's own.
   py::list failed_in;
   /// What the function raised, if it did.
   std::optional<py::error_already_set> raised;

@@ -326,8 +326,8 @@ def test_inference_mode_entered_inside():
 
 
 def test_a_capture_that_gives_up_leaves_inference_mode():
-    compiled = pliant.compile(torch.inference_mode()(lambda x: x.numpy()), fullgraph=True)
-    with pytest.raises(pliant.CaptureError, match="numpy"):
+    compiled = pliant.compile(torch.inference_mode()(lambda x: x.data_ptr()), fullgraph=True)
+    with pytest.raises(pliant.CaptureError, match="data_ptr"):
         compiled(randn(2))
     assert randn(2, grad=True).sin().grad_fn is not None
 

@@ -76,7 +76,7 @@ def test_packed_sequences():
 
     lengths = [(3, 5, 2), (4, 1), (2, 6, 6, 3)]
     calls = [(randn(len(ns), max(ns), 3), torch.tensor(ns)) for ns in lengths]
-    check(Encoder(3, 4), *calls, tolerance=1e-4)
+    check(Encoder(3, 4), *calls, tolerance=1e-4, captures=2)  # the first starts again
 
 
 def test_a_short_time_transform_and_back():
@@ -96,3 +96,13 @@ def test_a_cumulative_average_in_batch_norm():
         x = randn(rows, 4)
         assert_same((compiled(x), model.state_dict()), (plain(x), plain.state_dict()), 1e-5)
     assert pliant.stats(compiled).compiles == 1
+
+
+@pytest.mark.parametrize("order", [1, torch.inf])
+def test_whether_an_empty_norm_has_a_history_depends_on_which_size_is_zero(order):
+    def fn(x):
+        return torch.linalg.norm(x, order)
+
+    compiled = pliant.compile(fn, fullgraph=True)
+    for shape in [(3, 4), (0, 0), (0, 3), (3, 0), (0, 2), (2, 0)]:
+        assert_call_matches(compiled, fn, (randn(*shape, grad=True),))

@@ -123,16 +123,17 @@ def test_anomaly_mode_finds_its_nan(fn, grad):
 
 @pytest.mark.parametrize(("fn", "grad"), GRADIENTS_ON)
 @pytest.mark.parametrize(
-    "hooks",
+    ("hooks", "falls_back"),
     [
-        lambda note: torch.autograd.graph.saved_tensors_hooks(note, lambda x: x),
+        (lambda note: torch.autograd.graph.saved_tensors_hooks(note, lambda x: x), False),
         pytest.param(
             getattr(torch.autograd.graph, "node_creation_hook", None),
+            True,
             marks=needs(torch.autograd.graph, "node_creation_hook"),
         ),
     ],
 )
-def test_autograds_hooks_see_what_they_do_in_eager(fn, grad, hooks):
+def test_autograds_hooks_see_what_they_do_in_eager(fn, grad, hooks, falls_back):
     def count(function):
         seen = []
         with torch.set_grad_enabled(grad), hooks(seen.append):
@@ -142,7 +143,8 @@ def test_autograds_hooks_see_what_they_do_in_eager(fn, grad, hooks):
     compiled, x = pliant.compile(fn), randn(3, grad=True)
     with torch.set_grad_enabled(grad):
         compiled(x)
-    with pytest.warns(pliant.FallbackWarning, match="hook is active"):
+    warns = pytest.warns(pliant.FallbackWarning, match="hook is active")
+    with warns if falls_back else contextlib.nullcontext():
         assert count(compiled) == count(fn) > 0
 
 

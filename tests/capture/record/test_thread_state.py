@@ -58,7 +58,7 @@ def test_a_capture_that_stops_inside_a_context_leaves_it(name):
 
     def fn(x):
         with context():
-            return (x * scale()).numpy()
+            return x * scale() * bool(x.data_ptr())
 
     before, x = thread_state(), randn(3)
     assert (pliant.compile(fn)(x) == fn(x)).all()

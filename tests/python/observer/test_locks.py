@@ -41,7 +41,7 @@ def test_set_up_happens_once_on_many_threads():
     x = randn(9, 4)
     assert_same(compiled(x), plain(x))
     assert_same(pickle.loads(pickle.dumps(model))(x), plain(x))
-    assert pliant.stats(compiled).captures == 2
+    assert pliant.stats(compiled).compiles == 2
     assert not LOCK.locked()
 
 
