@@ -1,5 +1,4 @@
-// Any subclass of Tensor. The program gets a traced tensor of that class, so torch calls the
-// class's
+// Any subclass of Tensor. The program gets a traced tensor of that class, so torch calls its
 // `__torch_function__` and `__torch_dispatch__` as in eager, and the observer follows them.
 #pragma once
 
