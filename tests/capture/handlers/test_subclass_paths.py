@@ -110,7 +110,7 @@ def test_one_hot_checks_its_labels_at_any_number_of_classes():
 
 def test_a_constant_for_an_empty_operand_has_no_history():
     empty = [(randn(*sizes, grad=True),) for sizes in [(2, 0, 0), (5, 0, 0), (0, 3, 3)]]
-    compiled = check(lambda x: torch.linalg.cond(x), *empty)
+    compiled = check(lambda x: torch.linalg.cond(x), *empty, captures=2)  # for each set of zeros
     assert not compiled(*empty[1]).requires_grad
     assert compiled(randn(2, 3, 3, grad=True)).requires_grad
 
