@@ -84,6 +84,8 @@ class InferenceMode:
 def reduce_object(self: Any, protocol: int) -> Any:
     """``object.__reduce_ex__``, as the `copy` module calls it."""
     cls: Any = type(self)
+    if cls in (set, frozenset):
+        return cls, (list(self),), None
     if cls.__reduce__ is not object.__reduce__:
         return self.__reduce__()
     if protocol < 2 or hasattr(cls, "__getnewargs__") or hasattr(cls, "__getnewargs_ex__"):

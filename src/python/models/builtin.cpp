@@ -245,10 +245,13 @@ object follow_weak_reference(NativeCall& call) {
 Model in_python(const char* name) {
   return [shim = import_name("pliant._shims", name)](NativeCall& call) {
     if (is_constant(call[0]) && !is_symbolic(call[0])) return call.run();  // such as a dtype
-    for (const object& base : keys_of(type_of(call[0])->tp_mro)) {
+    const auto is_opaque = [](const object& base) {
       const bool has_slots = Py_SIZE(base.ptr()) > 0;
-      if (has_slots || native_base(as_type(base)) != &PyBaseObject_Type) refuse(call);
-    }
+      return has_slots || native_base(as_type(base)) != &PyBaseObject_Type;
+    };
+    if (!PyAnySet_CheckExact(call[0].ptr()) &&
+        std::ranges::any_of(keys_of(type_of(call[0])->tp_mro), is_opaque))
+      refuse(call);
     return follow_call(call.observer, shim, call.operands, call.keywords);
   };
 }

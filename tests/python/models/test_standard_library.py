@@ -74,3 +74,10 @@ def test_a_deep_copy_of_a_config():
     config.widths[0] = 5
     assert compiled(torch.ones(())) == 20
     assert config.widths == [5, 2]
+
+
+def test_a_deep_copy_of_a_set():
+    names = {"a"}
+    compiled = check(lambda x: x * len(copy.deepcopy(names) | {"b"}), (randn(3),), (randn(1),))
+    names.add("c")
+    assert compiled(torch.ones(())) == 3
