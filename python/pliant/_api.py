@@ -13,7 +13,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from torch import nn
 
 from pliant import _C, _hooks, _shims
-from pliant._module import CompiledModule, dress, take_over, twin_of, wrap_module
+from pliant._module import CompiledModule, Wrapper, dress, take_over, wrap_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -123,11 +123,8 @@ def compile(  # spelt out, for `help`
         raise TypeError(f"only a module can be compiled in place, not a {type(model).__name__}")
     if disable:
         return model
-    given = model
-    if isinstance(model, CompiledModule):
+    if isinstance(model, Wrapper):
         model = model._pliant_original
-    elif inplace and isinstance(model, nn.Module):
-        model = twin_of(model, type(model))
     own_name, home, names = _hooks.identify(model)
     function = _C.compile(
         model,
@@ -139,13 +136,11 @@ def compile(  # spelt out, for `help`
         limit,
         bucket_bytes,
     )
-    if isinstance(model, nn.Module) and isinstance(given, nn.Module):
-        return (
-            take_over(given, model, function, again)
-            if inplace
-            else wrap_module(model, function, again)
-        )
-    return dress(function, model, again)
+    if not isinstance(model, nn.Module):
+        return dress(function, model, again)
+    if inplace:
+        return take_over(model, model.__class__, function, again)
+    return wrap_module(model, function, again)
 
 
 def reduce_function(function: Any) -> str | tuple[Any, ...]:

@@ -1,5 +1,6 @@
-"""A compiled module: the same module, with another ``__call__``."""
+"""A compiled module: the same state, in a subclass whose calls are compiled."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -27,7 +28,7 @@ def dress(
 
 def compiled_forward(module: "CompiledModule") -> Callable[..., Any]:
     """It keeps the ``forward`` of this moment, so that a wrapper of it can replace that one."""
-    forward = module._pliant_original.forward
+    forward = module._pliant_plain_forward()
     if isinstance(forward, _C.CompiledFunction):
         return forward
     last = module._pliant_forward[0]
@@ -73,25 +74,33 @@ class Forward:
         return cls.__bases__[-1].forward if module is None else compiled_forward(module)
 
     def __set__(self, module: "CompiledModule", value: Any) -> None:
-        module._pliant_original.forward = value
+        vars(module)["forward"] = value
 
     def __delete__(self, module: "CompiledModule") -> None:
-        del module._pliant_original.forward
+        if vars(module).pop("forward", self) is self:
+            raise AttributeError("forward")
+
+
+class PassesOn(type):
+    """The metaclass. What a module does with `type(self)` is done with its own class."""
+
+    def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[-1](*args, **kwargs)
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        is_bookkeeping = name in ("__abstractmethods__", "_abc_impl")
+        type.__setattr__(cls if is_bookkeeping else cls.__bases__[-1], name, value)
 
 
 class CompiledModule:
-    """Comes before the module's own class, and shares the module's ``__dict__``.
-
-    So parameters, ``state_dict`` keys, ``train()`` and every attribute are the original's, and a
-    method that calls ``self(...)`` or a submodule runs compiled code.
-    """
+    """Comes before the module's own class, so that its methods run compiled code."""
 
     __slots__ = ()
-    _pliant_original: nn.Module
     _pliant_function: _C.CompiledFunction
     _pliant_forward: list[Any]  # the last that was made
     _pliant_methods: dict[Callable[..., Any], Callable[..., Any]]
-    _pliant_rebuild: Callable[[nn.Module], nn.Module]
+    _pliant_rebuild: Callable[..., nn.Module]
+    _pliant_plain_forward: Callable[[], Callable[..., Any]]
 
     forward = Forward()
 
@@ -99,13 +108,23 @@ class CompiledModule:
         """The module's class is not told of a subclass that is no new kind of model."""
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        """``type(self)(...)``, as in a slice of a ``Sequential``, makes an ordinary module."""
-        return cls.__bases__[-1](*args, **kwargs)
+        own: Any = cls.__bases__[-1] if isinstance(cls, PassesOn) else cls
+        return own.__new__(own, *args, **kwargs)
+
+
+class Wrapper(CompiledModule):
+    """Shares the module's ``__dict__``, and so its parameters and attributes."""
+
+    __slots__ = ()
+    _pliant_original: nn.Module
+
+    def _pliant_plain_forward(self) -> Callable[..., Any]:
+        return self._pliant_original.forward
 
     # A parametrization works by replacing the module's class.
     @property
     def __class__(self) -> type:
-        return type(self._pliant_original)
+        return self._pliant_original.__class__
 
     @__class__.setter
     def __class__(self, value: type) -> None:
@@ -129,22 +148,50 @@ class CompiledModule:
         return memo[id(self)] if id(self) in memo else self._pliant_rebuild(module)
 
 
-def twin_of(module: M, cls: type) -> M:
-    twin: object = object.__new__(cls)
-    object.__setattr__(twin, "__dict__", vars(module))
-    return cast("M", twin)
+class InPlace(CompiledModule):
+    """The module itself. It is called as ever, so its own hooks run natively around `forward`."""
+
+    __slots__ = ()
+
+    def _pliant_plain_forward(self) -> Callable[..., Any]:
+        forward = vars(self).get("forward") or cast("Any", super(CompiledModule, self)).forward
+        return cast("Callable[..., Any]", forward)
+
+    @property
+    def __class__(self) -> type:
+        return type(self).__bases__[-1]
+
+    @__class__.setter
+    def __class__(self, value: type) -> None:
+        take_over(cast("nn.Module", self), value, self._pliant_function, self._pliant_rebuild)
+
+    def __getattr__(self, name: str) -> Any:
+        return with_compiled_parts(self, cast("Any", super()).__getattr__(name))
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        make, args, *rest = super().__reduce_ex__(2)
+        args = tuple(self.__class__ if arg is type(self) else arg for arg in args)
+        return made_in_place, (self._pliant_rebuild, make, args), *rest
+
+
+def made_in_place(rebuild: Callable[..., Any], make: Callable[..., Any], args: Any) -> Any:
+    """Pickles refer to this by name."""
+    return rebuild(make(*args), inplace=True)
 
 
 def compiled_class(original: type, attributes: dict[str, Any], *first: type) -> type:
     names = {name for base in original.__mro__ for name in vars(base)} - set(dir(nn.Module))
-    methods = {
+    body = {
         name: Method(name)
         for name in names
         if not name.startswith("__") and inspect.isfunction(inspect.getattr_static(original, name))
     }
-    body = {**methods, **attributes, "__module__": original.__module__}
-    bases = (*first, CompiledModule, original)
-    return types.new_class(original.__name__, bases, exec_body=lambda names: names.update(body))
+    with contextlib.suppress(KeyError):  # fx wraps a class again unless it has this of its own
+        body["_wrapped_call"] = vars(original)["_wrapped_call"]
+    body.update(attributes, __module__=cast("Any", original.__module__))
+    metaclass = type("PassesOn", (PassesOn, type(original)), {})
+    options = {"metaclass": metaclass}
+    return types.new_class(original.__name__, (*first, original), options, lambda x: x.update(body))
 
 
 def laid_out_like(cls: Any) -> type:
@@ -154,9 +201,8 @@ def laid_out_like(cls: Any) -> type:
     return type(cls)("Layout", (cls,), {"__orig_bases__": ()})  # type: ignore[no-any-return]
 
 
-def state_for(module: nn.Module, function: _C.CompiledFunction, rebuild: Any) -> dict[str, Any]:
+def state_for(function: _C.CompiledFunction, rebuild: Any) -> dict[str, Any]:
     return {
-        "_pliant_original": module,
         "_pliant_function": function,
         "_pliant_forward": [None],
         "_pliant_methods": {},
@@ -164,20 +210,42 @@ def state_for(module: nn.Module, function: _C.CompiledFunction, rebuild: Any) ->
     }
 
 
+def slot_of_original(slot: Any) -> property:
+    return property(
+        lambda wrapper: slot.__get__(wrapper._pliant_original),
+        lambda wrapper, value: slot.__set__(wrapper._pliant_original, value),
+        lambda wrapper: slot.__delete__(wrapper._pliant_original),
+    )
+
+
 def wrap_module(module: M, function: _C.CompiledFunction, rebuild: Callable[..., Any]) -> M:
-    state = state_for(module, function, rebuild)
-    compiled = twin_of(module, compiled_class(type(module), {"__slots__": tuple(state)}))
-    for name, value in state.items():
-        object.__setattr__(compiled, name, value)
-    return compiled
+    state, cls = {"_pliant_original": module, **state_for(function, rebuild)}, module.__class__
+    attributes: dict[str, Any] = {
+        name: slot_of_original(value)
+        for base in cls.__mro__
+        for name, value in vars(base).items()
+        if inspect.ismemberdescriptor(value)
+    }
+    if hasattr(cls, "__del__"):
+        attributes["__del__"] = lambda wrapper: None
+    wrapper: object = object.__new__(
+        compiled_class(cls, {**attributes, "__slots__": tuple(state)}, Wrapper)
+    )
+    for name, value in {**state, "__dict__": vars(module)}.items():
+        object.__setattr__(wrapper, name, value)
+    return cast("M", wrapper)
 
 
-def take_over(module: M, twin: M, function: _C.CompiledFunction, rebuild: Callable[..., Any]) -> M:
-    """Makes a module itself the compiled one, and its twin the original.
+def take_over(module: M, cls: type, function: _C.CompiledFunction, rebuild: Any) -> M:
+    """An object cannot gain slots, so its new class holds the state."""
 
-    An object cannot gain slots, so its new class holds the state.
-    """
-    state = {name: staticmethod(x) for name, x in state_for(twin, function, rebuild).items()}
-    cls = compiled_class(type(twin), {**state, "__slots__": ()}, laid_out_like(type(twin)))
-    vars(object)["__class__"].__set__(module, cls)
+    def compiling(duplicate: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: rebuild(duplicate(*args), inplace=True)
+
+    body: dict[str, Any] = {k: staticmethod(x) for k, x in state_for(function, rebuild).items()}
+    for name in ("__copy__", "__deepcopy__"):
+        if hasattr(cls, name):
+            body[name] = compiling(getattr(cls, name))
+    compiled = compiled_class(cls, {**body, "__slots__": ()}, laid_out_like(cls), InPlace)
+    vars(object)["__class__"].__set__(module, compiled)
     return module

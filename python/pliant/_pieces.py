@@ -78,7 +78,8 @@ def codes_within(code: CodeType) -> Iterator[CodeType]:
 def compile_quietly(tree: ast.Module, like: CodeType) -> CodeType:
     with warnings.catch_warnings(action="ignore"):  # they have been shown on import
         flags = like.co_flags & __future__.annotations.compiler_flag
-        return compile(tree, like.co_filename, "exec", flags, dont_inherit=True)
+        code: CodeType = compile(tree, like.co_filename, "exec", flags, dont_inherit=True)
+    return code
 
 
 def source_of(code: CodeType) -> Source | None:

@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import gc
 import pickle
 import typing
 from itertools import product
@@ -117,3 +118,79 @@ def test_the_original_stays_eager():
     RUNS.clear()
     model.encode(randn(2, 4))
     assert RUNS == [False]
+
+
+def test_in_place_hooks_and_methods_see_the_module_itself():
+    class Named(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * factors[self]
+
+    model = Named(4, 2)
+    factors, seen = {model: 3.0}, []
+    model.register_forward_hook(lambda module, inputs, output: seen.append(module))
+    pliant.compile(model, inplace=True)
+    for rows in (3, 5):
+        x = randn(rows, 4)
+        assert_same(model(x), nn.Linear.forward(model, x) * 3)
+    assert seen == [model, model]
+    stats = pliant.stats(model)
+    assert (stats.calls, stats.compiles, stats.eager_calls) == (2, 1, 0)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_state_in_the_class_and_in_slots_is_shared(inplace):
+    class Scaled(nn.Module):
+        __slots__ = ("shift",)
+        scale = 1.0
+
+        @classmethod
+        def rescale(cls, scale):
+            cls.scale = scale
+
+        def forward(self, x):
+            return x * self.scale + self.shift
+
+    model = Scaled()
+    model.shift = 1.0
+    compiled = pliant.compile(model, inplace=inplace)
+    assert_same(compiled(torch.ones(2)), torch.full((2,), 2.0))
+    compiled.rescale(3.0)
+    compiled.shift = 2.0
+    assert (Scaled.scale, model.shift) == (3.0, 2.0)
+    assert_same(compiled(torch.ones(5)), torch.full((5,), 5.0))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_an_fx_module_that_is_edited(inplace):
+    compiled = pliant.compile(torch.fx.symbolic_trace(lambda x: torch.sin(x)), inplace=inplace)
+    assert_same(compiled(torch.zeros(2)), torch.zeros(2))
+    list(compiled.graph.nodes)[1].target = torch.cos
+    compiled.recompile()
+    for module in (compiled, copy.deepcopy(compiled)):
+        assert_same(module(torch.zeros(3)), torch.ones(3))
+        assert pliant.stats(module).eager_calls == 0
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_finalizer_runs_once_when_the_module_goes(inplace):
+    class Closing(nn.Tanh):
+        def __del__(self):
+            closed.append(True)
+
+    closed, model = [], Closing()
+    pliant.compile(model, inplace=inplace)(randn(2))
+    gc.collect()
+    assert not closed
+    del model
+    gc.collect()
+    assert closed == [True]
+
+
+def test_a_module_that_is_compiled_in_place_may_change_its_class():
+    model = pliant.compile(nn.LazyLinear(2), inplace=True)
+    model(randn(2, 4))
+    assert not isinstance(model, nn.LazyLinear)
+    nn.utils.parametrize.register_parametrization(model, "weight", nn.Tanh())
+    for module, x in product((model, copy.deepcopy(model)), (randn(3, 4), randn(5, 4))):
+        assert_same(module(x), x @ model.parametrizations.weight.original.tanh().T + model.bias)
+        assert pliant.stats(module).eager_calls == 0

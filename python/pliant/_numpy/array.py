@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -33,7 +33,7 @@ def encode(value: Any, tensors: list[Tensor]) -> Any:
         if not _C.is_symbolic(value):
             return "constant", kind, float(value).hex() if is_real else int(value)
         dtype = torch.float64 if is_real else torch.int64
-        tensors.append(torch.full((), value, dtype=dtype, device="cpu"))
+        tensors.append(torch.full((), cast("float", value), dtype=dtype, device="cpu"))
         return "number", kind, len(tensors) - 1
     if isinstance(value, type):
         return "class", value.__name__
@@ -70,8 +70,8 @@ def call(name: str, /, *args: Any, **kwargs: Any) -> Any:
         text = repr((name, arguments, keywords))
         if not tensors and (known := _C.ask(calls.constant, (text,), {})) is not None:
             return known
-        results = call_numpy(tensors, text)
-        form, *kinds = _C.ask(calls.kinds_of, (text,), {})
+        *results, codes = call_numpy(tensors, text)
+        form, *kinds = [calls.KINDS[codes[i].item()] for i in range(len(results) + 1)]
         values = [decode(x, kind, tensors) for x, kind in zip(results, kinds, strict=True)]
     return values if form == "list" else tuple(values) if form == "tuple" else values[0]
 

@@ -15,12 +15,12 @@ from torch import Tensor
 
 NAMESPACES = {"": np, "linalg.": np.linalg, "fft.": np.fft}
 # These reach beyond their arguments, or give what the memory held.
-IMPURE = ("save", "load", "from", "set", "get", "print", "empty", "show", "info", "test", "genfrom")
-IMPURE += ("errstate", "memmap", "shares_memory", "may_share_memory", "tofile", "dump", "resize")
+IMPURE = (
+    *("save", "load", "from", "set", "get", "print", "empty", "show", "info", "test", "genfrom"),
+    *("errstate", "memmap", "shares_memory", "may_share_memory", "tofile", "dump", "resize"),
+)
 SCALARS = {"bool": bool, "int": int, "float": float}
-
-# By the text of a call: for each result, what kind of thing NumPy gave when it last ran.
-kinds: dict[str, tuple[str, ...]] = {}
+KINDS = ("array", "view", "scalar", "number", "tuple", "list", "one")
 
 
 @functools.cache
@@ -110,10 +110,6 @@ def constant(call: str) -> Any:
     return result if isinstance(result, np.number | np.bool_ | np.dtype) else None
 
 
-def kinds_of(call: str) -> tuple[str, ...]:
-    return kinds[call]
-
-
 def kind_of(result: Any, tensors: list[Tensor]) -> str:
     if type(result) is np.ndarray:
         is_view = any(np.may_share_memory(result, read_only(x)) for x in tensors)
@@ -126,11 +122,13 @@ def kind_of(result: Any, tensors: list[Tensor]) -> str:
 
 
 def run(tensors: list[Tensor], call: str) -> list[Tensor]:
+    """The results, and then their `KINDS`: sizes and strides decide whether NumPy gives a view."""
     result = evaluate(call, tensors)
     is_sequence = type(result) in (tuple, list)
     results = result if is_sequence else [result]
-    found = [kind_of(each, tensors) for each in results]
-    kinds[call] = (type(result).__name__ if is_sequence else "", *found)
+    kinds = [type(result).__name__ if is_sequence else "one"]
+    kinds += [kind_of(each, tensors) for each in results]
+    results = [*results, [KINDS.index(kind) for kind in kinds]]
     # A plan owns what a step gives it, and may write there.
     return [torch.from_numpy(np.array(each, order="K")) for each in results]
 

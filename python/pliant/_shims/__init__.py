@@ -162,7 +162,7 @@ SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.autograd.profiler.record_function: unlabelled,
     torch.compiler.is_compiling: lambda: True,
     torch.optim.Optimizer._accelerator_graph_capture_health_check: lambda self: None,
-    _module.compiled_forward: lambda module: module._pliant_original.forward,
+    _module.compiled_forward: lambda module: module._pliant_plain_forward(),
     _module.with_compiled_parts: lambda module, value: value,
     **_releases.SHIMS,
     **checkpoints.SHIMS,

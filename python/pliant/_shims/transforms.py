@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import eager_transforms, vmap
+from torch._functorch import eager_transforms, predispatch
 from torch.autograd import forward_ad
 from torch.autograd.function import BackwardCFunction
 
@@ -54,7 +54,7 @@ def gradients(
 
 
 SHIMS: dict[Callable[..., Any], Callable[..., Any]] = {
-    vmap.lazy_load_decompositions: once_for_real(vmap.lazy_load_decompositions),
+    predispatch.lazy_load_decompositions: once_for_real(predispatch.lazy_load_decompositions),
     forward_ad._maybe_load_decompositions: once_for_real(forward_ad._maybe_load_decompositions),
     eager_transforms._autograd_grad: gradients,
 }

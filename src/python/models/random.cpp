@@ -31,7 +31,8 @@ Model drawing(handle function) {
     const int copy = state.writes.copy_of_generator(call[0]);
     object number = adopt(state, {Source::Route::Query, copy, 0, borrow(function), call.from(1)},
                           function(state.sources[copy].value, *call.from(1)), "random()");
-    if (!is_symbolic(number)) refuse(call);
+    if (!is_symbolic(number))
+      throw capture::Refusal("it uses a random number where a constant is needed");
     return number;
   };
 }

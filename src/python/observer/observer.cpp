@@ -287,6 +287,13 @@ void Observer::on_exception(handle error) {
 }
 
 void Observer::on_instruction() {
+  // A capture sees no write by another thread, so a loop that waits for one would never end.
+  constexpr int kMaxIdleInstructions = 10'000'000;
+  const size_t nodes = recorder_->builder().graph().nodes.size();
+  if (std::exchange(nodes_, nodes) != nodes) idle_instructions_ = 0;
+  if (++idle_instructions_ > kMaxIdleInstructions)
+    throw Refusal("it runs over " + std::to_string(kMaxIdleInstructions) +
+                  " Python instructions with no tensor op");
   Activation& active = stack_.back();
   finish_instruction(*this, active);
   const Instruction instruction =

@@ -124,6 +124,8 @@ class Observer final : public capture::Frontend {
   std::unordered_map<PyObject*, object> born_functions_;
   std::vector<object> generators_;  // weak references
   int ignored_frames_ = 0;
+  size_t nodes_ = 0;           // of the graph, at the last instruction
+  int idle_instructions_ = 0;  // since it grew
   struct Pause {
     capture::Recorder::Pause recorder;
     CaptureLock::Away away;

@@ -67,6 +67,35 @@ def test_cond():
     check(fn, *calls, compiles=2)
 
 
+@pytest.mark.parametrize("other", [lambda a, b: b.cos(), lambda a, b: torch.ones_like(a)])
+def test_what_only_the_other_side_of_cond_uses_gets_zeros(other):
+    def fn(flag, x, y):
+        return torch.cond(flag, lambda a, b: a * b.sum(), other, (x, y))
+
+    sides = [(3, False), (4, True), (2, False), (5, True)]
+    calls = [(torch.tensor(flag), randn(n, grad=True), randn(n, grad=True)) for n, flag in sides]
+    check(fn, *calls, compiles=2)
+
+
+def cond_with_weights(x):
+    return torch.cond(x.sum() > 99, lambda t: NETWORK(t), lambda t: t[:, :1].sin(), (x,))
+
+
+def cond_of_each_row(x):
+    return func.vmap(lambda row: torch.cond(row.sum() > 0, torch.sin, torch.cos, (row,)))(x)
+
+
+def loop_of_a_dict(x):
+    return torch.while_loop(lambda d: d["x"].sum() > 99, lambda d: ({"x": -d["x"]},), ({"x": x},))
+
+
+@pytest.mark.parametrize("fn", [cond_with_weights, cond_of_each_row, loop_of_a_dict])
+def test_control_flow_that_is_left_to_eager(fn):
+    compiled = pliant.compile(fn)
+    with pytest.warns(pliant.FallbackWarning):
+        assert not assert_call_matches(compiled, fn, (randn(3, 4),))
+
+
 def halve(x):
     return torch.while_loop(
         lambda count, t: t.abs().max() > 1,
@@ -85,6 +114,9 @@ def test_a_while_loop_costs_a_compile_for_each_number_of_turns():
     [
         lambda x: associative_scan(torch.maximum, x, 1, combine_mode="generic").contiguous(),
         lambda x: scan(lambda h, t: (h * 0.5 + t, h + t), x[:, 0] * 0, x.t().contiguous()),
+        lambda x: associative_scan(torch.add, x, 1).contiguous(),
+        lambda x: associative_scan(lambda a, b: {"x": a["x"] + b["x"]}, {"x": x}, 1)["x"].sum(1),
+        lambda x: scan(lambda h, t: ([h[0] + t], {"y": t * 2}), [x[:, 0] * 0], x.t().contiguous()),
     ],
 )
 def test_scans(fn):

@@ -4,7 +4,10 @@ import contextlib
 import gc
 import random
 import signal
+import threading
 import time
+import types
+import warnings
 
 import pytest
 import torch
@@ -123,3 +126,18 @@ def test_a_finalizer_of_older_garbage_runs_once():
     assert log == ["finalized"]
     assert_replays(compiled, fn)
     assert log == ["finalized"]
+
+
+def test_a_loop_that_waits_for_another_thread_ends():
+    state = types.SimpleNamespace(done=False)
+
+    def fn(x):
+        while not state.done:
+            pass
+        return x + 1
+
+    finish = threading.Timer(0.2, setattr, (state, "done", True))
+    finish.start()
+    with warnings.catch_warnings(action="ignore", category=pliant.FallbackWarning):
+        assert_same(pliant.compile(fn)(torch.ones(3)), torch.full((3,), 2.0))
+    finish.join()

@@ -103,3 +103,17 @@ def test_what_a_plan_cannot_show_is_left_to_numpy(fn, prepare):
     assert_alike((got, ours), (want, theirs))
     if isinstance(want, np.ndarray):
         assert np.shares_memory(got, ours) == np.shares_memory(want, theirs)
+
+
+@pytest.mark.filterwarnings("ignore::pliant.FallbackWarning")
+@pytest.mark.parametrize("flatten", [np.ravel, np.ascontiguousarray, lambda a: a.reshape(-1)])
+@pytest.mark.parametrize("order", [(2, 1, 3), (1, 2, 1)])
+def test_sizes_decide_whether_numpy_gives_a_view(flatten, order):
+    def fn(a):
+        flatten(a)[0] = 9
+        return a.sum()
+
+    compiled = pliant.compile(fn)
+    for rows in order:
+        ours, theirs = np.zeros((rows, 8))[:, :4], np.zeros((rows, 8))[:, :4]
+        assert_alike((compiled(ours), ours), (fn(theirs), theirs))
