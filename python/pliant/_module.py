@@ -169,7 +169,7 @@ class InPlace(CompiledModule):
         return with_compiled_parts(self, cast("Any", super()).__getattr__(name))
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        make, args, *rest = super().__reduce_ex__(2)
+        make, args, *rest = cast("tuple[Any, ...]", super().__reduce_ex__(2))
         args = tuple(self.__class__ if arg is type(self) else arg for arg in args)
         return made_in_place, (self._pliant_rebuild, make, args), *rest
 
