@@ -98,7 +98,7 @@ def microseconds(call: Callable[[], Any]) -> float:
     samples = []
     for _ in range(5):
         start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(10_000_000)  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(10_000_000)
         start.record()
         for _ in range(CALLS):
             call()
