@@ -425,8 +425,9 @@ std::vector<Edge> Backward::eagers_nodes(size_t stage, Inputs inputs, const Forw
   for (Edge& exit : exits) {
     if (exit.is_valid()) exit = passage(exit, exit);
   }
-  const at::impl::SavedTensorDefaultHooksTLS hooks = at::SavedTensorDefaultHooks::get_tls_state();
-  return rebuilder(stage).rebuild(std::move(run), kept, exits, hooks);
+  return rebuilder(stage).rebuild(  // with a copy of the hooks, since it may set others
+      std::move(run), kept, exits,
+      at::impl::SavedTensorDefaultHooksTLS(at::SavedTensorDefaultHooks::get_tls_state()));
 }
 
 const CompiledGraph& Backward::whole(size_t subgraph) const {

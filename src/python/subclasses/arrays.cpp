@@ -76,7 +76,7 @@ struct ArrayKind final : TensorKind {
   [[nodiscard]] object redirect_call(PythonState& state, handle callee) const override {
     if (array_class == nullptr || !may_be_numpys(callee)) return {};
     static const handle stand_in_for = import_name(kLayer, "stand_in_for_function");
-    const object other = for_real([&] { return stand_in_for(callee); });
+    object other = for_real([&] { return stand_in_for(callee); });
     if (other.is_none()) return {};
     if (state.objects.knows(callee)) identify(state, callee);
     return other;
