@@ -88,18 +88,14 @@ void run_leaked(const c10::OperatorHandle& op, Stack& stack) {
 
 /// Of a wrapper that is not sharded, a trace has only the tensors inside it.
 void require_wrappers_can_follow(const OpCall& call) {
-  const auto is_unsharded = [](const at::Tensor& x) {
-    const Traced* traced = Traced::of(x);
-    return traced != nullptr && traced->wrapping() != nullptr && !traced->is_sharded();
-  };
   const Tensors operands = aten::tensors_in(call.arguments());
-  if (std::ranges::none_of(operands, is_unsharded)) return;
+  if (std::ranges::none_of(operands, is_unsharded_wrapper)) return;
   if (std::ranges::any_of(operands, needs_gradient))
     throw Refusal("it needs a gradient through a tensor subclass's __torch_dispatch__");
   for (const size_t i : call.written()) {
     aten::for_each_tensor(call[i], [&](const at::Tensor& x) {
       if (call.op.hasTag(at::Tag::inplace_view) ||
-          (is_unsharded(x) && call.recorder.inputs().contains(x)))
+          (is_unsharded_wrapper(x) && call.recorder.inputs().contains(x)))
         throw Refusal("it changes a tensor that has a __torch_dispatch__ in place");
     });
   }

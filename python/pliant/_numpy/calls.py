@@ -63,6 +63,10 @@ def read_only(tensor: Tensor) -> Any:
     return array
 
 
+def scalar_class(name: str) -> Any:
+    return SCALARS.get(name) or np.dtype(name).type
+
+
 def decode(argument: Any, tensors: list[Tensor]) -> Any:
     if not isinstance(argument, tuple):
         return argument
@@ -71,12 +75,12 @@ def decode(argument: Any, tensors: list[Tensor]) -> Any:
         case "array":
             return read_only(tensors[parts[0]])
         case "number":
-            return (SCALARS.get(parts[0]) or np.dtype(parts[0]).type)(tensors[parts[1]].item())
+            return scalar_class(parts[0])(tensors[parts[1]].item())
         case "constant":
             value = float.fromhex(parts[1]) if isinstance(parts[1], str) else parts[1]
-            return (SCALARS.get(parts[0]) or np.dtype(parts[0]).type)(value)
+            return scalar_class(parts[0])(value)
         case "class":
-            return SCALARS.get(parts[0]) or np.dtype(parts[0]).type
+            return scalar_class(parts[0])
         case "dtype":
             return np.dtype(parts[0])
         case "...":

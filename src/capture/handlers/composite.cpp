@@ -222,10 +222,8 @@ Stack is_nonzero(OpCall& call) {
 }
 
 Stack equal(OpCall& call) {
-  const Sizes a = call.value(0).sizes();
-  const Sizes b = call.value(1).sizes();
-  const bool same_sizes =
-      std::ranges::equal(a, b, [&](Expr x, Expr y) { return call.facts.guard(eq(x, y)); });
+  const Sizes sizes = call.value(0).sizes();
+  const bool same_sizes = call.facts.guard_equal(sizes, call.value(1).sizes());
   return {same_sizes && call.tensor(0).eq(call.tensor(1)).all().item<bool>()};
 }
 

@@ -66,8 +66,7 @@ Stack call_with_out(OpCall& call) {
     const at::Tensor& out = given.toTensor();
     if (x.dtype() != out.dtype() || x.device() != out.device()) return false;
     if (is_blank(out)) return Traced::of(x)->example().is_contiguous();
-    return std::ranges::equal(call.recorder.sizes_of(x), call.recorder.sizes_of(out),
-                              [&](Expr a, Expr b) { return call.facts.guard(eq(a, b)); });
+    return call.facts.guard_equal(call.recorder.sizes_of(x), call.recorder.sizes_of(out));
   };
   if (!std::ranges::equal(results, outs, fits)) {
     call.builder.abandon_since(mark);

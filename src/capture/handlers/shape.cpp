@@ -172,9 +172,8 @@ void add_shape_handlers(Handlers& handlers) {
   table["broadcast_tensors"] = broadcast_tensors;
   table["contiguous"] = contiguous;
   table["is_same_size"] = [](OpCall& call) -> Stack {
-    const Sizes a = call.value(0).sizes();
-    const Sizes b = call.value(1).sizes();
-    return {std::ranges::equal(a, b, [&](Expr x, Expr y) { return call.facts.guard(eq(x, y)); })};
+    const Sizes sizes = call.value(0).sizes();
+    return {call.facts.guard_equal(sizes, call.value(1).sizes())};
   };
   // Forward mode would otherwise copy a tangent, for the sake of an `as_strided` beyond its end.
   table["_has_same_storage_numel"] = [](OpCall&) -> Stack { return {true}; };

@@ -1,6 +1,7 @@
 // The questions that a capture asks about sizes, and the checks that their answers cost.
 #pragma once
 
+#include <algorithm>
 #include <unordered_set>
 #include <utility>
 
@@ -39,6 +40,10 @@ class Facts {
   /// Whether the condition holds in this call. Later calls must agree to use this trace. Nothing is
   /// learnt, so that both sides of a branch that changes nothing give the same graph.
   bool guard(Expr condition);
+  /// Likewise, up to the first pair that differs.
+  bool guard_equal(const Sizes& a, const Sizes& b) {
+    return std::ranges::equal(a, b, [&](Expr x, Expr y) { return guard(eq(x, y)); });
+  }
   [[nodiscard]] bool is_guarded(Expr condition) const { return guarded_.contains(condition); }
   /// Eager raises unless the condition holds. Throws Decline if it does not hold in this call.
   void require(Expr condition, ir::Check::Kind kind = ir::Check::Kind::Error);

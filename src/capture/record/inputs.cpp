@@ -55,9 +55,7 @@ void Inputs::prepare_to_rebind(const Traced& input, const Traced& source) {
   if (own.may_be_saved || own.memory->written || own.traced.grad_fn() || own.real.is_view() ||
       source.window().memory == own.memory)
     throw Refusal("it assigns to `.data` of a tensor whose old memory is still in use");
-  const Sizes& sizes = source.window().sizes;
-  if (!std::ranges::equal(input.window().sizes, sizes,
-                          [&](Expr a, Expr b) { return recorder_.facts().guard(eq(a, b)); }))
+  if (!recorder_.facts().guard_equal(input.window().sizes, source.window().sizes))
     throw Refusal("it assigns to `.data` a tensor of other sizes");
 }
 

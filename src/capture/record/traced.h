@@ -157,4 +157,9 @@ inline std::optional<ir::Order> channels_last_order(size_t rank) {
                   rank);
 }
 
+inline bool is_unsharded_wrapper(const at::Tensor& tensor) {
+  const Traced* traced = Traced::of(tensor);
+  return traced != nullptr && traced->wrapping() != nullptr && !traced->is_sharded();
+}
+
 }  // namespace pliant::capture

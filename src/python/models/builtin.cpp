@@ -103,9 +103,7 @@ object type_of_value(NativeCall& call) {
 
 /// Whether it is a tensor for which something other than torch decides what this method does.
 bool has_own(handle value, const char* method) {
-  return is_tensor(value) &&
-         (is_watched(value) ||
-          !lookup(type_of(value), method).is(lookup(as_type(THPVariableClass), method)));
+  return is_tensor(value) && (is_watched(value) || replaces_method(type_of(value), method));
 }
 
 object length(NativeCall& call) {
@@ -243,16 +241,16 @@ object follow_weak_reference(NativeCall& call) {
 
 /// For a method of `object` that reads all of an instance's state, which must be its `__dict__`.
 Model in_python(const char* name) {
-  return [shim = import_name("pliant._shims", name)](NativeCall& call) {
+  return [shim = by_shim("pliant._shims", name)](NativeCall& call) {
     if (is_constant(call[0]) && !is_symbolic(call[0])) return call.run();  // such as a dtype
-    const auto is_opaque = [](const object& base) {
-      const bool has_slots = Py_SIZE(base.ptr()) > 0;
-      return has_slots || native_base(as_type(base)) != &PyBaseObject_Type;
+    const auto is_native = [](const object& base) {
+      return native_base(as_type(base)) != &PyBaseObject_Type;
     };
+    PyTypeObject* type = type_of(call[0]);
     if (!PyAnySet_CheckExact(call[0].ptr()) &&
-        std::ranges::any_of(keys_of(type_of(call[0])->tp_mro), is_opaque))
+        (declares_slots(type) || std::ranges::any_of(keys_of(type->tp_mro), is_native)))
       refuse(call);
-    return follow_call(call.observer, shim, call.operands, call.keywords);
+    return shim(call);
   };
 }
 

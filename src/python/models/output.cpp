@@ -99,10 +99,7 @@ void add_output_models(Models& models) {
   models["str.format"] = without_fields(formatting(exposing(Depth::All)));
   models["str.format_map"] = without_fields(exposing(Depth::All));
 
-  models["builtins.print"] = [](NativeCall& call) {
-    static const handle shim = import_name("pliant._shims.output", "print_later");
-    return follow_call(call.observer, shim, call.operands, call.keywords);
-  };
+  models["builtins.print"] = by_shim("pliant._shims.output", "print_later");
   for (const char* owner : {"_io.TextIOWrapper", "_io.StringIO"})
     models[std::string(owner) + ".write"] = use_stream;
   models["_io.TextIOWrapper.flush"] = models["_io._IOBase.flush"] = use_stream;

@@ -4,7 +4,6 @@
 #include "python/values/overrides.h"
 
 #include "python/models/models.h"
-#include "python/observer/calls.h"
 
 namespace pliant::python {
 
@@ -18,17 +17,10 @@ void add_override_models(Models& models) {
   for (const std::string name : {"DisableTorchFunction", "DisableTorchFunctionSubclass"})
     models["class.torch._C." + name] = models["torch._C." + name + ".*"] = just_run;
   models["pliant._C.has_watching_mode"] = models["pliant._C.is_symbolic"] = just_run;
-  models["torch._C._disabled_torch_function_impl"] = [](NativeCall& call) {
-    static const handle shim = import_name("pliant._shims.subclasses", "call_without_handlers");
-    return follow_call(call.observer, shim, call.operands, call.keywords);
-  };
-  for (const auto& [method, name] :
-       {std::pair("__enter__", "enter_device"), std::pair("__exit__", "leave_device")}) {
-    const handle shim = import_name("pliant._shims.subclasses", name);
-    models[std::string("torch.device.") + method] = [shim](NativeCall& call) {
-      return follow_call(call.observer, shim, call.operands, call.keywords);
-    };
-  }
+  const char* const shims = "pliant._shims.subclasses";
+  models["torch._C._disabled_torch_function_impl"] = by_shim(shims, "call_without_handlers");
+  models["torch.device.__enter__"] = by_shim(shims, "enter_device");
+  models["torch.device.__exit__"] = by_shim(shims, "leave_device");
 
   // These models do a function's work in another way. A handler must see the function itself first,
   // and comes back to the model when it calls that.

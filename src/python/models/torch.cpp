@@ -135,10 +135,7 @@ void add_torch_models(Models& models) {
   models["torch._C.TensorBase.storage_offset"] = storage_offset;
   models["torch._C.TensorBase.new_tensor"] = new_tensor;
   models["torch._C._VariableFunctionsClass._nested_tensor_from_mask_left_aligned"] =
-      [](NativeCall& call) {
-        static const handle shim = import_name("pliant._shims.layers", "is_left_aligned");
-        return follow_call(call.observer, shim, call.operands, call.keywords);
-      };
+      by_shim("pliant._shims.layers", "is_left_aligned");
 
   models["torch._C.*"] = ChangedSettings::read;
   const auto add_setter = [&](const std::string& setter, const std::string& getter) {

@@ -10,11 +10,8 @@ namespace {
 
 /// Whether a tensor's class would be given the key, or the ops that torch makes of it.
 bool has_own_indexing(handle x) {
-  const capture::Traced* traced = capture::Traced::of(THPVariable_Unpack(x.ptr()));
-  return (traced != nullptr && traced->wrapping() != nullptr && !traced->is_sharded()) ||
-         std::ranges::any_of(std::array{"__getitem__", "__setitem__"}, [&](const char* name) {
-           return !lookup(type_of(x), name).is(lookup(as_type(THPVariableClass), name));
-         });
+  return capture::is_unsharded_wrapper(THPVariable_Unpack(x.ptr())) ||
+         replaces_method(type_of(x), "__getitem__") || replaces_method(type_of(x), "__setitem__");
 }
 
 /// The index tensor for a flat list of integers, if some are symbolic. Else the key itself.

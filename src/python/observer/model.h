@@ -52,6 +52,13 @@ inline Model exposing(Depth depth) {
   };
 }
 
+/// Runs a Python function in its place.
+inline Model by_shim(const char* module, const char* name) {
+  return [shim = import_name(module, name)](NativeCall& call) {
+    return follow_call(call.observer, shim, call.operands, call.keywords);
+  };
+}
+
 [[noreturn]] inline void refuse(const NativeCall& call) {
   const bool is_bare = call.owner.empty() || call.owner == "builtins" || call.owner == "class";
   std::string name = (is_bare ? "" : call.owner + ".") + call.name;

@@ -156,12 +156,16 @@ int adopt_object(PythonState& state, Source source, handle value, std::string na
 
 int adopt_plain_tensor(PythonState& state, Source source, handle value, const std::string& name) {
   const at::Tensor& real = THPVariable_Unpack(value.ptr());
-  if (capture::Traced::of(real) != nullptr)
-    throw Refusal(name + " is a tensor that is left over from another capture", true);
+  require_real(real, name);
   return adopt_tensor(state, std::move(source), value, name, real);
 }
 
 }  // namespace
+
+void require_real(const at::Tensor& tensor, const std::string& name) {
+  if (capture::Traced::of(tensor) != nullptr)
+    throw Refusal(name + " is a tensor that is left over from another capture", true);
+}
 
 int add_source(PythonState& state, Source source, handle value, std::string name) {
   if (!value)

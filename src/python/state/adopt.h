@@ -31,6 +31,8 @@ std::optional<int> adopt_again(PythonState& state, const Source& source, handle 
 std::vector<capture::DimensionSpec> dimensions_of(PythonState& state, int source);
 /// Refuses a tensor that no plan can hold.
 void require_compilable(const at::Tensor& real, const std::string& name);
+/// Refuses a traced tensor that comes from outside the call.
+void require_real(const at::Tensor& tensor, const std::string& name);
 
 /// Runs Python that is no part of the program.
 template <class Action>

@@ -14,6 +14,8 @@ namespace {
 using capture::Refusal;
 using capture::Traced;
 
+constexpr const char* kShims = "pliant._shims.subclasses";
+
 /// Calls `__torch_dispatch__`, as the dispatcher's Python key would.
 struct PythonDispatch final : capture::Wrapping {
   [[nodiscard]] Stack dispatch(const c10::OperatorHandle& op, Stack arguments) const override {
@@ -34,16 +36,11 @@ struct PythonDispatch final : capture::Wrapping {
   }
 };
 
-bool has_dispatch(PyTypeObject* type) {
-  return !lookup(type, "__torch_dispatch__")
-              .is(lookup(as_type(THPVariableClass), "__torch_dispatch__"));
-}
+bool has_dispatch(PyTypeObject* type) { return replaces_method(type, "__torch_dispatch__"); }
 
 /// A stand-in has only the attributes in its `__dict__`, and ends with the capture.
 void require_simple(PyTypeObject* type) {
-  const std::vector<object> bases = keys_of(type->tp_mro);
-  if (std::ranges::any_of(bases, [](const object& base) { return Py_SIZE(base.ptr()) > 0; }) ||
-      lookup(type, "__del__"))
+  if (declares_slots(type) || lookup(type, "__del__"))
     throw Refusal(c10::str(type->tp_name, " is a tensor subclass with __slots__ or a __del__"));
 }
 
@@ -60,8 +57,7 @@ struct GeneralKind final : TensorKind {
         state.sources.add(std::move(source), instance_of(value), value, name, describe(value));
     require_simple(type_of(value));
     const at::Tensor& real = THPVariable_Unpack(value.ptr());
-    if (Traced::of(real) != nullptr)
-      throw Refusal(name + " is a tensor that is left over from another capture", true);
+    require_real(real, name);
     const bool wraps = has_dispatch(type_of(value));
     if (wraps && (real.requires_grad() || real.layout() != at::kStrided || real.is_nested()))
       throw Refusal(name + " has a __torch_dispatch__, and a gradient or a layout of its own",
@@ -108,13 +104,11 @@ object make_wrapper(NativeCall& call) {
   return steal(THPVariable_Wrap(wrapper, type));
 }
 
-/// The shim of this name, which gets the callee first if asked.
-Model by_shim(const char* name, bool takes_callee = false) {
-  return [shim = import_name("pliant._shims.subclasses", name), takes_callee](NativeCall& call) {
-    return follow_call(
-        call.observer, shim,
-        takes_callee ? py::tuple(py::make_tuple(call.callee) + call.operands) : call.operands,
-        call.keywords);
+/// For a class that is called. Its shim gets the class first.
+Model constructor(const char* shim) {
+  return [model = by_shim(kShims, shim)](NativeCall& call) {
+    call.operands = py::make_tuple(call.callee) + call.operands;
+    return model(call);
   };
 }
 
@@ -130,14 +124,14 @@ void add_subclass_models(Models& models) {
   models[base + ".as_subclass"] = changing_class(1);
   models[base + "._make_subclass"] = models["._make_subclass"] = changing_class(0);
   models[base + "._make_wrapper_subclass"] = models["._make_wrapper_subclass"] =
-      by_shim("make_wrapper");
+      by_shim(kShims, "make_wrapper");
   models["pliant._C.make_wrapper"] = make_wrapper;
-  models["class." + base] = by_shim("construct", true);
-  models[base + ".__new__"] = by_shim("new_of_class");
-  models[base + ".new"] = by_shim("new_like");
+  models["class." + base] = constructor("construct");
+  models[base + ".__new__"] = by_shim(kShims, "new_of_class");
+  models[base + ".new"] = by_shim(kShims, "new_like");
   for (const char* type :
        {"Bool", "Byte", "Char", "Short", "Int", "Long", "Half", "BFloat16", "Float", "Double"})
-    models[c10::str("class.torch.", type, "Tensor")] = by_shim("new_of_type", true);
+    models[c10::str("class.torch.", type, "Tensor")] = constructor("new_of_type");
 }
 
 }  // namespace pliant::python

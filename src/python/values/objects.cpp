@@ -216,6 +216,11 @@ std::vector<Py_ssize_t> slots_of(PyTypeObject* type) {
   return offsets;
 }
 
+bool declares_slots(PyTypeObject* type) {
+  return std::ranges::any_of(keys_of(type->tp_mro),
+                             [](const object& base) { return Py_SIZE(base.ptr()) > 0; });
+}
+
 void extend(handle container, std::span<const object> contents) {
   PyObject* const raw = container.ptr();
   if (PyDict_Check(raw)) {

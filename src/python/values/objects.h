@@ -100,6 +100,8 @@ object copy_of(handle container);
 void refill(handle copy, handle container);
 /// The offsets of the fields that hold an object and can be assigned to, such as slots.
 std::vector<Py_ssize_t> slots_of(PyTypeObject* type);
+/// Whether it or a base names any in `__slots__`.
+bool declares_slots(PyTypeObject* type);
 
 /// Adds such contents to a list, a deque, a dict or a set.
 void extend(handle container, std::span<const object> contents);

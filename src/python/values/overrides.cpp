@@ -49,6 +49,10 @@ bool has_watching_mode() {
          });
 }
 
+bool replaces_method(PyTypeObject* type, const char* name) {
+  return !lookup(type, name).is(lookup(as_type(THPVariableClass), name));
+}
+
 bool is_watched(handle value) {
   static const handle usual = lookup(as_type(THPVariableClass), "__torch_function__");
   const handle handler = handler_of(value);

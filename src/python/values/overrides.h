@@ -16,6 +16,9 @@ bool has_watching_mode();
 /// The same, or whether this value's class could. Torch's default handler cannot.
 bool is_watched(handle value);
 
+/// Whether a subclass of Tensor has a method of its own by this name.
+bool replaces_method(PyTypeObject* type, const char* name);
+
 /// While it lives, torch's functions call no `__torch_function__`.
 class WithoutOverrides {
  public:
