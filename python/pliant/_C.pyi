@@ -17,6 +17,7 @@ def compile(
     dynamic: bool,
     trace_limit: int,
     bucket_bytes: int,
+    zero_padding: bool,
     /,
 ) -> CompiledFunction: ...
 def share(lender: CompiledFunction, wrapped: Callable[..., Any], /) -> CompiledFunction: ...

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     dynamic_shapes: object
     bucket_bytes: int
     inplace: bool
+    zero_padding: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,7 @@ def compile(  # spelt out, for `help`
     dynamic_shapes: object = None,
     bucket_bytes: int = BUCKET_BYTES,
     inplace: bool = False,
+    zero_padding: bool = False,
 ) -> Callable[..., Any]:
     """Compile a function or a module, once for every size. It also works as a decorator.
 
@@ -98,6 +100,8 @@ def compile(  # spelt out, for `help`
         bucket_bytes: The most that collectives are merged into, 4 MiB by default. With 0 none is
             merged, and other ranks need not call the compiled function. torch.compile lacks it.
         inplace: Make the module itself the compiled one, for a library that holds it already.
+        zero_padding: Results may have zeros at the positions that attention masks as padding, in
+            place of eager's values. Those tokens then need not be computed.
     """
     limit = RECOMPILE_LIMIT if recompile_limit is None else operator.index(recompile_limit)
     if limit < 1:
@@ -112,6 +116,7 @@ def compile(  # spelt out, for `help`
         disable=disable,
         recompile_limit=limit,
         bucket_bytes=bucket_bytes,
+        zero_padding=zero_padding,
     )
     if model is None:
         return functools.partial(again, inplace=inplace)
@@ -135,6 +140,7 @@ def compile(  # spelt out, for `help`
         dynamic is not False,
         limit,
         bucket_bytes,
+        bool(zero_padding),
     )
     if not isinstance(model, nn.Module):
         return dress(function, model, again)

@@ -188,7 +188,8 @@ std::optional<std::string> Driver::install(FrontendCall& call, Captured& capture
     // How torch spreads a DTensor's intermediates may change with its sizes, and counts as layout.
     const std::array texts = {std::exchange(captured.trace->canonical_text, {}),
                               std::exchange(captured.trace->sharded_text, {})};
-    const runtime::CompileOptions options{call.pass_options(), ledger_.costs};
+    runtime::CompileOptions options{call.pass_options(), ledger_.costs};
+    options.passes.zero_padding = options_.zero_padding;
     try {
       call.unlocked([&] {
         entry.executable.emplace(std::move(*captured.trace), options);

@@ -11,6 +11,7 @@ struct Options {
   bool fullgraph = false;
   size_t trace_limit = 0;
   int64_t bucket_bytes = 0;
+  bool zero_padding = false;
   /// Whether it serves a part of a function whose Python runs natively, in that one's ledger.
   bool is_part = false;
 };

@@ -117,6 +117,7 @@ std::string listing(const std::vector<Report::Step>& steps) {
 std::vector<Section> sections_of(const runtime::Executable& executable) {
   const CompiledGraph& plan = executable.forward();
   std::vector<Section> sections = {{"checks", list_checks(plan.graph)},
+                                   {"padding", executable.padding()},
                                    {"graph", to_string(plan.graph)},
                                    {"plan", "", steps_of(plan)}};
   const runtime::Backward* backward = executable.backward();

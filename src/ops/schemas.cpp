@@ -35,6 +35,17 @@ TORCH_LIBRARY(pliant, m) {
       "_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor out, "
       "Tensor logsumexp, float? scale, bool causal) -> (Tensor, Tensor, Tensor)");
   m.def(
+      "_live_rows(int count, int length, bool applies, Tensor[] needs, Tensor[] measured, "
+      "int[] program, float[] numbers) -> (Tensor sequences, Tensor positions, Tensor slots, "
+      "Tensor is_live, Tensor is_needed)");
+  m.def(
+      "_packed_attention(Tensor q, Tensor k, Tensor v, Tensor mask, float? scale, bool causal, "
+      "Tensor sequences, Tensor positions) -> (Tensor out, Tensor logsumexp)");
+  m.def(
+      "_packed_attention_backward(Tensor grad, Tensor q, Tensor k, Tensor v, Tensor mask, "
+      "Tensor out, Tensor logsumexp, float? scale, bool causal, Tensor sequences, "
+      "Tensor positions) -> (Tensor, Tensor, Tensor)");
+  m.def(
       "_torch_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, float dropout_p, bool causal, "
       "float? scale, bool grouped, bool[4] wanted) -> (Tensor out, Tensor history)",
       {at::Tag::nondeterministic_seeded});

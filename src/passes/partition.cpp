@@ -96,7 +96,8 @@ class Partitioner {
     parts.forward.nodes.assign(graph_.nodes.begin(),
                                graph_.nodes.begin() + static_cast<ptrdiff_t>(joint_.forward_nodes));
     parts.forward.checks = checks_on({0, joint_.forward_symbols});
-    const auto forward = std::make_shared<const Graph>(parts.forward);
+    const auto forward =
+        joint_.eager_forward ? joint_.eager_forward : std::make_shared<const Graph>(parts.forward);
     for (const JointGraph::Subgraph& subgraph : joint_.subgraphs)
       parts.subgraphs.emplace_back(split(subgraph)).forward = forward;
     parts.forward.saved = saved_;
@@ -260,12 +261,20 @@ class Partitioner {
     }
     std::ranges::copy_if(subgraph.gradients, std::back_inserter(targets),
                          [](ValueId id) { return id != kNoValue; });
-    const Values needed = subgraph.keeps_saved
-                              ? Values(subgraph.saved.begin(), subgraph.saved.end())
-                              : behind(targets);
-    const Values kept = subgraph.keeps_saved ? needed : choose(needed);
-
+    Values needed = subgraph.keeps_saved ? Values(subgraph.saved.begin(), subgraph.saved.end())
+                                         : behind(targets);
     BackwardGraph backward{{.scope = graph_.scope, .checks = checks_on(subgraph.symbols)}};
+    std::ranges::copy(subgraph.premises, std::back_inserter(backward.graph.checks));
+    backward.has_premises = !subgraph.premises.empty();
+    for (const ValueId id : behind(subgraph.seeds)) {
+      if (needed.contains(id)) continue;
+      if (const auto outside = visible(id)) {
+        backward.lent.push_back(*outside);
+      } else {
+        needed.insert(id);
+      }
+    }
+    const Values kept = subgraph.keeps_saved ? needed : choose(needed);
     Copier copier(graph_, producers_, backward.graph);
     for (const ValueId id : kept) {
       const std::optional<Kept> outside = needed.contains(id) ? visible(id) : std::nullopt;
@@ -289,6 +298,7 @@ class Partitioner {
       if (const auto outside = visible(id); outside && !needed.contains(id))
         backward.watched.push_back(*outside);
     }
+    std::erase_if(backward.lent, [&](const Kept& lent) { return kept.contains(lent.value); });
     return backward;
   }
 
@@ -363,9 +373,19 @@ Graph recompute_saved(const BackwardGraph& backward, std::vector<ValueId>& found
   Graph graph{.scope = forward.scope};
   Copier copier(forward, producers, graph);
   std::unordered_set<ValueId> kept;
+  const auto take = [&](ValueId id, Value value) {
+    copier.add_input(id, std::move(value), kept.size());
+    kept.insert(id);
+  };
   for (size_t i = 0; i < backward.kept.size(); ++i) {
-    kept.insert(backward.kept[i].value);
-    copier.add_input(backward.kept[i].value, backward.graph[backward.graph.nodes[i].results[0]], i);
+    if (backward.is_eagers(backward.kept[i]))
+      take(backward.kept[i].value, backward.graph[backward.graph.nodes[i].results[0]]);
+  }
+  for (const Kept& lent : backward.lent) {
+    Value value = forward[lent.value];
+    value.declared = value.sizes;
+    value.is_alias = false;
+    take(lent.value, std::move(value));
   }
   std::vector<bool> is_known(forward.values.size());
   for (const Node& node : forward.nodes) {

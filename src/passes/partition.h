@@ -18,6 +18,10 @@ struct JointGraph {
     /// The values that eager's nodes save. Some are there only for their sizes.
     std::vector<ir::ValueId> saved;
     bool keeps_saved = false;  // just those, and nothing in their place
+    /// Of a subgraph that leaves out padding: what it needs of its gradients, or else eager's
+    /// nodes must run, and the values from which `eager_forward` can make what those save.
+    std::vector<ir::Check> premises;
+    std::vector<ir::ValueId> seeds;
   };
 
   /// Nodes that the program wants computed again, not saved.
@@ -32,6 +36,9 @@ struct JointGraph {
   std::vector<Subgraph> subgraphs;
   std::vector<ir::ValueId> overwritten;  // inputs whose memory the forward changes
   std::vector<Checkpoint> checkpoints;
+  std::vector<ir::Expr> later_symbols;  // of the forward too, which a pass has declared
+  /// The forward as it was captured, if some of the values that eager saves are no longer made.
+  std::shared_ptr<const ir::Graph> eager_forward;
 };
 
 /// A tensor that is kept from a forward: an input, or one of its outputs and then saved values.
@@ -50,6 +57,14 @@ struct BackwardGraph {
   std::vector<Kept> watched;  // eager saves these, so the caller may not change them, but no more
   std::vector<ir::ValueId> saved;
   std::shared_ptr<const ir::Graph> forward;
+  /// The caller's tensors that only `recompute_saved` reads. They follow the kept ones there.
+  std::vector<Kept> lent;
+  bool has_premises = false;
+
+  /// Whether `recompute_saved` takes this kept tensor.
+  [[nodiscard]] bool is_eagers(const Kept& tensor) const {
+    return tensor.value < std::ssize(forward->values);
+  }
 };
 
 struct Partition {

@@ -8,8 +8,9 @@
 namespace pliant::passes {
 
 struct Options {
-  bool verify = false;     // the graph, after every pass
-  bool reference = false;  // leave nothing to fuse: see reference.h
+  bool verify = false;        // the graph, after every pass
+  bool reference = false;     // leave nothing to fuse: see reference.h
+  bool zero_padding = false;  // see padding/padding.h
 };
 
 /// Runs the passes that take a graph to a graph.

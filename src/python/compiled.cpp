@@ -95,11 +95,11 @@ object share_compiled(handle lender, handle wrapped) {
 
 object make_compiled(const object& wrapped, std::string name, std::string home,
                      std::vector<std::string> argument_names, bool fullgraph, bool dynamic,
-                     size_t trace_limit, int64_t bucket_bytes) {
-  auto function = std::make_unique<Function>(
-      Function::Options{{std::move(name), std::move(home), fullgraph, trace_limit, bucket_bytes},
-                        std::move(argument_names),
-                        dynamic});
+                     size_t trace_limit, int64_t bucket_bytes, bool zero_padding) {
+  auto function = std::make_unique<Function>(Function::Options{
+      {std::move(name), std::move(home), fullgraph, trace_limit, bucket_bytes, zero_padding},
+      std::move(argument_names),
+      dynamic});
   object self = allocate(wrapped);
   unpack(self).function = function.release();
   return self;

@@ -103,8 +103,10 @@ at::Tensor sharded_gradient(const Link& exit, const Edge& edge, const at::Tensor
   return exit.sharding->wrap(local.as_strided(local.sizes(), local_strides), sizes, strides);
 }
 
-/// `tensors` go in the order of the plan's inputs, and each lives only until its last use.
-void run_plan(const Executor& plan, Frame& frame, Tensors tensors, at::IntArrayRef numbers) {
+/// `tensors` go in the order of the plan's inputs, and each lives only until its last use. Returns
+/// false if the plan has premises, and one fails.
+bool run_plan(const Executor& plan, Frame& frame, Tensors tensors, at::IntArrayRef numbers,
+              bool has_premises = false) {
   std::vector<const at::Tensor*> inputs;
   for (const at::Tensor& tensor : tensors) inputs.push_back(&tensor);
   std::optional<Miss> miss = plan.enter(frame, inputs, numbers);
@@ -112,8 +114,12 @@ void run_plan(const Executor& plan, Frame& frame, Tensors tensors, at::IntArrayR
   tensors.clear();
   if (!miss) miss = plan.run(frame, nullptr);
   if (miss && miss->error) std::rethrow_exception(miss->error);
+  if (miss && has_premises && miss->check != nullptr &&
+      miss->check->kind == ir::Check::Kind::Branch)
+    return false;
   TORCH_CHECK(!miss, "pliant: the backward met sizes that it was not captured for",
               miss->check != nullptr ? ": it needs " + miss->check->text : "");
+  return true;
 }
 
 /// Replaces edges among the nodes that lie behind some tensors and were made from `first` on.
@@ -160,12 +166,18 @@ struct Backward::Rebuilder {
                        backward.options_);
   }
 
+  /// `kept` are those that eager's forward has too, and then the lent ones.
   [[nodiscard]] std::vector<Edge> rebuild(
       TapePlayer::Forward forward, const Tensors& kept, std::span<const Edge> exits,
       const at::impl::SavedTensorDefaultHooksTLS& hooks = {}) const {
     const DefaultState state;
     for (const ir::ValueId id : subgraph.saved) forward.values[id];
-    for (size_t i = 0; i < kept.size(); ++i) forward.values[subgraph.kept[i].value] = kept[i];
+    auto tensor = kept.begin();
+    for (const auto* list : {&subgraph.kept, &subgraph.lent}) {
+      for (const passes::Kept& each : *list) {
+        if (subgraph.is_eagers(each)) forward.values[each.value] = *tensor++;
+      }
+    }
     if (compiled) {
       Frame frame;
       run_plan(compiled->executor, frame, kept, forward.symbols);
@@ -191,9 +203,16 @@ class Backward::Node final : public torch::autograd::Node {
         subgraph_(backward_->subgraphs_[backward_->stages_[stage].index]),
         numbers_(forward.numbers) {
     // An alias shares the version counter, and makes no cycle when an output is kept.
+    const auto alias_of = [&](const passes::Kept& kept) {
+      return kept.is_input ? aten::alias_of(*inputs[kept.index])
+                           : aten::alias_of(forward.output(kept.index));
+    };
+    for (const passes::Kept& lent : subgraph_.lent) {
+      lent_.push_back(alias_of(lent));
+      lent_versions_.emplace_back(lent_.back());
+    }
     for (const passes::Kept& kept : subgraph_.kept) {
-      kept_.push_back(kept.is_input ? aten::alias_of(*inputs[kept.index])
-                                    : aten::alias_of(forward.output(kept.index)));
+      kept_.push_back(alias_of(kept));
       versions_.emplace_back(kept_.back());
       if (kept.is_input) inputs_.emplace_back(inputs[kept.index]->getIntrusivePtr());
     }
@@ -210,6 +229,7 @@ class Backward::Node final : public torch::autograd::Node {
   void release_variables() override {
     const std::lock_guard lock(mutex_);
     kept_.clear();
+    lent_.clear();
     // A backward that saves nothing may be run again, as in eager.
     is_released_ = !subgraph_.kept.empty() || !subgraph_.saved.empty();
   }
@@ -226,13 +246,17 @@ class Backward::Node final : public torch::autograd::Node {
     TapePlayer::Forward forward{.symbols = *numbers_, .swapped = swapped_inputs(kept)};
     std::optional<Tensors> plain =
         can_use_plan(forward) ? plain_tangents(stage, tangents) : std::nullopt;
-    if (!plain) return run_eagers_nodes(tangents, std::move(forward), kept);
+    const Tensors eagers = !plain || subgraph_.has_premises ? eagers_part(kept) : Tensors();
+    if (!plain) return run_eagers_nodes(tangents, std::move(forward), eagers);
 
-    tangents.clear();
+    if (!subgraph_.has_premises) tangents.clear();
     std::ranges::move(kept, std::back_inserter(*plain));
     std::vector<bool> wanted(num_outputs());
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
-    Tensors gradients = backward_->run(stage.index, std::move(*plain), *numbers_, wanted);
+    std::optional<Tensors> found =
+        backward_->run(stage.index, std::move(*plain), *numbers_, wanted);
+    if (!found) return run_eagers_nodes(tangents, std::move(forward), eagers);
+    Tensors gradients = std::move(*found);
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (stage.exits[i].sharding && gradients[i].defined())
         gradients[i] = sharded_gradient(stage.exits[i], next_edge(i), gradients[i]);
@@ -246,6 +270,17 @@ class Backward::Node final : public torch::autograd::Node {
                 torch::autograd::ERR_BACKWARD_TWICE);
     for (const SavedVersion& version : versions_) version.check();
     return is_last_run_ ? std::exchange(kept_, {}) : kept_;
+  }
+
+  /// What a Rebuilder takes.
+  Tensors eagers_part(const Tensors& kept) {
+    Tensors part;
+    for (size_t i = 0; i < kept.size(); ++i) {
+      if (subgraph_.is_eagers(subgraph_.kept[i])) part.push_back(kept[i]);
+    }
+    const std::lock_guard lock(mutex_);
+    std::ranges::copy(lent_, std::back_inserter(part));
+    return part;
   }
 
   /// An assignment to `.data` does not count in the version.
@@ -269,6 +304,7 @@ class Backward::Node final : public torch::autograd::Node {
 
   Tensors run_eagers_nodes(const Tensors& tangents, TapePlayer::Forward forward,
                            const Tensors& kept) {
+    for (const SavedVersion& version : lent_versions_) version.check();
     std::vector<Edge> exits;
     for (const Edge& edge : next_edges()) exits.push_back(edge.is_valid() ? exit_to(edge) : edge);
     const std::vector<Edge> grad_inputs =
@@ -333,6 +369,8 @@ class Backward::Node final : public torch::autograd::Node {
   Tensors kept_;
   std::vector<WeakTensor> inputs_;  // those of the kept tensors that are inputs
   std::vector<SavedVersion> versions_;
+  Tensors lent_;
+  std::vector<SavedVersion> lent_versions_;  // which matter only if those are read
   std::vector<std::pair<size_t, aten::WeakNodePtr>> hooks_;
   bool is_released_ = false;
   std::atomic<bool> is_last_run_ = false;
@@ -450,13 +488,15 @@ const Backward::Rebuilder& Backward::rebuilder(size_t stage) const {
   return *rebuilders_[stage];
 }
 
-Tensors Backward::run(size_t subgraph, Tensors tensors, at::IntArrayRef numbers,
-                      const std::vector<bool>& wanted) const {
+std::optional<Tensors> Backward::run(size_t subgraph, Tensors tensors, at::IntArrayRef numbers,
+                                     const std::vector<bool>& wanted) const {
   std::vector<bool> present(subgraphs_[subgraph].tangents.size());
   for (size_t i = 0; i < present.size(); ++i) present[i] = tensors[i].defined();
   const auto& [yields, compiled] = variant(subgraph, present, wanted);
   Frame frame;
-  run_plan(compiled.executor, frame, std::move(tensors), numbers);
+  if (!run_plan(compiled.executor, frame, std::move(tensors), numbers,
+                subgraphs_[subgraph].has_premises))
+    return std::nullopt;
   Tensors gradients(yields.size());
   for (size_t i = 0, next = 0; i < yields.size(); ++i) {
     if (yields[i]) gradients[i] = compiled.executor.output(frame, next++);

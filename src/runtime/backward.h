@@ -50,9 +50,10 @@ class Backward : public std::enable_shared_from_this<Backward> {
   const Rebuilder& rebuilder(size_t stage) const;
 
   /// `tensors` are the tangents and then what was kept. A gradient that is not wanted, or that no
-  /// tangent reaches, is undefined.
-  [[nodiscard]] Tensors run(size_t subgraph, Tensors tensors, at::IntArrayRef numbers,
-                            const std::vector<bool>& wanted) const;
+  /// tangent reaches, is undefined. There is nothing if a premise of the subgraph fails.
+  [[nodiscard]] std::optional<Tensors> run(size_t subgraph, Tensors tensors,
+                                           at::IntArrayRef numbers,
+                                           const std::vector<bool>& wanted) const;
   /// Makes eager's nodes for a stage, and returns the edges that lead into them.
   [[nodiscard]] std::vector<Edge> eagers_nodes(size_t stage, Inputs inputs, const Forward& forward,
                                                std::vector<Edge> exits) const;

@@ -5,6 +5,10 @@
 #include "aten/aliasing.h"
 #include "aten/devices.h"
 #include "aten/keys.h"
+#include "passes/narrow.h"
+#include "passes/padding/padding.h"
+#include "passes/products.h"
+#include "passes/simplify.h"
 #include "runtime/executor/self_check.h"
 #include "transaction/communicator.h"
 #include "transaction/transaction.h"
@@ -34,15 +38,29 @@ at::Tensor as_inference(const at::Tensor& tensor) {
   return result;
 }
 
+passes::DroppedPadding without_padding(passes::JointGraph joint, const Trace& trace,
+                                       const passes::Options& options) {
+  if (options.reference || !passes::may_have_padding(joint.graph)) return {std::move(joint)};
+  // What is cut down to one token needs no packing, and could not be cut afterwards.
+  if (trace.stages.empty() && trace.stores.empty()) {
+    joint.graph =
+        passes::narrow_to_slices(passes::skip_repeated_heads(passes::simplify(joint.graph)));
+    joint.forward_nodes = joint.graph.nodes.size();
+    joint.checkpoints.clear();
+  }
+  return passes::drop_padding(std::move(joint), options.zero_padding);
+}
+
 }  // namespace
 
-// The plan reports the number results, then each output spec's geometry, then what the backward
-// needs.
+// The plan reports the number results, each output spec's geometry, the counts of tokens, and what
+// the backward needs.
 Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std::move(trace)) {
   const backend::Backends& backends = trace_.backends;
   backends.cpu->require_usable();
   if (backends.gpu != nullptr) require_sound_kernels(*backends.gpu);
-  const passes::JointGraph joint = std::move(trace_.joint);
+  auto [joint, counts, account] = without_padding(std::move(trace_.joint), trace_, options.passes);
+  padding_ = std::move(account);
   plan::Interface interface{.given = trace_.number_inputs, .reports = trace_.number_results};
   for (const Trace::Store& store : trace_.stores) {
     interface.written.push_back({store.input, store.output});
@@ -56,6 +74,8 @@ Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std:
     report(spec.layout.strides);
     report({spec.layout.offset});
   }
+  token_reports_ = {interface.reports.size(), interface.reports.size() + counts.size()};
+  report(counts);
   if (trace_.stages.empty()) {
     forward_.emplace(joint.graph, interface, backends, options);
     return;
@@ -63,6 +83,7 @@ Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std:
   std::vector<ir::Expr> symbols;
   for (size_t i = 0; i < joint.forward_symbols; ++i)
     symbols.push_back(joint.graph.scope->symbols()[i].expr);
+  std::ranges::copy(joint.later_symbols, std::back_inserter(symbols));
   passes::Partition parts = passes::partition(joint);
   backward_ =
       std::make_shared<Backward>(std::move(parts.subgraphs), std::move(trace_.stages),
@@ -148,7 +169,17 @@ std::optional<Miss> Executable::run(Inputs inputs, at::IntArrayRef numbers, Fram
   for (size_t i = 0; i < trace_.number_results.size(); ++i)
     results.numbers.push_back(executor.report(frame, i));
   make_outputs(inputs, frame, nodes, results);
+  for (size_t i = token_reports_.begin; i < token_reports_.end; i += 2) {
+    computed_tokens_ += executor.report(frame, i);
+    given_tokens_ += executor.report(frame, i + 1);
+  }
   return std::nullopt;
+}
+
+std::string Executable::padding() const {
+  if (token_reports_.begin == token_reports_.end) return padding_;
+  return c10::str(padding_, "so far ", computed_tokens_.load(), " of ", given_tokens_.load(),
+                  " tokens were computed\n");
 }
 
 Executable::Nodes Executable::connect(Inputs inputs, const Frame& frame, Results& results) const {

@@ -29,6 +29,8 @@ class Executable {
   [[nodiscard]] const InputKind& kind_of(size_t input) const { return trace_.inputs[input]; }
   [[nodiscard]] const CompiledGraph& forward() const { return *forward_; }
   [[nodiscard]] const Backward* backward() const { return backward_.get(); }
+  /// In words: the padding that it leaves out, or what keeps it from that.
+  [[nodiscard]] std::string padding() const;
 
  private:
   using Nodes = std::vector<NodePtr>;
@@ -45,6 +47,9 @@ class Executable {
   std::optional<CompiledGraph> forward_;
   std::shared_ptr<const Backward> backward_;
   passes::JointGraph::Span backward_reports_;
+  std::string padding_;
+  passes::JointGraph::Span token_reports_;
+  mutable std::atomic<int64_t> computed_tokens_ = 0, given_tokens_ = 0;
 };
 
 }  // namespace pliant::runtime

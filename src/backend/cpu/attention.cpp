@@ -41,22 +41,52 @@ class AttentionCall {
   }
 
   AttentionCall& over_batch(const std::optional<at::Tensor>& given) {
-    for (int64_t i = 0; i < q_.size(0); ++i)
-      a_.sequences.push_back({i, 0, q_.size(2), 0, k_.size(2)});
-    if (!given || !given->defined()) return *this;
-    const at::ScalarType type = given->scalar_type();
-    TORCH_CHECK(type == at::kBool || type == at::kFloat || type == q_.scalar_type(),
-                "attention: expected a mask of bool, float32 or the dtype of q, but got ", type);
     const std::array sizes = {q_.size(0), q_.size(1), q_.size(2), k_.size(2)};
-    TORCH_CHECK(at::is_expandable_to(given->sizes(), sizes), "attention: a mask of size ",
-                given->sizes(), " does not broadcast to ", at::IntArrayRef(sizes));
-    a_.mask_is_bool = type == at::kBool;
-    const at::Tensor& mask = held_.emplace_back(a_.mask_is_bool ? *given : as_type(*given, type_));
-    const auto stride = [&](int64_t d) {
-      return -d <= mask.dim() && mask.size(d) != 1 ? mask.stride(d) : 0;
-    };
-    a_.mask = {elements<void>(mask), stride(-4), stride(-3), stride(-2)};
-    a_.mask_key_stride = stride(-1);
+    const bool is_masked = given && given->defined();
+    TORCH_CHECK(!is_masked || at::is_expandable_to(given->sizes(), sizes),
+                "attention: a mask of size ", given->sizes(), " does not broadcast to ",
+                at::IntArrayRef(sizes));
+    const Mask mask = is_masked ? take_mask(*given) : Mask();
+    for (int64_t i = 0; i < q_.size(0); ++i) {
+      Sequence& row = a_.sequences.emplace_back(Sequence{i, 0, q_.size(2), 0, k_.size(2)});
+      if (is_masked) mask.give(row, i, 0);
+    }
+    return *this;
+  }
+
+  /// The tokens are some of those of a batch, in order, and the mask is that of all of it.
+  AttentionCall& over_live_rows(const at::Tensor& given, const at::Tensor& sequences,
+                                const at::Tensor& positions) {
+    const std::vector<int64_t> owners = ops::read_integers(sequences);
+    const std::vector<int64_t> places = ops::read_integers(positions);
+    TORCH_CHECK(std::ssize(owners) == q_.size(0) && places.size() == owners.size() &&
+                    k_.size(0) == q_.size(0) && given.dim() == 4 &&
+                    (given.size(1) == 1 || given.size(1) == a_.heads),
+                "packed_attention: the sizes of its operands do not agree");
+    const Mask mask = take_mask(given);
+    for (int64_t first = 0, end = 0; first < q_.size(0); first = end) {
+      for (; end < q_.size(0) && owners[end] == owners[first]; ++end) {
+        const auto has = [&](int64_t d, int64_t i) {
+          return i >= 0 && (given.size(d) == 1 || i < given.size(d));
+        };
+        TORCH_CHECK(has(0, owners[end]) && has(2, places[end]) && has(3, places[end]) &&
+                        (end == first || places[end] > places[end - 1]),
+                    "packed_attention: a token is out of order, or outside the mask");
+      }
+      Sequence& row =
+          a_.sequences.emplace_back(Sequence{0, first, end - first, first, end - first});
+      const std::span own = std::span(places).subspan(first, end - first);
+      if (own.back() - own[0] < row.keys) {
+        mask.give(row, owners[first], own[0]);
+      } else {
+        const at::Tensor index = positions.narrow(0, first, row.keys);
+        at::Tensor part = given.narrow(0, given.size(0) == 1 ? 0 : owners[first], 1);
+        for (const int64_t d : {2, 3})
+          part = part.size(d) == 1 ? part : part.index_select(d, index);
+        take_mask(part).give(row, 0, 0);
+      }
+      if (shows_all(row)) row.mask = {};
+    }
     return *this;
   }
 
@@ -84,6 +114,44 @@ class AttentionCall {
   }
 
  private:
+  struct Mask {
+    Heads heads;
+    int64_t key_stride = 0;
+    int64_t element_size = 0;
+
+    /// To a sequence whose queries and keys start at this position.
+    void give(Sequence& row, int64_t batch, int64_t first) const {
+      const int64_t offset = batch * heads.batch_stride + first * (heads.token_stride + key_stride);
+      row.mask = heads;
+      row.mask.data = static_cast<char*>(heads.data) + offset * element_size;
+      row.mask_key_stride = key_stride;
+    }
+  };
+
+  Mask take_mask(const at::Tensor& given) {
+    const at::ScalarType type = given.scalar_type();
+    TORCH_CHECK(type == at::kBool || type == at::kFloat || type == q_.scalar_type(),
+                "attention: expected a mask of bool, float32 or the dtype of q, but got ", type);
+    a_.mask_is_bool = type == at::kBool;
+    const at::Tensor& mask = held_.emplace_back(a_.mask_is_bool ? given : as_type(given, type_));
+    const auto stride = [&](int64_t d) {
+      return -d <= mask.dim() && mask.size(d) != 1 ? mask.stride(d) : 0;
+    };
+    return {{elements<void>(mask), stride(-4), stride(-3), stride(-2)},
+            stride(-1),
+            mask.element_size()};
+  }
+
+  [[nodiscard]] bool shows_all(const Sequence& row) const {
+    if (!a_.mask_is_bool || row.mask.head_stride != 0 || row.mask_key_stride != 1) return false;
+    for (int64_t i = 0; i < (row.mask.token_stride == 0 ? 1 : row.queries); ++i) {
+      if (std::memchr(static_cast<char*>(row.mask.data) + i * row.mask.token_stride, 0, row.keys) !=
+          nullptr)
+        return false;
+    }
+    return true;
+  }
+
   static at::IntArrayRef leading(const at::Tensor& x) { return x.sizes().slice(0, x.dim() - 1); }
 
   [[nodiscard]] Dims out_sizes() const {
@@ -115,6 +183,25 @@ class AttentionCall {
   Attention a_{};
   std::vector<at::Tensor> held_;  // that `a_` points into
 };
+
+AttentionResults packed_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                                  const at::Tensor& mask, std::optional<double> scale, bool causal,
+                                  const at::Tensor& sequences, const at::Tensor& positions) {
+  return AttentionCall(true, q, k, v, scale, causal)
+      .over_live_rows(mask, sequences, positions)
+      .forward();
+}
+
+QkvGradients packed_attention_backward(const at::Tensor& grad, const at::Tensor& q,
+                                       const at::Tensor& k, const at::Tensor& v,
+                                       const at::Tensor& mask, const at::Tensor& out,
+                                       const at::Tensor& logsumexp, std::optional<double> scale,
+                                       bool causal, const at::Tensor& sequences,
+                                       const at::Tensor& positions) {
+  return AttentionCall(true, q, k, v, scale, causal)
+      .over_live_rows(mask, sequences, positions)
+      .backward(grad, out, logsumexp);
+}
 
 }  // namespace
 
@@ -156,6 +243,8 @@ QkvGradients attention_backward(const at::Tensor& grad, const at::Tensor& q, con
 TORCH_LIBRARY_IMPL(pliant, CPU, m) {  // NOLINT: torch's registration macro
   m.impl("_attention", attention);
   m.impl("_attention_backward", attention_backward);
+  m.impl("_packed_attention", packed_attention);
+  m.impl("_packed_attention_backward", packed_attention_backward);
   m.impl("_segment_attention", segment_attention);
   m.impl("_segment_attention_backward", segment_attention_backward);
 }

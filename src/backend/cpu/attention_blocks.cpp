@@ -28,9 +28,10 @@ struct Block {
 /// The blocks in order, so that those which share keys are neighbours.
 struct Schedule {
   explicit Schedule(const Attention& a) {
-    // Smaller blocks follow the edge of a mask more closely.
-    const int64_t most = a.causal || a.mask.data != nullptr ? kMostQueries / 2 : kMostQueries;
     for (const Sequence& sequence : a.sequences) {
+      // Smaller blocks follow the edge of a mask more closely.
+      const int64_t most =
+          a.causal || sequence.mask.data != nullptr ? kMostQueries / 2 : kMostQueries;
       const bool single = sequence.queries == 1 && a.group <= kMostQueries;
       const int64_t step = even_piece(sequence.queries, most, kernel::kMaxTileHeight);
       for (int64_t head = 0; head < a.heads; head += single ? a.group : 1) {
@@ -201,10 +202,9 @@ class Worker {
   static constexpr T kHidden = -std::numeric_limits<T>::infinity();
   static constexpr int64_t kPadding = kernel::kMaxVectorBytes / sizeof(T);
 
-  template <class Element = T>
-  [[nodiscard]] Matrix<Element> query_rows(const Heads& x) const {
+  [[nodiscard]] Matrix<T> query_rows(const Heads& x) const {
     const Sequence& sequence = *block_->sequence;
-    return {static_cast<Element*>(x.data) + sequence.batch * x.batch_stride +
+    return {static_cast<T*>(x.data) + sequence.batch * x.batch_stride +
                 block_->head * x.head_stride +
                 (sequence.first_query + block_->first) * x.token_stride,
             block_->spans_heads ? x.head_stride : x.token_stride};
@@ -224,12 +224,16 @@ class Worker {
 
   /// Calls `action` with the mask, as a matrix of bytes or of numbers to add.
   void with_mask(int64_t first, const auto& action) const {
-    const auto call = [&](auto mask) {
-      mask.column_stride = a_.mask_key_stride;
-      action(mask.from(0, first));
+    const Sequence& sequence = *block_->sequence;
+    const Heads& mask = sequence.mask;
+    const auto call = [&](auto* data) {
+      const Matrix rows{data + block_->head * mask.head_stride + block_->first * mask.token_stride,
+                        block_->spans_heads ? mask.head_stride : mask.token_stride,
+                        sequence.mask_key_stride};
+      action(rows.from(0, first));
     };
-    if (a_.mask.data == nullptr) return;
-    a_.mask_is_bool ? call(query_rows<uint8_t>(a_.mask)) : call(query_rows(a_.mask));
+    if (mask.data == nullptr) return;
+    a_.mask_is_bool ? call(static_cast<uint8_t*>(mask.data)) : call(static_cast<T*>(mask.data));
   }
   static T bias(uint8_t allowed) { return allowed != 0 ? 0 : kHidden; }
   static T bias(T number) { return number; }
@@ -261,7 +265,7 @@ class Worker {
     for (int64_t first = 0; first < block_->keys; first += step) {
       const int64_t keys = std::min(step, block_->keys - first);
       std::pair<int64_t, int64_t> range(0, keys);
-      if (a_.mask.data != nullptr && rows_ >= kWorthSkipping) {
+      if (block_->sequence->mask.data != nullptr && rows_ >= kWorthSkipping) {
         // A mask is added to the scores, so a NaN or an infinity shows through it.
         const auto [begin, end] = visible(first, keys);
         const auto tame = [&](int64_t from, int64_t to) {

@@ -23,6 +23,9 @@ struct Sequence {
   int64_t first_key;
   int64_t keys;
   int64_t first_weight = 0;  // where its [heads, queries, keys] start in `kept`
+  /// If it has a mask: a vector of keys for each head and query, from its own first on.
+  Heads mask;
+  int64_t mask_key_stride = 1;
 };
 
 struct Attention {
@@ -36,8 +39,6 @@ struct Attention {
   const bool* kept = nullptr;  // with dropout, whether each weight survives
   double kept_factor = 1;
   Heads q, k, v, out, logsumexp;
-  Heads mask;  // a vector of keys for each query, if there is a mask
-  int64_t mask_key_stride = 1;
   bool mask_is_bool = false;
 };
 

@@ -133,12 +133,17 @@ void vector_norm(R r) {
   r.yield(either(total, sqrt(total)));
 }
 
-void softmax(R r, bool logarithm) {
-  const Val x = widen(r.x);
-  const Val shifted = x - r.call.builder.reduce(PointOp::Max, x, r.dims);
+enum class Softmax : uint8_t { Plain, Logarithm, Safe };
+
+void softmax(R r, Softmax kind) {
+  const Val x = widen(r.x.to(r.call.dtype()));
+  const Val peak = r.call.builder.reduce(PointOp::Max, x, r.dims);
+  const Val shifted = x - peak;
   const Val weights = exp(shifted);
   const Val total = sum(weights, r.dims).to(x.dtype());
-  r.call.yield(logarithm ? shifted - log(total) : weights * (1 / total));
+  if (kind == Softmax::Logarithm) return r.call.yield(shifted - log(total));
+  const Val y = weights * (1 / total);
+  r.call.yield(kind == Softmax::Safe ? where(peak == -INFINITY, y.like(0), y) : y);
 }
 
 void softmax_backward(R r, bool logarithm) {
@@ -220,8 +225,9 @@ void add_reduction_rules(Rules& rules) {
   add("std_mean.correction", [](R r) { spread(r, true, true); });
   add("logsumexp.", log_sum_exp);
   add("linalg_vector_norm", vector_norm);
-  add("_softmax", [](R r) { softmax(r, false); });
-  add("_log_softmax", [](R r) { softmax(r, true); });
+  add("_softmax", [](R r) { softmax(r, Softmax::Plain); });
+  add("_safe_softmax", [](R r) { softmax(r, Softmax::Safe); });
+  add("_log_softmax", [](R r) { softmax(r, Softmax::Logarithm); });
   add("_softmax_backward_data", [](R r) { softmax_backward(r, false); });
   add("_log_softmax_backward_data", [](R r) { softmax_backward(r, true); });
   add_extremes(rules, "max", PointOp::Max);
