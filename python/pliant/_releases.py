@@ -3,8 +3,8 @@
 The older form is that of torch 2.11.
 """
 
-from collections.abc import Callable
-from types import FunctionType
+from collections.abc import Callable, Mapping
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import torch
@@ -106,8 +106,16 @@ def _without_unions(function: Any) -> Callable[..., Any]:
     return FunctionType(function.__code__, names, None, function.__defaults__)
 
 
+_CAPABILITIES = dict(getattr(torch.cpu, "get_capabilities", dict)())
+
+
+def _capabilities() -> Mapping[str, Any]:
+    """Torch caches a read-only view, whose contents no guard can reach."""
+    return MappingProxyType(_CAPABILITIES)
+
+
 SHIMS: Shims = {
     function: _without_unions(function)
     for function in (torch.autograd.backward, torch.autograd.grad, torch.autograd._make_grads)
     if "Union" in function.__code__.co_names
-}
+} | where_present(torch.cpu, "get_capabilities", _capabilities)

@@ -85,8 +85,17 @@ struct Write {
   bool is_done = false;  // the value was made in place, and is in the view already
 };
 /// `[..., m, k] x [..., k, n]`, or `[..., k] x [k, n]`. The second form may have several right
-/// operands, and a result for each.
+/// operands, and a result for each. On the CPU an operand may be narrower than the result.
 struct Matmul {};
+/// Of `[images, channels, ...]` with one or two more dimensions, by a weight, as torch has it. The
+/// result is contiguous, and its sizes say where the window stops.
+struct Convolution {
+  std::vector<int64_t> stride, padding, dilation;
+  int64_t groups = 1;
+  /// With this it has no weight, and combines what a window of that size sees of each channel.
+  std::optional<PointOp> pools;
+  std::vector<int64_t> size;
+};
 /// Whatever is not fused: mostly a call of one of torch's kernels.
 struct Library {
   explicit Library(Callee callee, std::vector<Expr> numbers = {})
@@ -101,7 +110,7 @@ struct Bind {
 };
 
 using Op = std::variant<Input, Constant, Fill, Iota, Map, Reduce, View, Reshape, Concat, Gather,
-                        Scatter, Write, Matmul, Library, Bind>;
+                        Scatter, Write, Matmul, Convolution, Library, Bind>;
 
 struct Node {
   Op op;
@@ -186,6 +195,9 @@ constexpr size_t kNever = SIZE_MAX;
 /// For each dimension of a scatter's base, the coordinate that it follows, or -1 where an index
 /// takes its place. Nothing if its map does more than that.
 std::optional<std::vector<int>> coordinates_of(const Scatter& scatter);
+
+/// Whether it runs as a Product of a plan.
+inline bool is_product(const Node& node) { return node.is<Matmul, Convolution>(); }
 
 /// Whether a node must run even if nothing reads its results: it may raise, draw or bind.
 inline bool has_effect(const Node& node) { return node.is<Input, Library, Bind>(); }

@@ -5,9 +5,7 @@
 namespace pliant::ir {
 namespace {
 
-std::string list(const std::vector<int>& dims) {
-  return shape::to_string(Sizes(dims.begin(), dims.end()));
-}
+std::string list(const auto& dims) { return shape::to_string(Sizes(dims.begin(), dims.end())); }
 
 std::vector<std::string> named(const std::vector<ValueId>& ids,
                                std::span<const std::string> names) {
@@ -53,6 +51,12 @@ std::vector<std::string> value_names(const Graph& graph) {
   return names;
 }
 
+std::string to_string(const Convolution& op) {
+  return (op.pools ? "size=" + list(op.size) : "groups=" + std::to_string(op.groups)) +
+         ", stride=" + list(op.stride) + ", padding=" + list(op.padding) +
+         ", dilation=" + list(op.dilation);
+}
+
 std::string to_string(const Node& node, std::span<const std::string> names) {
   const std::vector<std::string> operands = named(node.operands, names);
   const auto call = [&](std::string_view op, const std::string& attributes = "") {
@@ -78,6 +82,10 @@ std::string to_string(const Node& node, std::span<const std::string> names) {
           },
           [&](const Write&) { return call("write"); },
           [&](const Matmul&) { return call("matmul"); },
+          [&](const Convolution& op) {
+            return call(op.pools ? "pool_" + std::string(info(*op.pools).name) : "convolution",
+                        to_string(op));
+          },
           [&](const Bind& op) { return call("bind", to_string(op.symbol)); },
           [&](const Library& op) {
             std::vector<std::string> numbers;

@@ -23,4 +23,7 @@ std::string digest_of(const Bytes& bytes);
 
 std::string join(std::span<const std::string> parts, std::string_view separator = ", ");
 
+/// Its attributes.
+std::string to_string(const Convolution& op);
+
 }  // namespace pliant::ir

@@ -174,6 +174,21 @@ struct NodeVerifier {
     }
   }
 
+  void operator()(const Convolution& op) const {
+    arity(op.pools ? 1 : 2);
+    const size_t rank = result().sizes.size();
+    expect((rank == 3 || rank == 4) && operand(0).sizes.size() == rank &&
+               (op.pools ? op.size.size() + 2 : operand(1).sizes.size()) == rank,
+           "wrong ranks");
+    for (const auto* list : {&op.stride, &op.padding, &op.dilation})
+      expect(list->size() + 2 == rank, "a number is missing for some dimension");
+    for (const ValueId id : node.operands)
+      expect(graph[id].dtype == DType::F32 && result().dtype == DType::F32, "it is not in float32");
+    expect(op.pools || agree({operand(0).sizes[1], result().sizes[1]},
+                             {operand(1).sizes[1] * op.groups, operand(1).sizes[0]}),
+           "the channels do not fit the weight");
+  }
+
   void operator()(const Bind& op) const {
     expect(node.operands.size() == 1 && node.results.empty(), "wrong number of operands");
     expect(op.symbol.kind() == shape::Kind::Symbol && !is_known_on_entry(op.symbol),

@@ -1,6 +1,7 @@
 #include "jit/emit_tile.h"
 
 #include <llvm/Analysis/VectorUtils.h>
+#include <llvm/IR/IntrinsicsX86.h>
 #include <llvm/IR/Module.h>
 
 #include <cstddef>
@@ -8,22 +9,28 @@
 namespace pliant::jit {
 namespace {
 
+using kernel::Element;
 using kernel::Strip;
 using kernel::Tile;
 using llvm::Value;
 using Values = std::vector<Value*>;
+
+// A branch predictor foresees the end of a loop only if it has few turns.
+constexpr int kUnrolled = 4;
 
 class TileEmitter {
  public:
   TileEmitter(llvm::Function& function, const Tile& tile, const Target& target)
       : function_(function),
         tile_(tile),
+        target_(target),
+        dtype_(sums_of(tile.element)),
         b_(function.getContext()),
-        lanes_(static_cast<int>(target.vector_bits) / 8 / bytes(tile.dtype)),
-        chunk_(kernel::kChunkBytes / bytes(tile.dtype)),
+        lanes_(static_cast<int>(target.vector_bits) / 8 / bytes(dtype_)),
+        chunk_(kernel::kChunkBytes / bytes(dtype_)),
         ops_(b_, target, lanes_),
-        element_(ops_.memory_type(tile.dtype)),
-        align_(bytes(tile.dtype)) {}
+        element_(ops_.memory_type(dtype_)),
+        stored_(ops_.memory_type(dtype_of(tile.element))) {}
 
   void emit() {
     b_.SetInsertPoint(block());
@@ -32,10 +39,11 @@ class TileEmitter {
     } else {
       // The loop over the depth fills the registers, so what it needs is worked out for each tile.
       loop(integer(offsetof(Strip, count)), 1, {}, [&](Value* index, Values&) {
-        Value* b = advance(pointer(offsetof(Strip, b)), index, integer(offsetof(Strip, b_step)));
+        Value* b = along_b(pointer(offsetof(Strip, b)),
+                           b_.CreateMul(index, integer(offsetof(Strip, b_step))));
         pace_ = integer(offsetof(Strip, ahead_pace));
-        ahead_ =
-            advance(pointer(offsetof(Strip, ahead)), index, integer(offsetof(Strip, ahead_step)));
+        ahead_ = b_.CreatePtrAdd(pointer(offsetof(Strip, ahead)),
+                                 b_.CreateMul(index, integer(offsetof(Strip, ahead_step))));
         tile_.kind == Tile::Kind::Outer ? finish(outer_sums(b), lanes_, index)
                                         : finish(dot_sums(b), chunk_, index);
       });
@@ -58,33 +66,96 @@ class TileEmitter {
     return advance(start, b_.CreateMul(count, stride));
   }
 
+  Value* along_b(Value* start, Value* count) { return b_.CreateGEP(stored_, start, count); }
+
   /// The starts of `count` rows or columns. Those past the field `existing` repeat the last.
-  Values lines(Value* first, size_t stride, size_t existing, int count) {
+  Values lines(llvm::Type* type, Value* first, size_t stride, size_t existing, int count) {
     Value* limit = integer(existing);
     Value* step = integer(stride);
     Values starts = {first};
     for (int i = 1; i < count; ++i) {
       starts.push_back(b_.CreateSelect(b_.CreateICmpSGT(limit, b_.getInt64(i)),
-                                       advance(starts.back(), step), starts.back()));
+                                       b_.CreateGEP(type, starts.back(), step), starts.back()));
     }
     // Where LLVM sees a common base it gives each line an index of its own to advance.
     for (Value*& start : starts) start = b_.CreateFreeze(start);
     return starts;
   }
 
-  Value* load(Value* address, int count) {
-    return b_.CreateAlignedLoad(llvm::FixedVectorType::get(element_, count), address, align_);
+  Value* load(llvm::Type* type, Value* address, int count, Value* mask = nullptr) {
+    llvm::Type* vector = llvm::FixedVectorType::get(type, count);
+    if (mask == nullptr) return b_.CreateAlignedLoad(vector, address, align_);
+    return b_.CreateMaskedLoad(vector, address, align_, mask, llvm::Constant::getNullValue(vector));
   }
+  Value* as_vector(Value* value, llvm::Type* type) {
+    const auto count = value->getType()->getPrimitiveSizeInBits() / type->getPrimitiveSizeInBits();
+    return b_.CreateBitCast(value, llvm::FixedVectorType::get(type, count));
+  }
+
+  /// A vector of B's elements, as A has them.
+  Value* widen(Value* stored) {
+    if (tile_.element == Element::I8) return b_.CreateSIToFP(stored, ops_.vector_of(element_));
+    if (tile_.element != Element::I8Pair) return ops_.from_memory(stored, dtype_of(tile_.element));
+    Value* singles = as_vector(stored, b_.getInt8Ty());
+    return as_vector(b_.CreateSExt(singles, singles->getType()->getWithNewBitWidth(16)), element_);
+  }
+
+  Value* add_bf16_pairs(Value* x, Value* y, Value* sum) {
+    if (target_.is_x86) {
+      return b_.CreateIntrinsic(
+          llvm::Intrinsic::x86_avx512bf16_dpbf16ps_512, {},
+          {sum, as_vector(x, b_.getBFloatTy()), as_vector(y, b_.getBFloatTy())});
+    }
+    for (const bool is_upper : {true, false}) {
+      const auto part = [&](Value* pairs) {
+        Value* bits = as_vector(pairs, b_.getInt32Ty());
+        return as_vector(is_upper ? b_.CreateAnd(bits, 0xffff0000) : b_.CreateShl(bits, 16),
+                         element_);
+      };
+      sum = ops_.apply(ir::PointOp::Fma, dtype_, dtype_, {part(x), part(y), sum});
+    }
+    return sum;
+  }
+
+  /// Neither instruction saturates, as the one for pairs of bytes would.
+  Value* add_integers(Value* x, Value* y, Value* sum) {
+    namespace x86 = llvm::Intrinsic;
+    const bool is_quad = tile_.element == Element::I8Quad;
+    if (target_.is_x86 && is_quad) {
+      return b_.CreateIntrinsic(
+          lanes_ == 16 ? x86::x86_avx512_vpdpbusd_512 : x86::x86_avx512_vpdpbusd_256, {},
+          {sum, x, y});
+    }
+    if (target_.is_x86) {
+      const auto narrower = lanes_ == 8 ? x86::x86_avx2_pmadd_wd : x86::x86_sse2_pmadd_wd;
+      return b_.CreateAdd(
+          sum, b_.CreateIntrinsic(lanes_ == 16 ? x86::x86_avx512_pmaddw_d_512 : narrower, {},
+                                  {as_vector(x, b_.getInt16Ty()), as_vector(y, b_.getInt16Ty())}));
+    }
+    const int bits = is_quad ? 8 : 16;
+    for (int above = 0; above < 32; above += bits) {
+      Value* top = b_.CreateShl(x, above);
+      Value* left = is_quad ? b_.CreateLShr(top, 32 - bits) : b_.CreateAShr(top, 32 - bits);
+      sum = b_.CreateAdd(sum, b_.CreateMul(left, b_.CreateAShr(b_.CreateShl(y, above), 32 - bits)));
+    }
+    return sum;
+  }
+
+  /// `x` is from A, and `y` from B.
   Value* fma(Value* x, Value* y, Value* sum) {
-    return ops_.apply(ir::PointOp::Fma, tile_.dtype, tile_.dtype, {x, y, sum});
+    if (tile_.element == Element::BF16Pair) return add_bf16_pairs(x, y, sum);
+    return is_float(dtype_) ? ops_.apply(ir::PointOp::Fma, dtype_, dtype_, {x, y, sum})
+                            : add_integers(x, y, sum);
   }
-  void fetch_ahead(Value* k, int cache_lines) {
+  Value* add(Value* x, Value* y) { return ops_.apply(ir::PointOp::Add, dtype_, dtype_, {x, y}); }
+
+  void fetch_ahead(Value* k, const Values& offsets) {
     Value* start = b_.CreatePtrAdd(ahead_, b_.CreateMul(k, pace_));
-    for (int64_t i = 0; i < cache_lines; ++i) {
+    for (Value* offset : offsets) {
       // For reading, into every level of cache, as data.
-      b_.CreateIntrinsic(llvm::Intrinsic::prefetch, {b_.getPtrTy()},
-                         {b_.CreatePtrAdd(start, b_.getInt64(64 * i)), b_.getInt32(0),
-                          b_.getInt32(3), b_.getInt32(1)});
+      b_.CreateIntrinsic(
+          llvm::Intrinsic::prefetch, {b_.getPtrTy()},
+          {b_.CreatePtrAdd(start, offset), b_.getInt32(0), b_.getInt32(3), b_.getInt32(1)});
     }
   }
   [[nodiscard]] Values zero_sums() const {
@@ -147,51 +218,66 @@ class TileEmitter {
   }
 
   Values rows_from(Value* first, size_t stride) {
-    return lines(first, stride, offsetof(Strip, rows), tile_.height);
+    return lines(element_, first, stride, offsetof(Strip, rows), tile_.height);
   }
   Values rows_of_a() {
     return rows_from(pointer(offsetof(Strip, a)), offsetof(Strip, a_row_stride));
   }
   Values columns_from(Value* first, int count) {
-    return lines(first, offsetof(Strip, b_stride), offsetof(Strip, columns), count);
+    return lines(stored_, first, offsetof(Strip, b_stride), offsetof(Strip, columns), count);
   }
 
   Values outer_sums(Value* b) {
     const Values rows = rows_of_a();
     Value* a_stride = integer(offsetof(Strip, a_column_stride));
     Value* b_stride = integer(offsetof(Strip, b_stride));
-    return loop(integer(offsetof(Strip, depth)), 1, zero_sums(), [&](Value* k, Values& sums) {
-      fetch_ahead(k, 1);
-      Value* row_of_b = advance(b, k, b_stride);
-      Value* along = b_.CreateMul(k, a_stride);
+    // The sums are followed by where the next step reads A and B.
+    const auto step = [&](Values& carried) {
+      Value*& along = carried.end()[-2];
+      Value*& row_of_b = carried.back();
       Values vectors;
       for (int64_t j = 0; j < tile_.width; ++j)
-        vectors.push_back(load(advance(row_of_b, j * lanes_), lanes_));
-      auto sum = sums.begin();
+        vectors.push_back(widen(load(stored_, along_b(row_of_b, b_.getInt64(j * lanes_)), lanes_)));
+      auto sum = carried.begin();
       for (Value* row : rows) {
-        Value* x = b_.CreateVectorSplat(lanes_, b_.CreateLoad(element_, advance(row, along)));
+        Value* x = b_.CreateVectorSplat(
+            lanes_, b_.CreateAlignedLoad(element_, advance(row, along), align_));
         for (Value* y : vectors) {
           *sum = fma(x, y, *sum);
           ++sum;
         }
       }
+      // Frozen, or LLVM would keep a multiple of each stride in a register that it does not have.
+      along = b_.CreateFreeze(b_.CreateAdd(along, a_stride));
+      row_of_b = b_.CreateFreeze(along_b(row_of_b, b_stride));
+    };
+    Values state = zero_sums();
+    state.insert(state.end(), {b_.getInt64(0), b});
+    Value* depth = integer(offsetof(Strip, depth));
+    Value* whole = b_.CreateAnd(depth, -static_cast<uint64_t>(kUnrolled));
+    update_if(b_.CreateIsNotNull(whole), state, [&] {
+      const Values streams = {b_.getInt64(0), integer(offsetof(Strip, ahead_gap))};
+      state = loop(whole, kUnrolled, state, [&](Value* k, Values& carried) {
+        fetch_ahead(k, streams);
+        for (int i = 0; i < kUnrolled; ++i) step(carried);
+      });
     });
+    Value* left = b_.CreateAnd(integer(offsetof(Strip, depth)), kUnrolled - 1);
+    update_if(b_.CreateIsNotNull(left), state, [&] {
+      state = loop(left, 1, state, [&](Value*, Values& carried) { step(carried); });
+    });
+    state.resize(state.size() - 2);
+    return state;
   }
 
   Values dot_sums(Value* b) {
     const Values rows = rows_of_a();
     const Values columns = columns_from(b, tile_.width);
     const auto add_products = [&](Value* k, Value* mask, Values& sums) {
-      const auto read = [&](Value* line) -> Value* {
-        if (mask == nullptr) return load(advance(line, k), lanes_);
-        llvm::Type* type = ops_.vector_of(element_);
-        return b_.CreateMaskedLoad(type, advance(line, k), align_, mask,
-                                   llvm::Constant::getNullValue(type));
-      };
       Values vectors;
-      for (Value* row : rows) vectors.push_back(read(row));
+      for (Value* row : rows) vectors.push_back(load(element_, advance(row, k), lanes_, mask));
       for (size_t j = 0; j < columns.size(); ++j) {
-        Value* y = read(columns[j]);
+        Value* y = widen(load(stored_, along_b(columns[j], k), lanes_, mask));
         for (size_t i = 0; i < rows.size(); ++i) {
           Value*& sum = sums[i * columns.size() + j];
           sum = fma(vectors[i], y, sum);
@@ -202,11 +288,14 @@ class TileEmitter {
     Value* depth = integer(offsetof(Strip, depth));
     Value* whole = b_.CreateAnd(depth, -static_cast<uint64_t>(lanes_));
     Values sums = loop(whole, lanes_, zero_sums(), [&](Value* k, Values& carried) {
-      fetch_ahead(k, tile_.width * lanes_ * bytes(tile_.dtype) / 64);
+      Values lines;
+      for (int at = 0; at < tile_.width * lanes_ * bytes(dtype_of(tile_.element)); at += 64)
+        lines.push_back(b_.getInt64(at));
+      fetch_ahead(k, lines);
       add_products(k, nullptr, carried);
     });
     update_if(b_.CreateICmpNE(whole, depth), sums, [&] {
-      llvm::Type* index = b_.getIntNTy(8 * bytes(tile_.dtype));
+      llvm::Type* index = b_.getIntNTy(8 * bytes(dtype_));
       Value* left = b_.CreateVectorSplat(lanes_, b_.CreateTrunc(b_.CreateSub(depth, whole), index));
       add_products(whole, b_.CreateICmpSLT(b_.CreateStepVector(ops_.vector_of(index)), left), sums);
     });
@@ -220,15 +309,14 @@ class TileEmitter {
   Value* add_lanes(Values vectors) {
     for (int half = chunk_ / 2; half > 0; half /= 2) {
       for (int i = 0; i < half; ++i) {
-        vectors[i] = b_.CreateFAdd(zip(vectors[i], vectors[i + half], 0),
-                                   zip(vectors[i], vectors[i + half], 1));
+        vectors[i] =
+            add(zip(vectors[i], vectors[i + half], 0), zip(vectors[i], vectors[i + half], 1));
       }
     }
     Value* total = vectors[0];
     for (int half = lanes_ / 2; half >= chunk_; half /= 2) {
-      total =
-          b_.CreateFAdd(b_.CreateShuffleVector(total, llvm::createSequentialMask(0, half, 0)),
-                        b_.CreateShuffleVector(total, llvm::createSequentialMask(half, half, 0)));
+      total = add(b_.CreateShuffleVector(total, llvm::createSequentialMask(0, half, 0)),
+                  b_.CreateShuffleVector(total, llvm::createSequentialMask(half, half, 0)));
     }
     return total;
   }
@@ -241,13 +329,17 @@ class TileEmitter {
     for (Value* row : rows_from(first, offsetof(Strip, c_stride))) {
       for (int64_t j = 0; j < per_row; ++j) places.push_back(advance(row, j * span));
     }
-    Value* scale = b_.CreateVectorSplat(
-        span, b_.CreateFPCast(field(offsetof(Strip, scale), b_.getDoubleTy()), element_));
-    for (Value*& sum : sums) sum = b_.CreateFMul(sum, scale);
+    Value* scale = field(offsetof(Strip, scale), b_.getDoubleTy());
+    if (is_float(dtype_)) {
+      update_if(b_.CreateFCmpUNE(scale, llvm::ConstantFP::get(scale->getType(), 1)), sums, [&] {
+        Value* factor = b_.CreateVectorSplat(span, b_.CreateFPCast(scale, element_));
+        for (Value*& sum : sums) sum = b_.CreateFMul(sum, factor);
+      });
+    }
     // All loads come before the stores, so a repeated row is added to once.
     update_if(b_.CreateIsNotNull(integer(offsetof(Strip, accumulate))), sums, [&] {
       for (size_t i = 0; i < sums.size(); ++i)
-        sums[i] = b_.CreateFAdd(sums[i], load(places[i], span));
+        sums[i] = add(sums[i], load(element_, places[i], span));
     });
     for (size_t i = 0; i < sums.size(); ++i) b_.CreateAlignedStore(sums[i], places[i], align_);
   }
@@ -268,8 +360,9 @@ class TileEmitter {
       for (int i = 0; i < chunk_; ++i) {
         Values chunks;
         for (int j = i; j < lanes_; j += chunk_)
-          chunks.push_back(load(advance(columns[j], k), chunk_));
-        vectors.push_back(chunks.size() == 1 ? chunks[0] : llvm::concatenateVectors(b_, chunks));
+          chunks.push_back(load(stored_, along_b(columns[j], k), chunk_));
+        vectors.push_back(
+            widen(chunks.size() == 1 ? chunks[0] : llvm::concatenateVectors(b_, chunks)));
       }
       for (int done = 1; done < chunk_; done *= 2) {
         const Values old = vectors;
@@ -285,12 +378,15 @@ class TileEmitter {
 
   llvm::Function& function_;
   Tile tile_;
+  Target target_;
+  ir::DType dtype_;  // of the sums
   llvm::IRBuilder<> b_;
   int lanes_;
   int chunk_;  // in elements
   VectorOps ops_;
-  llvm::Type* element_;
-  llvm::Align align_;
+  llvm::Type* element_;  // of A and C
+  llvm::Type* stored_;   // of B
+  llvm::Align align_;    // none, since a weight may lie anywhere in a mapped file
   // Of the tile being emitted.
   Value* ahead_ = nullptr;
   Value* pace_ = nullptr;

@@ -76,7 +76,7 @@ class Compiler {
     target_ = describe(*machine_);
     // Tests ask here for the vectors and tiles of AVX-512, which LLVM splits to fit this processor.
     if (std::getenv("_PLIANT_TEST_WIDE") != nullptr)  // NOLINT(concurrency-mt-unsafe)
-      target_ = {512, 0, target_.has_fma, 32};
+      target_ = {512, 0, target_.has_fma, 32, false, false, true, true};
     // A child of fork must not inherit the lock from a thread that it does not have.
     const auto unlock = [] { instance().mutex_.unlock(); };
     pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
@@ -87,9 +87,19 @@ class Compiler {
     const auto has = [&](const char* features) {
       return machine.getMCSubtargetInfo()->checkFeatures(features);
     };
-    if (has("+avx512f") && has("+avx512bw") && has("+avx512dq")) return {512, 'e', true, 32};
-    if (has("+avx2")) return {256, 'd', has("+fma")};
-    return {128, 'b', has("+fma")};
+    if (has("+avx512f") && has("+avx512bw") && has("+avx512dq")) {
+      // The processors that have AMX take longer over a pair than over two products of floats.
+      return {512,
+              'e',
+              true,
+              32,
+              false,
+              true,
+              has("+avx512bf16") && !has("+amx-bf16"),
+              has("+avx512vnni")};
+    }
+    if (has("+avx2")) return {256, 'd', has("+fma"), 16, false, true, false, has("+avxvnni")};
+    return {128, 'b', has("+fma"), 16, false, true};
   }
 
   std::shared_ptr<const Code> generate(kernel::Costs* costs, const auto&... description) {
@@ -132,7 +142,8 @@ kernel::TileFunction compile(const kernel::Tile& tile) {
 
 kernel::Registers registers() {
   const Target& target = Compiler::instance().target();
-  return {static_cast<int>(target.vector_bits), target.vector_registers, target.has_fma};
+  return {static_cast<int>(target.vector_bits), target.vector_registers, target.has_fma,
+          target.has_bf16_pairs, target.has_int8_quads};
 }
 
 const kernel::Costs& tile_costs() { return Compiler::tile_costs; }

@@ -13,7 +13,10 @@ struct Target {
   char libmvec_isa = 0;  // the letter that glibc's vector maths uses for this width, or 0 if none
   bool has_fma = false;
   int vector_registers = 16;
-  bool has_libclc = false;  // in place of libm
+  bool has_libclc = false;      // in place of libm
+  bool is_x86 = false;          // and the vectors are its own, so its intrinsics take them
+  bool has_bf16_pairs = false;  // see kernel::Registers
+  bool has_int8_quads = false;
 };
 
 /// The address of a function of the C maths libraries, or null.

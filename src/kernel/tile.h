@@ -13,7 +13,28 @@ struct Registers {
   int bits = 128;
   int count = 16;
   bool has_fma = false;
+  bool has_bf16_pairs = false;  // an instruction for a product of such Elements
+  bool has_int8_quads = false;
 };
+
+/// What B is made of. A tile widens it in registers, to the type that A has. A pair or a quad is a
+/// run along the depth, and its product is a sum. A's quads are unsigned.
+enum class Element : uint8_t { F32, F64, F16, BF16, I8, BF16Pair, I8Pair, I16Pair, I8Quad };
+constexpr size_t kElements = 9;
+
+constexpr Element widened(Element element) {
+  if (element == Element::I8Pair) return Element::I16Pair;
+  return element >= Element::F16 && element <= Element::I8 ? Element::F32 : element;
+}
+
+/// A type of the same size, which for a single number is its own.
+constexpr ir::DType dtype_of(Element element) {
+  using enum ir::DType;
+  return std::array{F32, F64, F16, BF16, I8, F32, I16, I32, I32}[static_cast<size_t>(element)];
+}
+
+/// The type of C.
+constexpr ir::DType sums_of(Element element) { return dtype_of(widened(element)); }
 
 struct Tile {
   enum class Kind : uint8_t {
@@ -22,11 +43,12 @@ struct Tile {
     /// C = A B by inner products, where the rows of A and the `width` columns of B are contiguous
     /// and at least one vector deep.
     Dot,
-    /// Turns contiguous columns of B, at least kChunkBytes deep, into rows of C one vector wide.
+    /// Turns contiguous columns of B, whose depth fills kChunkBytes of C, into rows of C one vector
+    /// wide.
     Transpose,
   };
   Kind kind;
-  ir::DType dtype;
+  Element element;
   int height = 1;
   int width = 1;
 
@@ -57,11 +79,12 @@ struct Strip {
   int64_t rows;
   int64_t columns;
   int64_t accumulate;  // whether to add to C
-  double scale;        // of the product
+  double scale;        // of a product of floats
   // Memory that a later strip will read, and that this one fetches into cache. It need not exist.
   const void* ahead;
-  int64_t ahead_step;  // from one tile to the next
+  int64_t ahead_step;  // in bytes, from one tile to the next
   int64_t ahead_pace;  // in bytes, for each element of the depth
+  int64_t ahead_gap;   // in bytes, to a second stream that an Outer tile fetches
 };
 
 using TileFunction = void (*)(const Strip*);

@@ -24,7 +24,7 @@ TORCH_LIBRARY(pliant, m) {
   m.def("_token_rows(Tensor offsets, SymInt tokens) -> Tensor");
   m.def("_segment_cumsum(Tensor values, Tensor offsets, bool backwards) -> Tensor");
 
-  m.def("_matmul(Tensor a, Tensor b) -> Tensor");
+  m.def("_matmul(Tensor a, Tensor b, ScalarType? dtype=None) -> Tensor");
   m.def("_segment_matmul(Tensor x, Tensor offsets, Tensor w) -> Tensor");
   m.def("_segment_outer(Tensor a, Tensor b, Tensor offsets) -> Tensor");
 

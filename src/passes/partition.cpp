@@ -138,7 +138,7 @@ class Partitioner {
       for (const ValueId id : node.operands) {
         length = std::max(length, chain[id]);
         if (n < joint_.forward_nodes) last_read[root_of(id)] = n;
-        if (node.is<Matmul, Library>()) in_memory_[root_of(id)] = true;
+        if (node.is<Matmul, Convolution, Library>()) in_memory_[root_of(id)] = true;
       }
       if (node.is<View, Reshape, Constant, Fill, Iota>()) {
         policies_[node.results[0]] = Policy::Recompute;
@@ -155,7 +155,7 @@ class Partitioner {
     for (const auto& [region, keeps_products] : joint_.checkpoints) {
       for (const Node& node :
            std::span(graph_.nodes).subspan(region.begin, region.end - region.begin)) {
-        if (!can_run_again(node) || (keeps_products && node.is<Matmul>())) continue;
+        if (!can_run_again(node) || (keeps_products && is_product(node))) continue;
         // To compute a result again would bring all of the region to life before its turn.
         for (const ValueId id : node.results) {
           if (last_read[id] < region.end) {

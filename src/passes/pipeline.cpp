@@ -24,7 +24,7 @@ size_t first_that_cannot_miss(const Schedule& schedule, const Graph& graph) {
   if (std::ranges::any_of(graph.nodes, ir::communicates)) return schedule.size();
   const auto can_miss = [&](const auto& work) {
     const auto* unfused = std::get_if<Unfused>(&work);
-    return unfused != nullptr && !graph.nodes[unfused->node].template is<ir::Matmul>();
+    return unfused != nullptr && !is_product(graph.nodes[unfused->node]);
   };
   return std::find_if(schedule.rbegin(), schedule.rend(), can_miss).base() - schedule.begin();
 }
@@ -55,6 +55,7 @@ Graph optimize(Graph graph, std::span<const WrittenInput> written, const Options
   run("simplify", simplify);
   run("skip-repeated-heads", skip_repeated_heads);
   run("narrow-to-slices", narrow_to_slices);
+  run("skip-widened-weights", skip_widened_weights);
   // A pass that changes which values are read goes above these two. They add the copies that keep
   // inputs, constants and outputs apart, and so must see the final readers. They do not mend a
   // layout that a pass has changed.
@@ -69,6 +70,7 @@ Graph optimize(Graph graph, std::span<const WrittenInput> written, const Options
 
 Scheduled schedule(const Graph& graph, std::span<const WrittenInput> written) {
   Schedule steps = fuse(graph);
+  prepare_epilogues(steps, graph);
   const size_t first_certain = first_that_cannot_miss(steps, graph);
   std::vector<bool> in_place;
   for (const ir::ValueId id : graph.outputs) in_place.push_back(graph[id].lies_in >= 0);

@@ -38,8 +38,9 @@ class Grouper {
   void gather(Node& group, size_t next) {
     for (; next < graph_.nodes.size(); ++next) {
       const Node& node = graph_.nodes[next];
-      if (!node.is<Matmul, Library, Bind>()) continue;
+      if (!node.is<Matmul, Convolution, Library, Bind>()) continue;
       if (!has_one_matrix(node) || node.operands[0] != group.operands[0] ||
+          graph_[node.results[0]].dtype != graph_[group.results[0]].dtype ||
           !hoist(node.operands[1]))
         return;
       group.operands.push_back(node.operands[1]);
@@ -95,7 +96,8 @@ bool is_epilogue(const Kernel& kernel, const Node& products, const Graph& graph)
     return result.second == kNoValue || is_product(result.second);
   };
   if (kernel.nests.size() != 1 || kernel.in_place ||
-      graph[products.operands[1]].sizes.size() != 2 || sizes.back() == 1 ||
+      (products.is<Matmul>() &&
+       (graph[products.operands[1]].sizes.size() != 2 || sizes.back() == 1)) ||
       !std::ranges::all_of(products.results,
                            [&](ValueId id) { return graph[id].sizes == sizes; }) ||
       !std::ranges::all_of(kernel.results, is_new))
@@ -115,6 +117,52 @@ bool is_epilogue(const Kernel& kernel, const Node& products, const Graph& graph)
     reads_one = true;
   }
   return reads_one && nest.extents == sizes;
+}
+
+void prepare_epilogues(Schedule& schedule, const Graph& graph) {
+  for (size_t i = 0; i + 1 < schedule.size(); ++i) {
+    const auto* unfused = std::get_if<Unfused>(&schedule[i]);
+    const auto* kernel = std::get_if<Kernel>(&schedule[i + 1]);
+    if (unfused == nullptr || kernel == nullptr || !graph.nodes[unfused->node].is<Convolution>() ||
+        kernel->in_place)
+      continue;
+    const ValueId made = graph.nodes[unfused->node].results[0];
+    const auto is_apart = [&](const LoopNest& nest) {
+      return nest.extents.size() <= 1 &&
+             std::ranges::count(nest.cursors, made, &Cursor::buffer) == 0;
+    };
+    const auto is_new = [](const auto& result) { return result.second == kNoValue; };
+    if (std::ranges::all_of(kernel->nests, is_apart) &&
+        std::ranges::all_of(kernel->results, is_new))
+      std::swap(schedule[i], schedule[i + 1]);
+  }
+}
+
+Graph skip_widened_weights(const Graph& graph) {
+  const std::vector<int> producers = graph.producers();
+  const auto is_exact = [](DType from, DType to) {
+    return from == DType::I8 ? math_type(to) == DType::F32 : is_half(from) && to == DType::F32;
+  };
+  Graph out = graph.without_nodes();
+  bool has_changed = false;
+  for (Node node : graph.nodes) {
+    if (node.is<Matmul>() && graph[node.operands[1]].sizes.size() == 2 &&
+        graph[node.results[0]].device == Device::Cpu) {
+      const Value& wide = graph[node.operands[1]];
+      const Node& maker = graph.nodes[producers[node.operands[1]]];
+      const Node& cast = maker.is<View>() ? graph.nodes[producers[maker.operands[0]]] : maker;
+      if (cast.is<Map>() && cast.as<Map>()->op == PointOp::Cast &&
+          is_exact(graph[cast.operands[0]].dtype, wide.dtype)) {
+        const ValueId narrow = cast.operands[0];
+        node.operands[1] = maker.is<View>() ? out.add(maker.op, {narrow}, graph[narrow].dtype,
+                                                      wide.sizes, {}, maker.where)
+                                            : narrow;
+        has_changed = true;
+      }
+    }
+    out.nodes.push_back(std::move(node));
+  }
+  return has_changed ? simplify(out) : out;
 }
 
 Graph skip_repeated_heads(const Graph& graph) {

@@ -41,7 +41,7 @@ struct Kernel {
   bool rows_are_adjacent = false;
 };
 
-/// A node that is not fused: a matmul, a library call or a bind.
+/// A node that is not fused: a product, a library call or a bind.
 struct Unfused {
   size_t node;
 };

@@ -29,6 +29,11 @@ std::vector<Expr> fingerprint(const Graph& graph, Node node) {
                           key.emplace_back(reinterpret_cast<intptr_t>(op.bytes.get()));
                         },
                         [&](const Concat& op) { key.emplace_back(op.dim); },
+                        [&](const Convolution& op) {
+                          for (const auto* list : {&op.stride, &op.padding, &op.dilation, &op.size})
+                            append(*list);
+                          key.emplace_back(op.pools ? -static_cast<int64_t>(*op.pools) : op.groups);
+                        },
                         [&](const Gather& op) { append(op.dims); },
                         [&](const Scatter& op) {
                           key.emplace_back(static_cast<int64_t>(op.op));

@@ -117,12 +117,16 @@ struct Launch {
   Register zero = kNone, one = kNone;  // its code needs no argument for these numbers
 };
 
-/// The products of the first operand with each of the others, in new contiguous tensors.
+/// The products of the first operand with each of the others, or else one convolution, in new
+/// contiguous tensors.
 struct Product {
   std::vector<Operand> operands;
   std::vector<int> results;
   std::optional<Launch> epilogue;  // one loop that goes over the results element by element
   ir::Device device = ir::Device::Cpu;
+  ir::DType dtype = ir::DType::F32;  // of the results
+  std::optional<ir::Convolution> convolution;
+  Registers sizes;  // of its result
 };
 
 struct LibraryCall {

@@ -74,7 +74,7 @@ class Planner {
       }
       const ir::Node& node = graph_.nodes[std::get<passes::Unfused>(schedule[i]).node];
       wait_for(node);
-      if (!node.is<ir::Matmul>()) {
+      if (!is_product(node)) {
         node.is<ir::Bind>() ? add_read(node) : add_call(node);
         test_what_is_known();
         continue;
@@ -285,18 +285,25 @@ class Planner {
 
   void add_products(const ir::Node& node, const passes::Kernel* epilogue) {
     if (epilogue != nullptr) wait_for(*epilogue);
-    Product step{.device = graph_[node.results[0]].device};
+    const ir::Value& first = graph_[node.results[0]];
+    Product step{.device = first.device, .dtype = first.dtype};
+    if (const auto* convolution = node.as<ir::Convolution>()) {
+      step.convolution = *convolution;
+      step.sizes = sizes_.add(first.sizes);
+    }
+    const std::string text = to_string(node, names_);
+    const std::string name = text.substr(0, text.find('('));
     for (const ir::ValueId id : node.operands) step.operands.push_back(operand(id));
     for (const ir::ValueId id : node.results) step.results.push_back(slot_of(id));
     ++plan_.library_calls;
-    Note note{Note::Kind::Library, "pliant::call matmul", to_string(node, names_),
+    Note note{Note::Kind::Library, "pliant::call " + name, text,
               step.device == ir::Device::Cpu ? "it is one of pliant's own routines"
                                              : "torch multiplies on a GPU",
               node.where};
     if (epilogue != nullptr) {
       step.epilogue = launch_of(*epilogue);
       note.kind = Note::Kind::Kernel;
-      note.name = "pliant::matmul_" + name_of(*epilogue);
+      note.name = "pliant::" + name + "_" + name_of(*epilogue);
       note.text += "\n" + to_string(*epilogue, names_);
       note.why.clear();
     }

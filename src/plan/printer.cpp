@@ -100,7 +100,10 @@ class Printer {
   }
 
   void print(const Product& product) {
-    line(ir::join(each(product.results, slot)) + " = product " + ir::join(texts(product.operands)));
+    line(ir::join(each(product.results, slot)) + " = product " + ir::join(texts(product.operands)) +
+         (product.convolution
+              ? " to " + list(product.sizes) + " by " + to_string(*product.convolution)
+              : ""));
     if (product.epilogue) print(*product.epilogue, "with epilogue");
   }
 

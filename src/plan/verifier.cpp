@@ -176,7 +176,10 @@ class Verifier {
   }
 
   void run(const Product& product) {
-    expect(product.operands.size() == product.results.size() + 1, "wrong number of operands");
+    const bool pools = product.convolution && product.convolution->pools;
+    expect(product.operands.size() == product.results.size() + (pools ? 0 : 1),
+           "wrong number of operands");
+    read(product.sizes);
     for (const Operand& operand : product.operands) read(operand);
     for (const int slot : product.results) fill(slot);
     if (!product.epilogue) return;

@@ -48,7 +48,7 @@ bool has_same_data(const at::Tensor& a, const at::Tensor& b) {
 bool is_autocast(const ir::Graph& graph, ir::Device device) {
   const auto [is_on, lower] = aten::autocast_of(device);
   return is_on && std::ranges::any_of(graph.nodes, [&, lower = lower](const ir::Node& node) {
-           if (node.is<ir::Matmul>()) {
+           if (is_product(node)) {
              const ir::Value& result = graph[node.results[0]];
              return result.device == device && result.dtype != lower &&
                     result.dtype != ir::DType::F64;

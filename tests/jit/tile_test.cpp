@@ -8,14 +8,15 @@ namespace pliant::jit {
 namespace {
 
 using ir::DType;
+using kernel::Element;
 using kernel::Tile;
 
 TEST(Tile, IsCompiledOnce) {
   const kernel::Tiling tiling(registers(), DType::F32);
   for (const Tile& tile :
-       {Tile{Tile::Kind::Outer, DType::F32, kernel::kMaxTileHeight, tiling.outer_width},
-        Tile{Tile::Kind::Dot, DType::F32, tiling.dot_height, kernel::kDotWidth},
-        Tile{Tile::Kind::Transpose, DType::F32}}) {
+       {Tile{Tile::Kind::Outer, Element::F32, kernel::kMaxTileHeight, tiling.outer_width},
+        Tile{Tile::Kind::Dot, Element::F32, tiling.dot_height, kernel::kDotWidth},
+        Tile{Tile::Kind::Transpose, Element::F32}}) {
     EXPECT_EQ(compile(tile), compile(tile));
   }
 }
@@ -47,7 +48,7 @@ TEST(Tile, AddsOnceToTheRowsThatExistAndToNoOthers) {
                               .rows = rows,
                               .accumulate = 1,
                               .scale = 2};
-    compile({Tile::Kind::Outer, DType::F32, kHeight, 1})(&strip);
+    compile({Tile::Kind::Outer, Element::F32, kHeight, 1})(&strip);
     EXPECT_EQ(c, wanted) << rows << " rows";
   }
 }

@@ -34,8 +34,18 @@ def has_python_kernel(op: Any) -> bool:
     if space in _TORCHS_OWN:
         return False
     prefixes = (f"{space}/{name}/", f"{space}/{name}.")
-    keys = list(torch.library._impls)
-    return any(key.startswith(prefixes) and not key.endswith("/Meta") for key in keys)
+    keys = [key for key in list(torch.library._impls) if key.startswith(prefixes)]
+    return not all(key.endswith("/Meta") or _is_taken_apart(key) for key in keys)
+
+
+def _is_taken_apart(key: str) -> bool:
+    """Whether a capture runs this kernel as part of the program, and so observes it."""
+    space, name, dispatch_key = key.split("/")
+    others = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return dispatch_key in ("CompositeImplicitAutograd", "") and not any(
+        has_kernel(f"{space}::{name}", other) for other in others
+    )
 
 
 def _is_stateless(module_name: str | None) -> bool:

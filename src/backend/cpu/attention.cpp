@@ -21,8 +21,6 @@ class AttentionCall {
     a_.scale = terms.scale;
     a_.causal = causal;
     a_.q = vectors(q);
-    a_.k = vectors(k);
-    a_.v = vectors(v);
   }
 
   AttentionCall& over_rows(const at::Tensor& q_offsets, const at::Tensor& k_offsets, double dropout,
@@ -91,6 +89,11 @@ class AttentionCall {
   }
 
   AttentionResults forward() {
+    const bool in_place = k_.scalar_type() != type_ && !jagged_ && q_.size(2) < kManyQueries &&
+                          k_.stride(-1) == 1 && v_.stride(-1) == 1;
+    if (in_place) a_.narrow = element_of(k_.scalar_type());
+    a_.k = in_place ? heads_of(k_) : vectors(k_);
+    a_.v = in_place ? heads_of(v_) : vectors(v_);
     const at::Tensor out = allocate_heads(out_sizes());
     const at::Tensor logsumexp = allocate_contiguous(leading(q_), type_);
     a_.out = heads_of(out);
@@ -102,6 +105,8 @@ class AttentionCall {
   QkvGradients backward(const at::Tensor& grad, const at::Tensor& out,
                         const at::Tensor& logsumexp) {
     ops::check_attention_results(q_, v_, grad, out, logsumexp);
+    a_.k = vectors(k_);
+    a_.v = vectors(v_);
     a_.out = vectors(out);
     a_.logsumexp = heads_of(held_.emplace_back(as_type(logsumexp, type_)));
     const at::Tensor dq = allocate_heads(q_.sizes());

@@ -111,12 +111,15 @@ bool is_tame(Matrix<T> matrix, int64_t rows, int64_t columns) {
   return wild == 0;
 }
 
+int64_t key_offset(const Heads& x, const Block& block, int64_t group) {
+  const Sequence& sequence = *block.sequence;
+  return sequence.batch * x.batch_stride + block.head / group * x.head_stride +
+         sequence.first_key * x.token_stride;
+}
+
 template <class T>
 Matrix<T> key_rows(const Heads& x, const Block& block, int64_t group) {
-  const Sequence& sequence = *block.sequence;
-  return {static_cast<T*>(x.data) + sequence.batch * x.batch_stride +
-              block.head / group * x.head_stride + sequence.first_key * x.token_stride,
-          x.token_stride};
+  return {static_cast<T*>(x.data) + key_offset(x, block, group), x.token_stride};
 }
 
 /// Works through blocks on one thread.
@@ -151,7 +154,8 @@ class Worker {
                     std::array{cursors[0], cursors[1], Code::per_row(totals.data()), cursors[0]},
                     rows_, keys);
           drop(scores, first, keys);
-          multiply<T>({rows_, a_.value_width, keys, scores, v_.from(first), out, 1, again});
+          multiply<T>(
+              {rows_, a_.value_width, keys, scores, stored(a_.v, v_, first), out, 1, again});
         });
     const Matrix<T> logsumexp = query_rows(a_.logsumexp);
     for (int64_t i = 0; i < rows_; ++i) {
@@ -218,6 +222,14 @@ class Worker {
     v_ = key_rows<T>(a_.v, block, a_.group);
   }
 
+  /// The keys or the values from this one on.
+  [[nodiscard]] Stored stored(const Heads& heads, Matrix<T> rows, int64_t first) const {
+    if (!a_.narrow) return rows.from(first);
+    return Stored(heads.data, heads.token_stride, 1, *a_.narrow)
+        .moved(key_offset(heads, *block_, a_.group))
+        .from(first);
+  }
+
   void rescale(T* row, T factor) const {
     for (int64_t j = 0, width = a_.value_width; j < width; ++j) row[j] *= factor;
   }
@@ -258,21 +270,19 @@ class Worker {
 
   /// Calls `visit(first, keys, again)` for each tile of keys, and returns whether there was one.
   bool for_each_tile(const auto& is_rest_tame, const auto& visit) const {
-    // With fewer queries, looking at the keys costs as much as using them.
-    constexpr int64_t kWorthSkipping = 8;
     const int64_t step = even_piece(block_->keys, kMostKeys, kPadding);
     bool again = false;
     for (int64_t first = 0; first < block_->keys; first += step) {
       const int64_t keys = std::min(step, block_->keys - first);
       std::pair<int64_t, int64_t> range(0, keys);
-      if (block_->sequence->mask.data != nullptr && rows_ >= kWorthSkipping) {
+      if (block_->sequence->mask.data != nullptr && rows_ >= kManyQueries && !a_.narrow) {
         // A mask is added to the scores, so a NaN or an infinity shows through it.
         const auto [begin, end] = visible(first, keys);
         const auto tame = [&](int64_t from, int64_t to) {
           return is_tame(k_.from(first + from), to - from, a_.width) &&
                  is_tame(v_.from(first + from), to - from, a_.value_width);
         };
-        if (keys - (end - begin) >= kWorthSkipping && std::abs(scale_) * a_.width < 0x1p40 &&
+        if (keys - (end - begin) >= kManyQueries && std::abs(scale_) * a_.width < 0x1p40 &&
             tame(0, begin) && tame(end, keys) && is_tame(q_, rows_, a_.width) && is_rest_tame()) {
           range = {begin, end};
         }
@@ -285,9 +295,9 @@ class Worker {
 
   /// The masked scores of a tile. As many rows again are free after them.
   Matrix<T> score(int64_t first, int64_t keys) {
-    const Matrix<T> scores{static_cast<T*>(memory_.get()), round_up(keys, kPadding) + kPadding};
-    multiply<T>(
-        {rows_, keys, a_.width, q_, k_.from(first).transposed(), scores, scale_, false, true});
+    const Matrix<T> scores{memory_.data(), round_up(keys, kPadding) + kPadding};
+    multiply<T>({rows_, keys, a_.width, q_, stored(a_.k, k_, first).transposed(), scores, scale_,
+                 false, true});
     with_mask(first, [&](auto mask) {
       for (int64_t i = 0; i < rows_; ++i) {
         T* __restrict const row = scores.row(i);
@@ -320,7 +330,7 @@ class Worker {
   const Attention& a_;
   const Code& code_ = Code::instance();
   T scale_ = static_cast<T>(a_.scale);
-  c10::DataPtr memory_ = pool().allocate(2 * kMostQueries * (kMostKeys + kPadding) * sizeof(T));
+  Scratch<T> memory_{2 * kMostQueries * (kMostKeys + kPadding)};
   // Of the current block.
   const Block* block_ = nullptr;
   int64_t rows_ = 0;

@@ -3,7 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
+
+#include "kernel/tile.h"
 
 namespace pliant::cpu {
 
@@ -28,6 +31,9 @@ struct Sequence {
   int64_t mask_key_stride = 1;
 };
 
+/// With fewer queries, looking at the keys costs as much as using them.
+constexpr int64_t kManyQueries = 8;
+
 struct Attention {
   std::vector<Sequence> sequences;
   int64_t heads;
@@ -40,6 +46,8 @@ struct Attention {
   double kept_factor = 1;
   Heads q, k, v, out, logsumexp;
   bool mask_is_bool = false;
+  /// Of k and v, where a forward with few queries reads them in half precision.
+  std::optional<kernel::Element> narrow;
 };
 
 struct AttentionGradients {

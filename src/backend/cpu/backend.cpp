@@ -2,9 +2,11 @@
 
 #include <sys/mman.h>
 
+#include "backend/cpu/convolution.h"
 #include "backend/cpu/generator.h"
 #include "backend/cpu/launch.h"
-#include "backend/cpu/pool.h"
+#include "backend/cpu/matmul.h"
+#include "backend/cpu/operands.h"
 
 namespace pliant::cpu {
 namespace {
@@ -20,23 +22,40 @@ class ProductLauncher final : public Launcher {
   void run(Frame& frame) const override {
     frame.starting_long_work();
     const at::Tensor left = frame.tensor_of(step_.operands[0]);
+    if (step_.convolution) return convolve(frame, left);
     c10::SmallVector<at::Tensor, 4> right;
     c10::SmallVector<at::Tensor, 4> results;
     for (size_t i = 0; i < step_.results.size(); ++i) {
       right.push_back(frame.tensor_of(step_.operands[i + 1]));
-      frame.slots[step_.results[i]].own(results.emplace_back(allocate_product(left, right[i])));
+      frame.slots[step_.results[i]].own(
+          results.emplace_back(allocate_product(left, right[i], aten::to_torch(step_.dtype))));
     }
-    const auto produce = [&](const Finish& finish) {
-      return multiply_into(left, right, results, finish);
-    };
-    if (epilogue_) {
-      epilogue_->run_after(frame, produce);
-    } else {
-      produce(nullptr);
-    }
+    const int64_t columns = results[0].size(-1);
+    produce(frame, columns, results[0].numel(),
+            [&](const Finish& finish) { return multiply_into(left, right, results, finish); });
   }
 
  private:
+  void convolve(Frame& frame, const at::Tensor& x) const {
+    const at::Tensor weight =
+        step_.convolution->pools ? at::Tensor() : frame.tensor_of(step_.operands[1]);
+    const at::Tensor result = allocate_contiguous(frame.values_of(step_.sizes), at::kFloat);
+    frame.slots[step_.results[0]].own(result);
+    produce(frame, result.stride(1), result.stride(0), [&](const Finish& finish) {
+      convolve_into(*step_.convolution, x, weight, result, finish);
+      return true;
+    });
+  }
+
+  void produce(Frame& frame, int64_t row, int64_t sheet,
+               const std::function<bool(const Finish&)>& action) const {
+    if (epilogue_) {
+      epilogue_->run_after(frame, row, sheet, action);
+    } else {
+      action(nullptr);
+    }
+  }
+
   const plan::Product& step_;
   std::optional<KernelLauncher> epilogue_;
 };

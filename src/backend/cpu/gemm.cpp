@@ -8,11 +8,13 @@
 #include <memory>
 #include <utility>
 
+#include "backend/cpu/convert.h"
 #include "jit/jit.h"
 
 namespace pliant::cpu {
 namespace {
 
+using kernel::Element;
 using kernel::kDotWidth;
 using kernel::kMaxTileHeight;
 using kernel::kMaxTileWidth;
@@ -31,6 +33,7 @@ constexpr int64_t kBandRows = 48;
 constexpr int64_t kBandStride = kMostDepth + 16;
 constexpr int64_t kMostSwappedRows = 192;
 constexpr int64_t kSwappedColumns = 384;
+constexpr int64_t kStreamedColumns = 4096;
 
 /// The tiles of one element type, each compiled when it is first run.
 template <class T>
@@ -41,11 +44,12 @@ class Tiles : public kernel::Tiling {
     return tiles;
   }
 
-  void run(Kind kind, int height, int width, const Strip& strip) {
-    auto& slot = functions_[static_cast<size_t>(kind)][height - 1][width - 1];
+  void run(const kernel::Tile& tile, const Strip& strip) {
+    auto& slot = functions_[static_cast<size_t>(tile.element)][static_cast<size_t>(tile.kind)]
+                           [tile.height - 1][tile.width - 1];
     kernel::TileFunction function = slot.load(std::memory_order_acquire);
     if (function == nullptr) {
-      function = jit::compile({kind, kDTypeOf<T>, height, width});
+      function = jit::compile(tile);
       slot.store(function, std::memory_order_release);
     }
     function(&strip);
@@ -59,8 +63,15 @@ class Tiles : public kernel::Tiling {
  private:
   Tiles() : Tiling(jit::registers(), kDTypeOf<T>) {}
 
-  std::atomic<kernel::TileFunction> functions_[3][kMaxTileHeight][kMaxTileWidth] = {};
+  std::atomic<kernel::TileFunction> functions_[kernel::kElements][3][kMaxTileHeight]
+                                              [kMaxTileWidth] = {};
 };
+
+template <class T>
+T plus(T a, T b) {
+  if constexpr (std::is_integral_v<T>) return static_cast<T>(int64_t{a} + b);  // which wraps
+  return a + b;
+}
 
 /// Each thread keeps one.
 template <class T>
@@ -75,13 +86,21 @@ struct alignas(kMaxVectorBytes) Workspace {
   T swapped[kSwappedColumns * kMostSwappedRows];
 };
 
+bool is_plain(const Stored& b) { return b.element == Element::F32 || b.element == Element::F64; }
+
+template <class T>
+Matrix<T> typed_as(const Stored& b) {
+  return {reinterpret_cast<T*>(const_cast<char*>(b.data)), b.row_stride, b.column_stride};
+}
+
 template <class T>
 class Multiplier {
  public:
   explicit Multiplier(const Product<T>& product) : p_(product) {}
 
   void run() {
-    if (p_.a.column_stride != 1 || p_.b.row_stride != 1 || p_.depth < tiles_.lanes)
+    if (p_.panel_step != 0 || p_.a.column_stride != 1 || p_.b.row_stride != 1 ||
+        p_.depth < tiles_.lanes)
       return by_outer_tiles();
     // Adding up lanes costs the same at any depth, and packing B the same for any number of rows.
     if (p_.rows <= std::min(divide_up(p_.depth, 8), kFewRows)) return by_dot_tiles();
@@ -99,28 +118,32 @@ class Multiplier {
   static constexpr int64_t kSize = sizeof(T);
   static constexpr int64_t kMostColumns = int64_t{kMaxTileWidth} * kMaxVectorBytes / kSize;
 
+  [[nodiscard]] Stored like_a(Matrix<T> matrix) const {
+    return {matrix.data, matrix.row_stride, matrix.column_stride, widened(p_.b.element)};
+  }
+
   /// The part of a strip that depends on the piece of the depth alone.
   [[nodiscard]] Strip strip_at(int64_t k, int64_t depth) const {
     return {.c_stride = p_.c.row_stride,
             .depth = depth,
             .accumulate = p_.accumulate || k > 0,
-            .scale = p_.scale,
+            .scale = static_cast<double>(p_.scale),
             .ahead = &p_};
   }
 
   /// Runs one tile that is wider than the `columns` left in C.
-  void run_at_edge(Kind kind, int height, int width, int64_t columns, Strip strip) {
+  void run_at_edge(const kernel::Tile& tile, int64_t columns, Strip strip) {
     strip.count = 1;
     strip.columns = columns;
-    if (p_.padded) return tiles_.run(kind, height, width, strip);
+    if (p_.padded) return tiles_.run(tile, strip);
     alignas(kMaxVectorBytes) T spare[kMaxTileHeight][kMostColumns];
     const Matrix<T> c{static_cast<T*>(std::exchange(strip.c, spare)),
                       std::exchange(strip.c_stride, kMostColumns)};
     const bool adds = std::exchange(strip.accumulate, 0) != 0;
-    tiles_.run(kind, height, width, strip);
+    tiles_.run(tile, strip);
     for (int64_t i = 0; i < strip.rows; ++i) {
       T* const row = c.row(i);
-      for (int64_t j = 0; j < columns; ++j) row[j] = adds ? row[j] + spare[i][j] : spare[i][j];
+      for (int64_t j = 0; j < columns; ++j) row[j] = adds ? plus(row[j], spare[i][j]) : spare[i][j];
     }
   }
 
@@ -129,17 +152,50 @@ class Multiplier {
     const int64_t most = even_piece(p_.depth, kMostDotDepth, 1);
     for (int64_t k = 0, depth = 0; k < p_.depth; k += depth) {
       depth = p_.depth - k < most + tiles_.lanes ? p_.depth - k : most;
+      if (p_.rows <= tiles_.dot_height) {
+        for (int64_t j = 0; j < p_.columns; j += kStreamedColumns)
+          stream(k, depth, j, std::min(kStreamedColumns, p_.columns - j));
+        continue;
+      }
       // The columns that the first rows read are still in the first cache for the others.
-      const int64_t group = p_.rows <= tiles_.dot_height
-                                ? p_.columns
-                                : round_up(divide_up(kGroupBytes / kSize, depth), kDotWidth);
+      const int64_t group = round_up(divide_up(kGroupBytes / p_.b.size(), depth), kDotWidth);
       for (int64_t j = 0; j < p_.columns; j += group)
         dot_group(k, depth, j, std::min(group, p_.columns - j));
     }
   }
 
+  /// For rows that one tile takes. Memory is quickest with a few streams that are far apart, so a
+  /// tile has a column from each quarter.
+  void stream(int64_t k, int64_t depth, int64_t j, int64_t columns) {
+    constexpr int64_t kShortestStream = 4 << 10;
+    const int64_t quarter = columns / kDotWidth;
+    if (quarter * depth * p_.b.size() < kShortestStream) return dot_group(k, depth, j, columns);
+    const Matrix<T> sums{Workspace<T>::mine().swapped, columns};
+    Strip strip = strip_at(k, depth);
+    const bool adds = std::exchange(strip.accumulate, 0) != 0;
+    strip.a = p_.a.from(0, k).data;
+    strip.a_row_stride = p_.a.row_stride;
+    strip.b = p_.b.from(k, j).data;
+    strip.b_stride = quarter * p_.b.column_stride;
+    strip.b_step = p_.b.column_stride;
+    strip.c = sums.data;
+    strip.c_stride = sums.row_stride;
+    strip.count = quarter;
+    strip.rows = p_.rows;
+    strip.columns = kDotWidth;
+    tiles_.run({Kind::Dot, p_.b.element, std::max<int>(p_.rows, 2), kDotWidth}, strip);
+    for (int64_t i = 0; i < p_.rows; ++i) {
+      for (int64_t part = 0; part < kDotWidth; ++part) {
+        T* const out = p_.c.row(i) + j + part * quarter;
+        const T* const made = sums.row(i) + part;
+        for (int64_t n = 0; n < quarter; ++n)
+          out[n] = adds ? plus(out[n], made[n * kDotWidth]) : made[n * kDotWidth];
+      }
+    }
+    if (columns % kDotWidth != 0) dot_group(k, depth, j + quarter * kDotWidth, columns % kDotWidth);
+  }
+
   void dot_group(int64_t k, int64_t depth, int64_t j, int64_t columns) {
-    constexpr int64_t kLookAheadBytes = 4 << 10;
     Strip strip = strip_at(k, depth);
     strip.a_row_stride = p_.a.row_stride;
     strip.b_stride = p_.b.column_stride;
@@ -147,36 +203,35 @@ class Multiplier {
     strip.count = columns / kDotWidth;
     strip.columns = kDotWidth;
     const int64_t whole = strip.count * kDotWidth;
-    const Matrix<T> b = p_.b.from(k, j);
+    const Stored b = p_.b.from(k, j);
     // Each pass over these columns fetches its part of the next, so memory is never idle.
-    const int64_t passes = divide_up(p_.rows, tiles_.dot_height);
-    const T* ahead = b.data + (passes == 1 ? kLookAheadBytes / kSize : columns * depth);
+    const char* ahead = b.from(0, columns).data;
     if (strip.b_stride == depth) {
-      strip.ahead_pace = divide_up(kDotWidth * kSize, passes);
-      strip.ahead_step = strip.ahead_pace * depth / kSize;
+      strip.ahead_pace = divide_up(kDotWidth * b.size(), divide_up(p_.rows, tiles_.dot_height));
+      strip.ahead_step = strip.ahead_pace * depth;
     }
     for (int64_t i = 0; i < p_.rows; i += strip.rows) {
       // A tile of one row waits on its sums, and takes as long as one of two.
       const int64_t left = p_.rows - i;
       strip.rows = left == tiles_.dot_height + 1 ? (left + 1) / 2
                                                  : std::min<int64_t>(left, tiles_.dot_height);
-      const int height = std::max<int>(strip.rows, 2);
+      const kernel::Tile tile{Kind::Dot, b.element, std::max<int>(strip.rows, 2), kDotWidth};
       strip.a = p_.a.from(i, k).data;
       strip.b = b.data;
       strip.c = p_.c.row(i) + j;
       strip.ahead = ahead;
       ahead += strip.count * strip.ahead_step;
-      if (whole > 0) tiles_.run(Kind::Dot, height, kDotWidth, strip);
+      if (whole > 0) tiles_.run(tile, strip);
       if (whole == columns) continue;
       strip.b = b.from(0, whole).data;
       strip.c = p_.c.row(i) + j + whole;
-      run_at_edge(Kind::Dot, height, kDotWidth, columns - whole, strip);
+      run_at_edge(tile, columns - whole, strip);
     }
   }
 
   /// Transposing A and C costs in proportion to the rows, and packing B does not.
   [[nodiscard]] bool repays_swapping() const {
-    return !p_.accumulate && p_.rows >= panel_ && p_.depth >= 128 &&
+    return is_plain(p_.b) && !p_.accumulate && p_.rows >= panel_ && p_.depth >= 128 &&
            p_.rows <= std::min({p_.columns, p_.depth / 2, kMostSwappedRows});
   }
 
@@ -187,12 +242,18 @@ class Multiplier {
     const int64_t most = even_piece(p_.columns, kSwappedColumns, kBandRows);
     for (int64_t j = 0; j < p_.columns; j += most) {
       const int64_t columns = std::min(most, p_.columns - j);
-      const Product<T> part{
-          columns,  p_.rows, p_.depth, p_.b.from(0, j).transposed(), p_.a.transposed(), swapped,
-          p_.scale, false,   true};
+      const Product<T> part{columns,
+                            p_.rows,
+                            p_.depth,
+                            typed_as<T>(p_.b.from(0, j).transposed()),
+                            like_a(p_.a.transposed()),
+                            swapped,
+                            p_.scale,
+                            false,
+                            true};
       Multiplier(part).by_outer_tiles();
       const int64_t whole = columns - columns % tiles_.lanes;
-      copy(swapped.transposed(), p_.rows, whole, p_.c.from(0, j));
+      copy(like_a(swapped.transposed()), p_.rows, whole, p_.c.from(0, j));
       for (int64_t column = whole; column < columns; ++column) {
         for (int64_t i = 0; i < p_.rows; ++i) p_.c.row(i)[j + column] = swapped.row(column)[i];
       }
@@ -200,7 +261,7 @@ class Multiplier {
   }
 
   /// Copies to rows that have room for whole vectors.
-  void copy(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to) {
+  void copy(const Stored& from, int64_t rows, int64_t columns, Matrix<T> to) {
     const int64_t lanes = tiles_.lanes;
     if (from.row_stride == 1 && rows * kSize >= kernel::kChunkBytes) {
       Strip strip{.b_stride = from.column_stride, .c_stride = to.row_stride, .depth = rows};
@@ -208,12 +269,14 @@ class Multiplier {
         strip.b = from.from(0, j).data;
         strip.c = to.data + j;
         strip.columns = columns - j;
-        tiles_.run(Kind::Transpose, 1, 1, strip);
+        tiles_.run({Kind::Transpose, from.element}, strip);
       }
       return;
     }
+    if (!is_plain(from)) convert(from, rows, columns, kDTypeOf<T>, to.data, to.row_stride);
     for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t j = 0; j < columns; ++j) to.row(i)[j] = *from.from(i, j).data;
+      for (int64_t j = 0; is_plain(from) && j < columns; ++j)
+        to.row(i)[j] = *typed_as<T>(from).from(i, j).data;
       // What was there before could be subnormal, which is slow.
       for (int64_t j = columns; (j & (lanes - 1)) != 0; ++j) to.row(i)[j] = 0;
     }
@@ -221,28 +284,31 @@ class Multiplier {
 
   /// Where a block of B is: whole panels, each as wide as a tile, and a narrower one after them.
   struct Panels {
-    Matrix<T> whole;
+    Stored whole;
     int64_t step;
     int64_t count;
-    Matrix<T> last;
+    Stored last;
     int64_t last_columns;
   };
 
-  Panels arrange(Matrix<T> b, int64_t depth, int64_t columns, bool in_place) {
+  Panels arrange(const Stored& b, int64_t depth, int64_t columns, bool in_place) {
     const int64_t panel = panel_;
     const int64_t count = columns / panel;
     const int64_t done = count * panel;
+    if (p_.panel_step != 0)
+      return {b, p_.panel_step, count, b.moved(count * p_.panel_step), columns - done};
     Panels panels{b, panel, count, b.from(0, done), columns - done};
     if (in_place && panels.last_columns % tiles_.lanes == 0) return panels;
     T* const memory = Workspace<T>::mine().panels;
     // A spare row keeps the panels out of each other's cache sets.
     const int64_t step = panel * (depth + 1);
-    panels.last = {memory + (in_place ? 0 : count * step), panel};
-    if (done < columns) copy(b.from(0, done), depth, columns - done, panels.last);
+    const Matrix<T> last{memory + (in_place ? 0 : count * step), panel};
+    panels.last = like_a(last);
+    if (done < columns) copy(b.from(0, done), depth, columns - done, last);
     if (in_place) return panels;
-    panels.whole = {memory, panel};
+    panels.whole = like_a({memory, panel});
     panels.step = step;
-    if (b.column_stride != 1) {
+    if (b.column_stride != 1 || !is_plain(b)) {
       for (int64_t j = 0; j < count; ++j)
         copy(b.from(0, j * panel), depth, panel, {memory + j * step, panel});
       return panels;
@@ -250,11 +316,13 @@ class Multiplier {
     // Row by row, which reads memory in order. Every panel is a multiple of this wide.
     constexpr int64_t kPiece = kernel::kChunkBytes / kSize * 2;
     constexpr int64_t kRowsAhead = 6;
+    const Matrix<T> rows = typed_as<T>(b);
     for (int64_t k = 0; k < depth; ++k) {
       for (int64_t j = 0; j < count; ++j) {
-        __builtin_prefetch(b.row(k + kRowsAhead) + j * panel);
+        __builtin_prefetch(rows.row(k + kRowsAhead) + j * panel);
         for (int64_t i = 0; i < panel; i += kPiece)
-          std::memcpy(memory + j * step + k * panel + i, b.row(k) + j * panel + i, kPiece * kSize);
+          std::memcpy(memory + j * step + k * panel + i, rows.row(k) + j * panel + i,
+                      kPiece * kSize);
       }
     }
     return panels;
@@ -264,14 +332,15 @@ class Multiplier {
     constexpr int64_t kFirstCache = 32 << 10;
     // Rows that lie far apart are counted as larger, because they share the sets of a cache.
     const bool small = p_.depth * std::min(p_.b.row_stride, 4 * p_.columns) * kSize <= kFirstCache;
-    const bool in_place = p_.b.column_stride == 1 && (small || p_.rows <= kFewRows);
+    const bool is_packed = p_.panel_step != 0;
+    const bool in_place = is_packed || (p_.b.column_stride == 1 && (small || p_.rows <= kFewRows));
     // Each step along a row of such an A touches a new cache line, once for every panel.
     const bool transposes =
         p_.a.row_stride == 1 && p_.a.column_stride > 16 && p_.rows > kFewRows && p_.columns >= 128;
     // It is transposed for each block of B, and shallower blocks are wider and so fewer.
     int64_t most = transposes ? kMostDepth * 2 / 3 : kMostDepth;
     // A wide B that is read in place is swept a few rows at a time, which prefetchers can follow.
-    if (in_place && !small && p_.columns > 4 * panel_)
+    if (in_place && !is_packed && !small && p_.columns > 4 * panel_)
       most = p_.depth * p_.columns <= tiles_.block ? 64 : 16;
     most = even_piece(p_.depth, most, 1);
     const int64_t block =
@@ -287,7 +356,7 @@ class Multiplier {
         for (int64_t i = 0; transposes && i < p_.rows; i += kBandRows) {
           const int64_t rows = std::min(kBandRows, p_.rows - i);
           const Matrix<T> band{Workspace<T>::mine().band, kBandStride};
-          copy(p_.a.from(i, k), rows, strip.depth, band);
+          copy(like_a(p_.a.from(i, k)), rows, strip.depth, band);
           outer_band(strip, band, rows, panels, p_.c.from(i, j));
         }
       }
@@ -298,11 +367,16 @@ class Multiplier {
     strip.a_row_stride = a.row_stride;
     strip.a_column_stride = a.column_stride;
     strip.b_step = panels.step;
-    // The next rows of A are fetched as one run where they are one, and else a row for each tile.
-    const bool is_run = a.row_stride == strip.depth && panels.count > 0;
-    if (a.column_stride == 1) {
-      strip.ahead_pace = is_run ? divide_up(kMaxTileHeight * kSize, panels.count) : kSize;
-      strip.ahead_step = strip.ahead_pace * a.row_stride / kSize;
+    // The next rows of A are fetched as one run where they are one, and else two for each tile.
+    const int64_t tiles = std::max<int64_t>(panels.count, 1);
+    if (a.column_stride == 1 && a.row_stride == strip.depth) {
+      strip.ahead_pace = divide_up(kMaxTileHeight * kSize, tiles);
+      strip.ahead_step = strip.ahead_pace * strip.depth;
+      strip.ahead_gap = 2 * strip.ahead_pace;
+    } else if (a.column_stride == 1) {
+      strip.ahead_pace = kSize;
+      strip.ahead_gap = tiles < kMaxTileHeight ? a.row_stride * kSize : 0;
+      strip.ahead_step = a.row_stride * kSize + strip.ahead_gap;
     }
     const auto last_width = static_cast<int>(divide_up(panels.last_columns, tiles_.lanes));
     for (int64_t i = 0; i < rows; i += strip.rows) {
@@ -314,38 +388,37 @@ class Multiplier {
       };
       strip.a = a.row(i);
       strip.ahead = a.row(i + kMaxTileHeight);
-      const auto aim = [&](Matrix<T> b, int64_t column, int64_t count) {
+      const auto aim = [&](const Stored& b, int64_t column, int64_t count, int width) {
         strip.b = b.data;
         strip.b_stride = b.row_stride;
         strip.c = c.row(i) + column;
         strip.count = count;
+        return kernel::Tile{Kind::Outer, b.element, height(width), width};
       };
-      const int width = tiles_.outer_width;
-      aim(panels.whole, 0, panels.count);
+      kernel::Tile tile = aim(panels.whole, 0, panels.count, tiles_.outer_width);
       if (panels.count > 0)
-        in_halves(strip,
-                  [&](const Strip& half) { tiles_.run(Kind::Outer, height(width), width, half); });
+        in_halves(strip, panels.whole, [&](const Strip& half) { tiles_.run(tile, half); });
       if (last_width == 0) continue;
-      aim(panels.last, panels.count * panel_, 1);
-      in_halves(strip, [&](const Strip& half) {
+      tile = aim(panels.last, panels.count * panel_, 1, last_width);
+      in_halves(strip, panels.last, [&](const Strip& half) {
         if (int64_t{last_width} * tiles_.lanes == panels.last_columns) {
-          tiles_.run(Kind::Outer, height(last_width), last_width, half);
+          tiles_.run(tile, half);
         } else {
-          run_at_edge(Kind::Outer, height(last_width), last_width, panels.last_columns, half);
+          run_at_edge(tile, panels.last_columns, half);
         }
       });
     }
   }
 
   /// Rounding grows with the length of a running sum. Halving a long one matches ATen's accuracy.
-  static void in_halves(const Strip& strip, const auto& run) {
+  static void in_halves(const Strip& strip, const Stored& b, const auto& run) {
     constexpr int64_t kLongestSum = 256;
-    if (strip.depth <= kLongestSum) return run(strip);
+    if (std::is_integral_v<T> || strip.depth <= kLongestSum) return run(strip);
     Strip half = strip;
     half.depth /= 2;
     run(half);
     half.a = static_cast<const T*>(strip.a) + half.depth * strip.a_column_stride;
-    half.b = static_cast<const T*>(strip.b) + half.depth * strip.b_stride;
+    half.b = b.from(half.depth).data;
     half.ahead = static_cast<const char*>(strip.ahead) + half.depth * strip.ahead_pace;
     half.depth = strip.depth - half.depth;
     half.accumulate = 1;
@@ -361,13 +434,20 @@ class Multiplier {
 
 template <class T>
 void multiply(const Product<T>& product) {
-  const auto& [rows, columns, depth, a, b, c, scale, accumulate, padded] = product;
+  const auto& [rows, columns, depth, a, b, c, scale, accumulate, padded, panel_step] = product;
   if (rows == 0 || columns == 0) return;
   if (depth == 0) {
     for (int64_t i = 0; i < rows && !accumulate; ++i) std::fill_n(c.row(i), columns, 0);
-  } else if (columns == 1 && rows > 1 && c.row_stride == 1) {
+  } else if (columns == 1 && rows > 1 && c.row_stride == 1 && is_plain(b) && panel_step == 0) {
     // A single column would fill one lane of each vector. Its transpose lies in the same memory.
-    multiply<T>({1, rows, depth, b.transposed(), a.transposed(), c, scale, accumulate});
+    multiply<T>({1,
+                 rows,
+                 depth,
+                 typed_as<T>(b.transposed()),
+                 {a.data, a.column_stride, a.row_stride, b.element},
+                 c,
+                 scale,
+                 accumulate});
   } else {
     Multiplier<T>(product).run();
   }
@@ -375,5 +455,11 @@ void multiply(const Product<T>& product) {
 
 template void multiply(const Product<float>&);
 template void multiply(const Product<double>&);
+template void multiply(const Product<int32_t>&);
+
+PanelWidths panel_widths() {
+  const kernel::Tiling& tiling = Tiles<float>::instance();
+  return {tiling.lanes, int64_t{tiling.outer_width} * tiling.lanes};
+}
 
 }  // namespace pliant::cpu

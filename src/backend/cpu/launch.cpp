@@ -208,35 +208,40 @@ void KernelLauncher::run(Frame& frame) const {
   compute(frame);
 }
 
-void KernelLauncher::run_after(Frame& frame,
+void KernelLauncher::run_after(Frame& frame, int64_t row, int64_t sheet,
                                const std::function<bool(const Finish&)>& produce) const {
+  enum Level : uint8_t { kColumns, kRows, kSheets };
   allocate_results(frame);
   const int64_t* r = frame.registers.data();
   const LoopNest& nest = nests_[0];
   const size_t width = nest.cursors.size();
-  Steps row_steps{};
-  Steps column_steps;
-  fill_steps(nest, nest.extents.size() - 1, r, column_steps);
-  bool rows_merge = r[nest.elements] > 0;
-  int64_t rows = 1;
-  for (size_t loop = nest.extents.size() - 1; loop-- > 0; rows *= r[nest.extents[loop]]) {
+  // The loops of each level must merge into one.
+  std::array<Steps, 3> steps{};
+  std::array<int64_t, 3> extents = {1, 1, 1};
+  bool merges = r[nest.elements] > 0;
+  int64_t inside = 1;
+  for (size_t loop = nest.extents.size(); merges && loop-- > 0; inside *= r[nest.extents[loop]]) {
     if (r[nest.extents[loop]] == 1) continue;
-    Steps steps;
-    fill_steps(nest, loop, r, steps);
-    if (rows == 1) std::copy_n(steps.begin(), width, row_steps.begin());
-    for (size_t s = 0; s < width; ++s) rows_merge &= steps[s] == row_steps[s] * rows;
+    const Level level = inside < row ? kColumns : (inside < sheet ? kRows : kSheets);
+    Steps own;
+    fill_steps(nest, loop, r, own);
+    if (extents[level] == 1) std::copy_n(own.begin(), width, steps[level].begin());
+    for (size_t s = 0; s < width; ++s) merges &= own[s] == steps[level][s] * extents[level];
+    extents[level] *= r[nest.extents[loop]];
   }
 
   Finish finish;
   Pointers start;
   const Dims scalars = aten::values_of(nest.scalars, r);
-  if (rows_merge) {
+  if (merges && row > 1) {
     locate(nest, frame, start);
-    finish = [&, function = nest.code->select(column_steps.data())](const Patch& patch) {
+    finish = [&, function = nest.code->select(steps[kColumns].data())](const Patch& patch) {
       Pointers at;
-      for (size_t s = 0; s < width; ++s)
-        at[s] = start[s] + patch.row * row_steps[s] + patch.column * column_steps[s];
-      function(at.data(), row_steps.data(), column_steps.data(), scalars.data(), patch.rows,
+      for (size_t s = 0; s < width; ++s) {
+        at[s] = start[s] + patch.sheet * steps[kSheets][s] + patch.row * steps[kRows][s] +
+                patch.column * steps[kColumns][s];
+      }
+      function(at.data(), steps[kRows].data(), steps[kColumns].data(), scalars.data(), patch.rows,
                patch.columns);
     };
   }

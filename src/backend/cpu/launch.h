@@ -2,7 +2,7 @@
 
 #include "backend/backend.h"
 #include "backend/cpu/loops.h"
-#include "backend/cpu/matmul.h"
+#include "backend/cpu/patch.h"
 
 namespace pliant::cpu {
 
@@ -16,9 +16,10 @@ class KernelLauncher final : public backend::Launcher {
 
   void run(Frame& frame) const override;
 
-  /// For one loop that goes element by element over a matrix product. `produce` makes the product,
-  /// and returns whether it has passed every patch to the function that it is given.
-  void run_after(Frame& frame, const std::function<bool(const Finish&)>& produce) const;
+  /// For one loop that goes element by element over a product, whose rows and sheets have this many
+  /// elements. `produce` makes it, and returns whether it has passed on every patch.
+  void run_after(Frame& frame, int64_t row, int64_t sheet,
+                 const std::function<bool(const Finish&)>& produce) const;
 
  private:
   using Cursor = plan::Launch::Cursor;

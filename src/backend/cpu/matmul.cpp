@@ -1,13 +1,18 @@
 #include "backend/cpu/matmul.h"
 
+#include <ATen/OpMathType.h>
+#include <ATen/cpu/Utils.h>
+
 #include "aten/products.h"
 #include "backend/cpu/balance.h"
-#include "backend/cpu/gemm.h"
+#include "backend/cpu/convert.h"
 #include "backend/cpu/loops.h"
 #include "backend/cpu/operands.h"
 
 namespace pliant::cpu {
 namespace {
+
+using kernel::Element;
 
 /// The product of the first matrices of these tensors.
 template <class T>
@@ -64,7 +69,7 @@ struct Grid {
 
 template <class T>
 Product<T> part_of(const Product<T>& whole, const Patch& patch) {
-  const auto [row, rows, column, columns] = patch;
+  const auto [row, rows, column, columns, sheet] = patch;
   return {rows,
           columns,
           whole.depth,
@@ -80,12 +85,33 @@ void split(const Product<T>& whole, int64_t count, std::vector<Product<T>>& piec
     pieces.push_back(part_of(whole, grid.patch(i, whole.columns)));
 }
 
+/// A product whose result may be in half precision. It is then rounded a patch at a time.
+template <class T>
+struct Rounded : Product<T> {
+  std::optional<ir::DType> half;
+
+  void make(const Patch& patch) const {
+    Product<T> part = part_of<T>(*this, patch);
+    if (!half) return multiply(part);
+    const int64_t stride = round_up(part.columns, Grid::kColumnUnit);
+    const Scratch<T> sums(part.rows * stride);
+    part.c = {sums.data(), stride};
+    part.padded = true;
+    multiply(part);
+    auto* const out =
+        reinterpret_cast<uint16_t*>(this->c.data) + patch.row * this->c.row_stride + patch.column;
+    convert({sums.data(), stride, 1, Element::F32}, part.rows, part.columns, *half, out,
+            this->c.row_stride);
+  }
+};
+
 /// For products with the same rows.
 template <class T>
-void multiply_together(std::span<const Product<T>> products, const Finish& finish) {
+void multiply_together(std::span<const Rounded<T>> products, const Finish& finish) {
   // A larger patch would leave the cache before it is finished. A smaller one packs too often.
   constexpr int64_t kMostRows = 768;
   constexpr int64_t kMostColumns = 384;
+  constexpr int64_t kFewestElements = 8 << 10;
   double cost = 0;
   int64_t widest = 0;
   for (const Product<T>& product : products) {
@@ -94,14 +120,14 @@ void multiply_together(std::span<const Product<T>> products, const Finish& finis
   }
   const int64_t threads = threads_for(cost);
   Grid grid(products[0].rows, widest, threads);
-  grid.across *= divide_up(Grid::width(widest, grid.across), kMostColumns);
+  grid.across *= divide_up(Grid::width(widest, grid.across),
+                           std::max(kMostColumns, kFewestElements / grid.rows));
   grid.down *= divide_up(divide_up(grid.rows, grid.down), kMostRows);
 
   std::atomic<int64_t> next = threads;
   const auto work = [&](int64_t thread) {
     for (int64_t i = thread; i < grid.size(); i = next++) {
-      for (const Product<T>& product : products)
-        multiply(part_of(product, grid.patch(i, product.columns)));
+      for (const Rounded<T>& product : products) product.make(grid.patch(i, product.columns));
       if (const Patch patch = grid.patch(i, widest); finish && patch.rows * patch.columns > 0)
         finish(patch);
     }
@@ -145,19 +171,93 @@ std::optional<int64_t> folded_stride(const at::Tensor& x) {
   return stride.value_or(0);
 }
 
-template <class T>
-void multiply_rows(const at::Tensor& a, at::TensorList right, at::TensorList results,
-                   const Finish& finish) {
-  const std::optional<int64_t> stride = a.numel() > 0 ? folded_stride(a) : 0;
-  if (!stride) return multiply_rows<T>(a.contiguous(), right, results, finish);
-  const int64_t rows = c10::multiply_integers(a.sizes().slice(0, a.dim() - 1));
-  c10::SmallVector<Product<T>, 4> products;
-  for (size_t i = 0; i < right.size(); ++i) {
-    Product<T>& product = products.emplace_back(product_of<T>(a, right[i], results[i]));
-    product.rows = rows;
-    product.a.row_stride = *stride;
+int64_t rows_of(const at::Tensor& a) {
+  return c10::multiply_integers(a.sizes().slice(0, a.dim() - 1));
+}
+
+/// How the tiles take the operands of a product with a matrix.
+struct Form {
+  at::ScalarType left;            // to which A is converted
+  int64_t run = 1;                // the numbers in an element
+  std::optional<Element> packed;  // B's element, if that is more than one
+
+  friend bool operator==(const Form&, const Form&) = default;
+};
+
+/// Nothing if ATen is to multiply them.
+std::optional<Form> form_of(const at::Tensor& a, const at::Tensor& b, at::ScalarType result) {
+  // From this many rows on, arithmetic counts for more than reading B.
+  constexpr int64_t kManyRows = 8;
+  constexpr int64_t kFewestRuns = 16;
+  static const kernel::Registers registers = jit::registers();
+  static const bool has_amx = at::cpu::init_amx();
+  const at::ScalarType left = a.scalar_type();
+  const at::ScalarType right = b.scalar_type();
+  if (b.dim() != 2 || !aten::is_plain(a) || !aten::is_plain(b) || !b.is_cpu()) return std::nullopt;
+  const auto has_runs = [&](int64_t run) {
+    return b.size(0) % run == 0 && b.size(0) >= kFewestRuns * run;
+  };
+  const bool is_long = rows_of(a) >= kManyRows;
+  if (result == at::kInt && right == at::kChar && (left == at::kChar || left == at::kByte)) {
+    if (has_amx && is_long && a.dim() == 2) return std::nullopt;
+    if (registers.has_int8_quads && left == at::kByte && has_runs(4))
+      return Form{left, 4, Element::I8Quad};
+    return has_runs(2) ? std::optional(Form{at::kShort, 2, Element::I8Pair}) : std::nullopt;
   }
-  if (rows > 0) multiply_together<T>(products, finish);
+  if (left == at::kDouble && right == left && result == left) return Form{left};
+  const auto is_single = [](at::ScalarType type) {
+    return type == at::kFloat || at::isReducedFloatingType(type);
+  };
+  if (!is_single(left) || !is_single(result) || !element_of(left) || !element_of(right) ||
+      right == at::kDouble)
+    return std::nullopt;
+  if (left == at::kBFloat16 && right == left && is_long) {
+    if (has_amx && result == left) return std::nullopt;
+    if (registers.has_bf16_pairs && has_runs(2) && b.stride(0) == 1)
+      return Form{left, 2, Element::BF16Pair};
+  }
+  return Form{at::kFloat};
+}
+
+/// A matrix whose rows are evenly spaced, and can be read in elements of `run` numbers.
+at::Tensor in_form(const at::Tensor& x, at::ScalarType type, int64_t run) {
+  const std::optional<int64_t> stride = folded_stride(x);
+  if (stride && x.scalar_type() == type && (run == 1 || (x.stride(-1) == 1 && *stride % run == 0)))
+    return x;
+  constexpr int64_t kFewElements = 1 << 15;  // for which ATen would start no threads
+  const at::Tensor copy = allocate_contiguous(x.sizes(), type);
+  const std::optional<Element> element = element_of(x.scalar_type());
+  if (!stride || !element || x.numel() > kFewElements) return copy.copy_(x);
+  convert({x.const_data_ptr(), *stride, x.stride(-1), *element}, rows_of(x), x.size(-1),
+          *aten::from_torch(type), elements<void>(copy), x.size(-1));
+  return copy;
+}
+
+template <class T>
+void multiply_rows(const at::Tensor& given, at::TensorList right, at::TensorList results,
+                   const Form& form, const Finish& finish) {
+  const int64_t rows = rows_of(given);
+  if (rows == 0) return;
+  const at::Tensor a = in_form(given, form.left, form.run);
+  const Matrix<T> left{elements<T>(a), folded_stride(a).value_or(0) / form.run, a.stride(-1)};
+  c10::SmallVector<at::Tensor, 4> held;
+  c10::SmallVector<Rounded<T>, 4> products;
+  for (size_t i = 0; i < right.size(); ++i) {
+    const at::Tensor& b =
+        form.packed ? held.emplace_back(in_form(right[i].t(), right[i].scalar_type(), form.run).t())
+                    : right[i];
+    const Stored stored{b.const_data_ptr(), b.stride(0), b.stride(1) / form.run,
+                        form.packed ? *form.packed : *element_of(b.scalar_type())};
+    const ir::DType dtype = *aten::from_torch(results[i].scalar_type());
+    products.push_back({{rows,
+                         b.size(1),
+                         b.size(0) / form.run,
+                         left,
+                         stored,
+                         {elements<T>(results[i]), b.size(1)}},
+                        is_half(dtype) ? std::optional(dtype) : std::nullopt});
+  }
+  multiply_together<T>(products, finish);
 }
 
 template <class T>
@@ -171,58 +271,69 @@ void multiply_batch(const at::Tensor& a, const at::Tensor& b, const at::Tensor& 
     product.c = first.c.from(index * first.rows);
     for (size_t d = batch.size(); d-- > 0 && index > 0; index /= batch[d]) {
       product.a.data += index % batch[d] * a_strides[d];
-      product.b.data += index % batch[d] * b_strides[d];
+      product.b = product.b.moved(index % batch[d] * b_strides[d]);
     }
     return product;
   });
 }
 
-bool prefers_generated(const at::Tensor& a, const at::Tensor& b) {
-  const at::ScalarType type = a.scalar_type();
-  if ((type != at::kFloat && type != at::kDouble) || b.scalar_type() != type ||
-      !aten::is_plain(a) || !aten::is_plain(b) || !b.is_cpu())
-    return false;
-  // A vendor's library is as fast where packing no longer counts, and ATen has a plain loop for
-  // batches of matrices that are smaller than a tile.
-  constexpr int64_t kLarge = 512;
+/// ATen has a plain loop for matrices that are smaller than a tile.
+bool suits_batch(const at::Tensor& a, const at::Tensor& b) {
   constexpr double kTiny = 400;
-  const int64_t depth = b.size(-2);
-  const int64_t columns = b.size(-1);
-  if (b.dim() == 2) return std::min(depth, columns) < kLarge || a.numel() / depth < kLarge;
-  const int64_t rows = a.size(-2);
-  return std::min({rows, depth, columns}) < kLarge && 1.0 * rows * depth * columns >= kTiny;
+  const at::ScalarType type = a.scalar_type();
+  return b.dim() > 2 && a.is_floating_point() && element_of(type) && b.scalar_type() == type &&
+         aten::is_plain(a) && aten::is_plain(b) && b.is_cpu() &&
+         1.0 * a.size(-2) * b.size(-2) * b.size(-1) >= kTiny;
+}
+
+void multiply_by_aten(const at::Tensor& a, const at::Tensor& b, at::Tensor result) {
+  const at::ScalarType type = result.scalar_type();
+  if (type == at::kInt && b.scalar_type() == at::kChar && a.dim() == 2) {
+    at::_int_mm_out(result, a, b);
+  } else {
+    const bool is_widened = type != a.scalar_type() || b.element_size() < a.element_size();
+    aten::multiply_into(as_type(a, type), is_widened ? as_type(b, type) : b, result);
+  }
 }
 
 }  // namespace
 
-at::Tensor allocate_product(const at::Tensor& a, const at::Tensor& b) {
-  return allocate_contiguous(aten::product_sizes(a, b), a.scalar_type());
+at::Tensor allocate_product(const at::Tensor& a, const at::Tensor& b, at::ScalarType type) {
+  return allocate_contiguous(aten::product_sizes(a, b), type);
 }
 
 bool multiply_into(const at::Tensor& a, at::TensorList right, at::TensorList results,
                    const Finish& finish) {
   const aten::BelowAutograd below;
-  const auto is_generated = [&](const at::Tensor& b) { return prefers_generated(a, b); };
-  if (right[0].dim() == 2 && std::ranges::all_of(right, is_generated)) {
-    with_working_type(a.scalar_type(),
-                      [&]<class T>(T) { multiply_rows<T>(a, right, results, finish); });
+  const at::ScalarType type = results[0].scalar_type();
+  const std::optional<Form> form = form_of(a, right[0], type);
+  const auto agrees = [&](const at::Tensor& b) { return form_of(a, b, type) == form; };
+  if (form && std::ranges::all_of(right.slice(1), agrees)) {
+    const auto run = [&]<class T>(T) { multiply_rows<T>(a, right, results, *form, finish); };
+    type == at::kInt ? run(int32_t{}) : with_working_type(type, run);
     return true;
   }
-  for (size_t i = 0; i < right.size(); ++i) {
-    if (!is_generated(right[i])) {
-      aten::multiply_into(a, right[i], results[i]);
-    } else if (right[i].dim() == 2) {
-      multiply_into(a, right[i], results[i], nullptr);
-    } else if (results[i].numel() > 0) {
-      with_working_type(a.scalar_type(),
-                        [&]<class T>(T) { multiply_batch<T>(a, right[i], results[i]); });
-    }
+  if (right.size() > 1) {
+    for (size_t i = 0; i < right.size(); ++i) multiply_into(a, right[i], results[i], nullptr);
+  } else if (!suits_batch(a, right[0])) {
+    multiply_by_aten(a, right[0], results[0]);
+  } else if (results[0].numel() > 0) {
+    const at::ScalarType working = at::toOpMathType(type);
+    const at::Tensor sums =
+        working == type ? results[0] : allocate_contiguous(results[0].sizes(), working);
+    with_working_type(working, [&]<class T>(T) {
+      multiply_batch<T>(as_type(a, working), as_type(right[0], working), sums);
+    });
+    if (working != type) results[0].copy_(sums);
   }
   return false;
 }
 
-at::Tensor matmul(const at::Tensor& a, const at::Tensor& b) {
-  at::Tensor result = allocate_product(a, b);
+at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, std::optional<at::ScalarType> type) {
+  TORCH_CHECK(type || a.scalar_type() == b.scalar_type(),
+              "matmul: expected operands of the same dtype, but got ", a.scalar_type(), " and ",
+              b.scalar_type());
+  at::Tensor result = allocate_product(a, b, type.value_or(a.scalar_type()));
   multiply_into(a, b, result, nullptr);
   return result;
 }
@@ -239,7 +350,7 @@ at::Tensor segment_matmul(const at::Tensor& x, const at::Tensor& offsets, const 
       Product<T> product = whole;
       product.rows = starts[row + 1] - starts[row];
       product.a = whole.a.from(starts[row]);
-      product.b.data += row * step;
+      product.b = whole.b.moved(row * step);
       product.c = whole.c.from(starts[row]);
       return product;
     });

@@ -3,19 +3,15 @@
 #pragma once
 
 #include "aten/torch.h"
+#include "backend/cpu/patch.h"
 
 namespace pliant::cpu {
 
-/// [..., k] x [k, n], or [..., m, k] x [..., k, n] with equal batch sizes, in any dtype.
-at::Tensor matmul(const at::Tensor& a, const at::Tensor& b);
+/// [..., k] x [k, n], or [..., m, k] x [..., k, n] with equal batch sizes, in any dtype. The result
+/// has that of `a`, unless a wider one is given.
+at::Tensor matmul(const at::Tensor& a, const at::Tensor& b, std::optional<at::ScalarType> type);
 
-/// Some rows and columns of a result, whose leading dimensions count as one.
-struct Patch {
-  int64_t row, rows, column, columns;
-};
-using Finish = std::function<void(const Patch&)>;
-
-at::Tensor allocate_product(const at::Tensor& a, const at::Tensor& b);
+at::Tensor allocate_product(const at::Tensor& a, const at::Tensor& b, at::ScalarType type);
 
 /// Multiplies `a` by each of `right`. If `finish` is given, the results have the same sizes, and
 /// the thread that has made a patch of them all passes it on while it is in cache. Returns false if

@@ -3,6 +3,7 @@
 
 #include "aten/keys.h"
 #include "backend/cpu/pool.h"
+#include "kernel/tile.h"
 #include "ops/checks.h"
 
 namespace pliant::cpu {
@@ -19,6 +20,18 @@ inline at::Tensor allocate_contiguous(at::IntArrayRef sizes, at::ScalarType type
 template <class T>
 T* elements(const at::Tensor& tensor) {
   return const_cast<T*>(static_cast<const T*>(tensor.const_data_ptr()));
+}
+
+/// Nothing unless a tile can read it as single numbers.
+inline std::optional<kernel::Element> element_of(at::ScalarType type) {
+  switch (type) {
+    case at::kFloat: return kernel::Element::F32;
+    case at::kDouble: return kernel::Element::F64;
+    case at::kHalf: return kernel::Element::F16;
+    case at::kBFloat16: return kernel::Element::BF16;
+    case at::kChar: return kernel::Element::I8;
+    default: return std::nullopt;
+  }
 }
 
 /// Calls `action` with a zero of the working type.

@@ -20,4 +20,15 @@ template <class T>
   return value;
 }
 
+// A function cannot pass these by value, as that differs with and without AVX.
+using Floats = float __attribute__((vector_size(32)));
+using Integers = int __attribute__((vector_size(32)));
+
+struct [[gnu::packed, gnu::may_alias]] UnalignedFloats {
+  Floats lanes;
+};
+[[gnu::always_inline]] inline UnalignedFloats& floats_at(const float* address) {
+  return *reinterpret_cast<UnalignedFloats*>(const_cast<float*>(address));
+}
+
 }  // namespace pliant::cpu

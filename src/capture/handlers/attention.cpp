@@ -11,14 +11,16 @@ enum Argument : uint8_t { kQuery, kKey, kValue, kMask, kDropout, kCausal, kScale
 
 /// Whether eager would use its fused kernel at every size, as ours can.
 bool suits_fused_kernel(OpCall& call) {
+  const DType dtype = call.value(kQuery).dtype();
+  if (math_type(dtype) != DType::F32 || (is_half(dtype) && call.is_symbolic(kScale))) return false;
   for (const size_t i : {kQuery, kKey, kValue}) {
     const Val x = call.value(i);
-    if (x.dtype() != DType::F32 || x.rank() != 4 || call.builder.layout(x).strides.back() != 1)
+    if (x.dtype() != dtype || x.rank() != 4 || call.builder.layout(x).strides.back() != 1)
       return false;
   }
   if (call.has(kMask)) {
     const Val mask = call.value(kMask);
-    if ((mask.dtype() != DType::Bool && mask.dtype() != DType::F32) ||
+    if ((mask.dtype() != DType::Bool && mask.dtype() != DType::F32 && mask.dtype() != dtype) ||
         (mask.rank() != 2 && mask.rank() != 4) || call[kCausal].toBool())
       return false;
   }

@@ -1,8 +1,11 @@
 // Ops that are written here in terms of others, or kept as one library call.
+#include <ATen/cpu/Utils.h>
+
 #include "aten/devices.h"
 #include "capture/autograd/derivative.h"
 #include "capture/handlers/handlers.h"
 #include "capture/handlers/matmul.h"
+#include "capture/rules/convolution.h"
 #include "capture/rules/rules.h"
 
 namespace pliant::capture {
@@ -154,11 +157,33 @@ Stack zero_tensor(OpCall& call) {
 }
 
 Stack product_with_bias(OpCall& call, const at::Tensor& a, const at::Tensor& b, size_t bias) {
-  // In half precision the bias must be added before the product is rounded.
-  if (is_half(call.value(bias).dtype()) ||
-      call.value(bias).dtype() != dtype_of(Traced::of(a)->example()))
-    return library_call(call);
-  return {matmul_add(call.recorder, a, b, call.tensor(bias))};
+  const at::Tensor& added = call.tensor(bias);
+  if (added.scalar_type() != a.scalar_type()) return library_call(call);
+  if (!is_half(call.value(bias).dtype())) return {matmul_add(call.recorder, a, b, added)};
+  // The bias must be added before the product is rounded. Only torch can do that with AMX.
+  const bool is_ours =
+      call.device() == ir::Device::Cpu && b.scalar_type() == a.scalar_type() &&
+      (a.scalar_type() == at::kHalf || !at::cpu::init_amx()) && added.dim() == 1 &&
+      call.facts.guard(eq(call.value(bias).sizes()[0], call.recorder.sizes_of(b)[1]));
+  return is_ours ? Stack{matmul_add_in_float(call.recorder, a, b, added)} : library_call(call);
+}
+
+Stack int_mm(OpCall& call) {
+  const at::Tensor& a = call.tensor(0);
+  const at::Tensor& b = call.tensor(1);
+  if (call.device() != ir::Device::Cpu || a.dim() != 2 || b.dim() != 2) throw Decline();
+  // Which dtypes it takes is up to the release of torch.
+  run_for_real(call.recorder, [&] {
+    at::_int_mm(at::zeros({1, 1}, a.scalar_type()), at::zeros({1, 1}, b.scalar_type()));
+  });
+  return {integer_matmul(call.recorder, a, b)};
+}
+
+Stack max_pool2d(OpCall& call) {
+  if (needs_gradient(call.tensor(0))) throw Decline();
+  call.run_example();
+  record_max_pool(call);
+  return call.results();
 }
 
 Stack linear(OpCall& call) {
@@ -255,6 +280,8 @@ void add_composite_handlers(Handlers& handlers) {
   table["mm."] = product_of(2, 2);
   table["bmm."] = product_of(3, 3);
   table["mv"] = product_of(2, 1);
+  table["_int_mm."] = int_mm;
+  table["max_pool2d"] = max_pool2d;
   table["einsum"] = einsum;
   table["batch_norm"] = batch_norm;
   table["_make_dual"] = table["_fw_primal"] = primal;

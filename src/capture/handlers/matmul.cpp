@@ -12,30 +12,43 @@ at::Tensor as_matrix(Recorder& recorder, const at::Tensor& x) {
       recorder.sym_ints({product(std::span(sizes).first(sizes.size() - 1)), sizes.back()}));
 }
 
-/// The Matmul node: `b` is a matrix, or has the batch sizes of `a`.
-at::Tensor multiply(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
-  Traced& left = *Traced::of(a);
-  Traced& right = *Traced::of(b);
-  at::Tensor example;
-  run_for_real(recorder,
-               [&] { example = at::matmul(left.example(), right.example()).contiguous(); });
+/// The value of the Matmul node: `b` is a matrix, or has the batch sizes of `a`.
+Val product_of(Recorder& recorder, const at::Tensor& a, const at::Tensor& b, DType dtype) {
   const Sizes from = recorder.sizes_of(b);
   Sizes sizes = recorder.sizes_of(a);
   recorder.facts().require(eq(sizes.back(), from[from.size() - 2]));
   sizes.back() = from.back();
-  const Val value =
-      recorder.builder().add(ir::Matmul{}, {left.read(), right.read()}, dtype_of(example), sizes);
-  const at::Tensor result = recorder.make_tensor(recorder.window_on(value), example);
+  return recorder.builder().add(ir::Matmul{}, {Traced::of(a)->read(), Traced::of(b)->read()}, dtype,
+                                sizes);
+}
 
+/// On many processors, torch's kernels for narrow types would take longer than all of a capture.
+at::Tensor example_of_product(const at::Tensor& a, const at::Tensor& b,
+                              std::optional<at::ScalarType> type = {}) {
+  const at::Tensor& left = Traced::of(a)->example();
+  const at::Tensor& right = Traced::of(b)->example();
+  if (!type && (!left.is_cpu() || !at::isReducedFloatingType(left.scalar_type())))
+    return at::matmul(left, right).contiguous();
+  Stack stack = {left, right, type};
+  c10::Dispatcher::singleton().findSchemaOrThrow("pliant::_matmul", "").callBoxed(stack);
+  return stack[0].toTensor();
+}
+
+at::Tensor multiply(Recorder& recorder, const at::Tensor& a, const at::Tensor& b);
+
+/// Gives a history to `a @ b`, or to that and a bias, which is then the third input.
+void differentiate_product(Recorder& recorder, const Tensors& inputs, const at::Tensor& result) {
+  const at::Tensor& a = inputs[0];
+  const at::Tensor& b = inputs[1];
   // A weight is transposed on its way here, and its gradient should end up in the weight's layout.
-  const bool transposed = recorder.builder().order(right.read()).back() + 1 != b.dim();
+  const bool transposed = recorder.builder().order(Traced::of(b)->read()).back() + 1 != b.dim();
   const Tensors saved = {b.requires_grad() ? a : at::Tensor(),
                          a.requires_grad() ? b : at::Tensor()};
   differentiate(
-      {a, b}, {result}, saved,
-      [&recorder, transposed, shared = b.dim() == 2](
+      inputs, {result}, saved,
+      [&recorder, transposed, shared = b.dim() == 2, count = inputs.size()](
           const Tensors& gradients, const Tensors& operands, const std::vector<bool>& wanted) {
-        Tensors results(2);
+        Tensors results(count);
         if (wanted[0]) results[0] = multiply(recorder, gradients[0], operands[1].mT());
         if (wanted[1]) {
           const at::Tensor x = shared ? as_matrix(recorder, operands[0]) : operands[0];
@@ -43,8 +56,17 @@ at::Tensor multiply(Recorder& recorder, const at::Tensor& a, const at::Tensor& b
           results[1] =
               transposed ? multiply(recorder, g.mT(), x).mT() : multiply(recorder, x.mT(), g);
         }
+        if (count > 2 && wanted[2]) results[2] = as_matrix(recorder, gradients[0]).sum(0);
         return results;
       });
+}
+
+at::Tensor multiply(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
+  at::Tensor example;
+  run_for_real(recorder, [&] { example = example_of_product(a, b); });
+  const Val value = product_of(recorder, a, b, dtype_of(example));
+  const at::Tensor result = recorder.make_tensor(recorder.window_on(value), example);
+  differentiate_product(recorder, {a, b}, result);
   return result;
 }
 
@@ -103,6 +125,27 @@ at::Tensor matmul_add(Recorder& recorder, const at::Tensor& a, const at::Tensor&
   const Sizes sizes = recorder.sizes_of(product);
   recorder.facts().require_broadcasts_to(recorder.sizes_of(bias), sizes);
   return product + broadcast_to(recorder, bias, sizes);
+}
+
+at::Tensor matmul_add_in_float(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,
+                               const at::Tensor& bias) {
+  at::Tensor example;
+  run_for_real(recorder, [&] {
+    example =
+        example_of_product(a, b, at::kFloat).add_(Traced::of(bias)->example()).to(a.scalar_type());
+  });
+  const at::Tensor saved = as_saved(recorder, a, recorder.sizes_of(a), a.dim() - 1, b);
+  const Val sums = product_of(recorder, saved, b, DType::F32);
+  const Val value = (sums + Traced::of(bias)->read().to(DType::F32)).to(dtype_of(example));
+  const at::Tensor result = recorder.make_tensor(recorder.window_on(value), example);
+  differentiate_product(recorder, {saved, b, bias}, result);
+  return result;
+}
+
+at::Tensor integer_matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
+  at::Tensor example;
+  run_for_real(recorder, [&] { example = example_of_product(a, b, at::kInt); });
+  return recorder.make_tensor(recorder.window_on(product_of(recorder, a, b, DType::I32)), example);
 }
 
 at::Tensor folded_addmm(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,

@@ -14,4 +14,11 @@ at::Tensor matmul_add(Recorder& recorder, const at::Tensor& a, const at::Tensor&
 at::Tensor folded_addmm(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,
                         const at::Tensor& bias);
 
+/// On the CPU, for a matrix and a bias with a number for each of its columns. All three have one
+/// dtype of half precision, to which the result is rounded once.
+at::Tensor matmul_add_in_float(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,
+                               const at::Tensor& bias);
+/// Of two matrices of bytes on the CPU, in int32.
+at::Tensor integer_matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b);
+
 }  // namespace pliant::capture

@@ -8,9 +8,9 @@ namespace pliant::capture {
 const Rule* find_rule(const OpCall& call) {
   static const Rules rules = [] {
     Rules all;
-    for (const auto add :
-         {add_pointwise_rules, add_reduction_rules, add_view_rules, add_movement_rules,
-          add_factory_rules, add_index_rules, add_loss_rules, add_segment_rules})
+    for (const auto add : {add_pointwise_rules, add_reduction_rules, add_view_rules,
+                           add_movement_rules, add_factory_rules, add_index_rules, add_loss_rules,
+                           add_convolution_rules, add_segment_rules})
       add(all);
     return all;
   }();

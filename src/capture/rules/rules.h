@@ -19,6 +19,7 @@ void add_movement_rules(Rules& rules);
 void add_factory_rules(Rules& rules);
 void add_index_rules(Rules& rules);
 void add_loss_rules(Rules& rules);
+void add_convolution_rules(Rules& rules);
 void add_segment_rules(Rules& rules);
 
 /// Null if the op has none.

@@ -72,7 +72,8 @@ class Bounder {
 
   [[nodiscard]] Method method_of(ValueId id) const {
     const Value& value = graph_[id];
-    if (!is_float(value.dtype)) return Method::Any;
+    const bool is_count = value.dtype == DType::I64 && survey_.producer(id).is<Fill>();
+    if (!is_float(value.dtype)) return is_count ? Method::Derive : Method::Any;
     const std::optional<Partial>& partial = proof_.partial[id];
     if (survey_.is_gradient(id) &&
         (!partial || (partial->tokens.positions.size() == 1 && partial->is_zero[0])))

@@ -213,6 +213,8 @@ PyObject* intercepted_call(PyObject* held, PyObject* arguments, PyObject* keywor
 }  // namespace
 
 handle shim_for(const Observer& observer, handle callee) {
+  static const handle cached = import_name("functools", "_lru_cache_wrapper");
+  if (Py_IS_TYPE(callee.ptr(), as_type(cached))) return get_item(substitutes.shims, callee);
   const bool is_function = PyFunction_Check(callee.ptr());
   const bool is_class =
       PyType_Check(callee.ptr()) && type_of(callee)->tp_hash == PyType_Type.tp_hash;
