@@ -9,6 +9,7 @@
 #include "passes/legalize.h"
 #include "passes/narrow.h"
 #include "passes/overlap.h"
+#include "passes/planes.h"
 #include "passes/products.h"
 #include "passes/reference.h"
 #include "passes/reuse.h"
@@ -56,6 +57,7 @@ Graph optimize(Graph graph, std::span<const WrittenInput> written, const Options
   run("skip-repeated-heads", skip_repeated_heads);
   run("narrow-to-slices", narrow_to_slices);
   run("skip-widened-weights", skip_widened_weights);
+  run("keep-planes", keep_planes);
   // A pass that changes which values are read goes above these two. They add the copies that keep
   // inputs, constants and outputs apart, and so must see the final readers. They do not mend a
   // layout that a pass has changed.

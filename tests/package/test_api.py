@@ -75,7 +75,7 @@ def test_the_signature_is_that_of_torch_compile():
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    assert defaults(pliant.compile)[:-2] == defaults(torch.compile)  # then bucket_bytes, inplace
+    assert defaults(pliant.compile)[:-3] == defaults(torch.compile)  # and then its own
     assert pliant.compile(torch.sin, disable=True) is torch.sin
     check(torch.sin, (randn(2),), (randn(3),), mode="max-autotune", backend="inductor")
 

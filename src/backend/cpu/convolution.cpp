@@ -33,12 +33,14 @@ void convolve_into(const ir::Convolution& op, const at::Tensor& x, const at::Ten
   if (result.numel() == 0) return;
   const aten::BelowAutograd below;
   const at::Tensor in = contiguous_from(x, 2);
-  const at::Tensor filters = op.pools ? weight : contiguous_from(weight, 1);
+  const bool has_taps_outside =
+      !op.pools && !weight.is_contiguous() && weight.is_contiguous(at::MemoryFormat::ChannelsLast);
+  const at::Tensor filters = op.pools || has_taps_outside ? weight : contiguous_from(weight, 1);
   const Window window{pair_of(op.pools ? at::IntArrayRef(op.size) : weight.sizes().slice(2), 1),
                       pair_of(op.stride, 1), pair_of(op.padding, 0), pair_of(op.dilation, 1)};
   convolve({images_of(in), images_of(result), window, op.groups,
             op.pools ? Matrix<float>() : Matrix{elements<float>(filters), filters.stride(0)},
-            op.pools, finish});
+            has_taps_outside, op.pools, finish});
 }
 
 }  // namespace pliant::cpu

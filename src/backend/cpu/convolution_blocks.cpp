@@ -36,9 +36,9 @@ double work_of(const Convolution& c, int64_t depth) {
 
 /// As the product of the weight with a matrix that has a column for each position of the window.
 void by_products(const Convolution& c) {
-  constexpr int64_t kMostPixels = 256;
+  constexpr int64_t kMostPixels = 512;
   constexpr int64_t kMostPacked = 1 << 20;
-  constexpr int64_t kBand = 48;
+  constexpr int64_t kBand = 96;
   const int64_t inputs = c.in.channels / c.groups;
   const int64_t outputs = c.out.channels / c.groups;
   const int64_t depth = inputs * c.window.taps();
@@ -61,10 +61,11 @@ void by_products(const Convolution& c) {
     const bool is_direct = pixel + count <= c.out.pixels() && count % lanes == 0;
     for (int64_t row = top, band = 0; row < top + rows; row += band) {
       for (int64_t k = 0; (row == top || row % outputs == 0) && k < inputs; k += kChannels) {
-        const int64_t channel_stride = c.window.taps() * panel;
+        const int64_t channel_stride = c.has_taps_outside ? panel : c.window.taps() * panel;
         positions.read(row / outputs * inputs + k, std::min(kChannels, inputs - k), 0,
                        room / kLanes,
-                       {scratch.data() + k * channel_stride, channel_stride, panel, panel, step});
+                       {scratch.data() + k * channel_stride, channel_stride,
+                        c.has_taps_outside ? inputs * panel : panel, panel, step});
       }
       band = std::min({kBand, top + rows - row, outputs - row % outputs});
       const Matrix<float> made =

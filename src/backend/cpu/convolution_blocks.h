@@ -14,7 +14,8 @@ struct Convolution {
   Images in, out;  // neither is empty, and `out` is contiguous
   Window window;
   int64_t groups;
-  Matrix<float> weight;  // a contiguous row of channels and taps for each channel of `out`
+  Matrix<float> weight;   // a contiguous row of channels and taps for each channel of `out`
+  bool has_taps_outside;  // in such a row, as it has if the weight is channels-last
   std::optional<ir::PointOp> pools;  // in place of a weight
   const Finish& finish;              // a row of a patch is a channel. It may be empty.
 

@@ -338,7 +338,7 @@ class Multiplier {
     const bool transposes =
         p_.a.row_stride == 1 && p_.a.column_stride > 16 && p_.rows > kFewRows && p_.columns >= 128;
     // It is transposed for each block of B, and shallower blocks are wider and so fewer.
-    int64_t most = transposes ? kMostDepth * 2 / 3 : kMostDepth;
+    int64_t most = transposes || is_packed ? kMostDepth * 2 / 3 : kMostDepth;
     // A wide B that is read in place is swept a few rows at a time, which prefetchers can follow.
     if (in_place && !is_packed && !small && p_.columns > 4 * panel_)
       most = p_.depth * p_.columns <= tiles_.block ? 64 : 16;

@@ -46,6 +46,12 @@ template <int kStep, int kCount>
     for (int64_t tap = 0; tap < taps; ++tap) {
       float* const out = start + lane + tap * tap_stride;
       Floats seen[kCount];
+      // The planes are too short for the processor to foresee. The next channels are read next.
+      if (kCount == kChannels && (taps == 1 || tap % 4 == 1)) {
+#pragma unroll
+        for (int c = 0; c < kCount; ++c)
+          __builtin_prefetch(plane + (c + kCount) * channel_stride + run->start);
+      }
       if (run->end - run->first == kLanes) {
 #pragma unroll
         for (int c = 0; c < kCount; ++c)

@@ -14,10 +14,8 @@ constexpr int64_t kChannels = Positions::kChannels;
 constexpr int64_t kPoints = 16;  // of a transformed tile
 constexpr int64_t kTaps = 9;
 
-int64_t TUNE(const char* name, int64_t value) { return getenv(name) ? atoi(getenv(name)) : value; }
-const int64_t kBand = TUNE("WB", 24);    // output channels at a time
-const int64_t kDepth = TUNE("WD", 128);  // input channels at a time
-const int64_t kMostTiles = TUNE("WT", 112);
+constexpr int64_t kBand = 48;    // output channels at a time
+constexpr int64_t kDepth = 256;  // input channels at a time
 
 /// Sixteen matrices, one for each point.
 struct Planes {
@@ -78,17 +76,27 @@ PLIANT_VECTORIZED void transform_tiles(const float* pixels, const Planes& to) {
   for (int64_t i = 0; i < 4; ++i) taps[i] = rows[i];
 }
 
-/// Without its factors of one half, which `untransform` applies.
+/// Without the factors of one half, which `untransform` applies. The taps of a filter are next to
+/// each other, or else `filters.column_stride` apart.
 PLIANT_VECTORIZED void transform_filters(const Matrix<float>& filters, int64_t rows,
                                          int64_t channels, const Planes& to) {
   const auto [data, row_stride, plane_stride] = to;
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t c = 0; c < channels; c += kLanes) {
-      const float* const first = filters.data + row * filters.row_stride + c * kTaps;
+      const float* const first = filters.data + row * filters.row_stride;
       Floats g[kTaps];
-      read_taps(first + 5, g + 5);
-      read_taps(first + 4, g + 4);
-      read_taps(first, g);
+      if (filters.column_stride == 1) {
+#pragma unroll
+        for (int64_t line = 0; line < 5; ++line)
+          __builtin_prefetch(first + filters.row_stride + c * kTaps + 16 * line, 0, 2);
+        read_taps(first + c * kTaps + 5, g + 5);
+        read_taps(first + c * kTaps + 4, g + 4);
+        read_taps(first + c * kTaps, g);
+      } else {
+#pragma unroll
+        for (int64_t tap = 0; tap < kTaps; ++tap)
+          g[tap] = floats_at(first + c + tap * filters.column_stride).lanes;
+      }
       Floats t[4][3];
 #pragma unroll
       for (int64_t j = 0; j < 3; ++j) {
@@ -155,7 +163,8 @@ class Block {
         step_(panel_ * (c.in.channels + 1)),
         // An odd number of cache lines keeps the planes out of each other's sets.
         tiles_{nullptr, panel_, divide_up(room_, panel_) * step_ | 16},
-        filters_{nullptr, kDepth, kBand * kDepth | 16},
+        filters_{nullptr, std::min(kDepth, c.in.channels),
+                 round_up(kBand * std::min(kDepth, c.in.channels), 16) | 16},
         sums_{nullptr, room_, kBand * room_ | 16},
         scratch_(kPoints * (tiles_.plane_stride + filters_.plane_stride + sums_.plane_stride) +
                  4 * room_) {
@@ -169,7 +178,9 @@ class Block {
   bool make(int64_t row, int64_t rows) {
     for (int64_t k = 0; k < c_.in.channels; k += kDepth) {
       const int64_t depth = std::min(kDepth, c_.in.channels - k);
-      transform_filters(c_.weight.from(row, k * kTaps), rows, depth, filters_);
+      const Matrix<float> filters{c_.weight.row(row) + (c_.has_taps_outside ? k : k * kTaps),
+                                  c_.weight.row_stride, c_.has_taps_outside ? c_.in.channels : 1};
+      transform_filters(filters, rows, depth, filters_);
       for (int64_t point = 0; point < kPoints; ++point) {
         multiply<float>({.rows = rows,
                          .columns = count_,
@@ -256,14 +267,17 @@ bool suits_winograd(const Convolution& c) {
   return c.window.size == Pair{3, 3} && c.window.stride == Pair{1, 1} &&
          c.window.dilation == Pair{1, 1} && c.groups == 1 && c.in.channels % kChannels == 0 &&
          c.in.channels <= kMostChannels &&
-         std::min(c.in.channels, c.out.channels) >= kFewestChannels && TUNE("WINO", 1) &&
+         std::min(c.in.channels, c.out.channels) >= kFewestChannels &&
          kPoints * (tiles + kFilterCost * lanes / kLanes) <
              kTaps * round_up(c.out.count * c.out.pixels(), lanes);
 }
 
 bool convolve_by_winograd(const Convolution& c) {
   const int64_t tiles = c.out.count * grid_of(c)[0] * grid_of(c)[1];
-  const Tasks tasks(tiles, kMostTiles, c.out.channels, kernel::kMaxTileHeight,
+  constexpr int64_t kMostTiles = 208;
+  const int64_t most =
+      std::max(kMostTiles * kDepth / std::max(c.in.channels, kDepth), panel_widths().panel);
+  const Tasks tasks(tiles, most, c.out.channels, kernel::kMaxTileHeight,
                     threads_for(1.0 * kPoints * tiles * c.in.channels * c.out.channels), 12, 6);
   std::atomic<bool> is_finite = true;
   tasks.run([&](int64_t first, int64_t count, int64_t top, int64_t rows) {

@@ -62,9 +62,17 @@ Stack rms_norm(OpCall& call) {
   return stack;
 }
 
-/// Torch's own would fix the momentum, which is new in each call of a cumulative average.
+/// Torch's own asks whether the batch is empty. It would also fix the momentum, which is new in
+/// each call of a cumulative average.
 Stack batch_norm(OpCall& call) {
   enum : uint8_t { kMean = 3, kVariance, kTraining, kMomentum };
+  if (!call[kTraining].toBool() && call.device() == ir::Device::Cpu &&
+      call.value(0).dtype() == DType::F32 &&
+      std::ranges::none_of(aten::tensors_in(call.arguments()), needs_gradient)) {
+    call.run_example();
+    record_batch_norm(call);
+    return call.results();
+  }
   if (!call.is_symbolic(kMomentum) || !call.has(kMean) || !call.has(kVariance) ||
       !call[kTraining].toBool() || call.facts.guard(eq(product(call.value(0).sizes()), 0)))
     throw Decline();

@@ -9,16 +9,44 @@
 namespace pliant::capture {
 namespace {
 
-/// Declines unless eager's result is contiguous at every size.
-void require_row_major(const OpCall& call, size_t i) {
+/// Whether an operand makes eager's result channels-last. Guards keep the answer true.
+bool is_channels_last(const OpCall& call, size_t i) {
   const Val x = call.value(i);
-  if (x.is_on_gpu() || x.dtype() != DType::F32 || (x.rank() != 3 && x.rank() != 4)) throw Decline();
-  if (x.rank() == 4) require_usual_order(x);
+  if (x.rank() < 4 || x.rank() > 5) return false;
   guard_memory_format(call.traced(i));
-  const at::Tensor& example = call.traced(i).example();
-  if ((x.rank() == 4 ? example : example.contiguous().unsqueeze(2)).suggest_memory_format() !=
-      at::MemoryFormat::Contiguous)
+  const ir::Order order = call.builder.order(x);
+  const bool says_so =
+      call.traced(i).example().suggest_memory_format() != at::MemoryFormat::Contiguous;
+  if (order != ir::contiguous_order(x.rank()) &&
+      !(says_so && order == channels_last_order(x.rank())))
     throw Decline();
+  return says_so;
+}
+
+/// The order of eager's result, given the first operands.
+ir::Order result_order(const OpCall& call, size_t operands) {
+  const size_t rank = call.value(0).rank();
+  bool is_last = false;
+  for (size_t i = 0; i < operands; ++i) is_last |= is_channels_last(call, i);
+  return is_last ? *channels_last_order(rank) : ir::contiguous_order(rank);
+}
+
+/// Likewise for a window, which takes float32 on the CPU.
+ir::Order image_order(const OpCall& call, size_t operands) {
+  for (size_t i = 0; i < operands; ++i) {
+    const Val x = call.value(i);
+    if (x.is_on_gpu() || x.dtype() != DType::F32 || (x.rank() != 3 && x.rank() != 4))
+      throw Decline();
+    if (x.rank() == 4) continue;
+    // Torch makes one dimension two, and then asks for the format.
+    guard_memory_format(call.traced(i));
+    const at::Tensor& example = call.traced(i).example();
+    const Recorder::Pause pause;
+    if ((i == 0 ? example.contiguous() : example).unsqueeze(2).suggest_memory_format() !=
+        at::MemoryFormat::Contiguous)
+      throw Decline();
+  }
+  return result_order(call, operands);
 }
 
 /// An argument with a number for each dimension of an image, of which one may stand for all.
@@ -51,8 +79,7 @@ Val by_channel(Val numbers, const Sizes& sizes) {
 void convolution(OpCall& call) {
   const Expr groups = call.number_of(call.named("groups"));
   if (call.named("transposed").toBool() || !groups.is_constant()) throw Decline();
-  require_row_major(call, 0);
-  require_row_major(call, 1);
+  const ir::Order order = image_order(call, 2);
   const Val x = call.value(0);
   const Val weight = call.value(1);
   if (call.facts.guard(eq(x.sizes()[1], 0))) throw Decline();
@@ -63,17 +90,21 @@ void convolution(OpCall& call) {
       call,
       {numbers(call, "stride"), numbers(call, "padding"), numbers(call, "dilation"), groups.hint()},
       {x, weight});
-  call.yield(call.has(2) ? y + by_channel(call.value(2), y.sizes()) : y);
+  call.yield(call.has(2) ? y + by_channel(call.value(2), y.sizes()) : y, order);
 }
 
-Val pool(OpCall& call, PointOp op) {
+/// With the order of the result.
+std::pair<Val, ir::Order> pool(OpCall& call, PointOp op) {
   if (call.value(0).rank() != 4) throw Decline();
-  require_row_major(call, 0);
+  const ir::Order order = image_order(call, 1);
   const std::vector<int64_t> size = numbers(call, "kernel_size");
-  return slide(call,
-               {numbers(call, "stride", size), numbers(call, "padding"),
-                numbers(call, "dilation", {1}), 1, op, size},
-               {call.value(0)});
+  const ir::Convolution window{numbers(call, "stride", size),
+                               numbers(call, "padding"),
+                               numbers(call, "dilation", {1}),
+                               1,
+                               op,
+                               size};
+  return {slide(call, window, {call.value(0)}), order};
 }
 
 /// Where every window has the same divisor.
@@ -83,23 +114,25 @@ void average_pool(OpCall& call) {
   if (call.named("ceil_mode").toBool() || !call.named("divisor_override").isNone() ||
       (is_padded && !call.named("count_include_pad").toBool()))
     throw Decline();
-  const Val total = pool(call, PointOp::Add);
+  const auto [total, order] = pool(call, PointOp::Add);
   const std::vector<int64_t> size = numbers(call, "kernel_size");
-  call.yield(total / total.like(Expr(size[0] * size[1])));
+  call.yield(total / total.like(Expr(size[0] * size[1])), order);
 }
 
-void batch_norm(OpCall& call) {
+}  // namespace
+
+void record_max_pool(OpCall& call) {
+  const auto [greatest, order] = pool(call, PointOp::Max);
+  call.yield(greatest, order);
+}
+
+void record_batch_norm(OpCall& call) {
   enum : uint8_t { kWeight = 1, kBias, kMean, kVariance, kTraining, kMomentum, kEpsilon };
   const Val input = call.value(0);
   if (call[kTraining].toBool() || input.is_on_gpu() || !call.has(kMean) || !call.has(kVariance))
     throw Decline();
-  const ir::Order order = call.builder.order(input);
-  if (input.rank() >= 4 && input.rank() <= 5) guard_memory_format(call.traced(0));
-  const at::Tensor& example = call.traced(0).example();
-  const bool is_channels_last = example.suggest_memory_format() != at::MemoryFormat::Contiguous;
-  if (order !=
-      (is_channels_last ? *channels_last_order(input.rank()) : ir::contiguous_order(input.rank())))
-    throw Decline();
+  if (input.rank() < 4) require_usual_order(input);
+  const ir::Order order = result_order(call, 1);
   const Val x = input.to(math_type(input.dtype()));
   const auto operand = [&](size_t i) {
     if (call.value(i).rank() != 1) throw Decline();
@@ -110,17 +143,15 @@ void batch_norm(OpCall& call) {
   if (call.has(kWeight)) scale = scale * operand(kWeight);
   const Val shift = (call.has(kBias) ? operand(kBias) : x.like(0)) - operand(kMean) * scale;
   call.yield(x * by_channel(scale, x.sizes()) + by_channel(shift, x.sizes()), order);
-  for (const size_t i : {1, 2}) call.yield(call.builder.fill(0, call.dtype(i), {0}));
 }
-
-}  // namespace
-
-void record_max_pool(OpCall& call) { call.yield(pool(call, PointOp::Max)); }
 
 void add_convolution_rules(Rules& rules) {
   rules["convolution"] = convolution;
   rules["avg_pool2d"] = average_pool;
-  rules["native_batch_norm"] = batch_norm;
+  rules["native_batch_norm"] = [](OpCall& call) {
+    record_batch_norm(call);
+    for (const size_t i : {1, 2}) call.yield(call.builder.fill(0, call.dtype(i), {0}));
+  };
 }
 
 }  // namespace pliant::capture

@@ -12,6 +12,10 @@ using namespace padding;  // NOLINT(google-build-using-namespace)
 constexpr double kFewestWeights = 2048;
 constexpr size_t kMostBatches = 4;
 
+bool covers(const Batch& whole, const Batch& part) {
+  return whole == Batch{broadcast(whole.count, part.count), broadcast(whole.length, part.length)};
+}
+
 /// Those of attention if there is any, and else the leading sizes of products.
 std::vector<Batch> batches_of(const Graph& graph) {
   std::vector<Batch> attended;
@@ -24,9 +28,16 @@ std::vector<Batch> batches_of(const Graph& graph) {
     const Batch batch{graph.scope->simplify(left.sizes[0]),
                       graph.scope->simplify(left.sizes[has_matrix ? 1 : 2])};
     std::vector<Batch>& list = has_matrix ? multiplied : attended;
-    if (list.size() < kMostBatches && std::ranges::count(list, batch) == 0 && batch.length != 1 &&
-        is_known_on_entry(batch.count * batch.length))
+    if (batch.length == 1 || !is_known_on_entry(batch.count * batch.length)) continue;
+    // A mask that may broadcast gives the later layers another name for the same sizes.
+    const auto is_same = [&](const Batch& other) {
+      return covers(batch, other) || covers(other, batch);
+    };
+    if (const auto same = std::ranges::find_if(list, is_same); same != list.end()) {
+      if (covers(batch, *same)) *same = batch;
+    } else if (list.size() < kMostBatches) {
       list.push_back(batch);
+    }
   }
   return attended.empty() ? multiplied : attended;
 }

@@ -1,5 +1,6 @@
 #include "passes/padding/tokens.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace pliant::passes::padding {
@@ -22,6 +23,12 @@ std::vector<Axis*> sharing(Tokens& tokens, int dim) {
 
 /// What a size or a stride is when no variable size is 1, and so nothing is broadcast.
 Expr unbroadcast(Expr e) { return e.kind() == shape::Kind::Select ? e.operands()[2] : e; }
+
+/// Products of sizes that a check ties together need not look alike.
+bool are_equal(Expr a, Expr b) {
+  const Expr same = eq(a, b);
+  return (same.is_constant() ? same : same.term()->scope->simplify(same)).is_true();
+}
 
 bool is_unit(Expr size) { return unbroadcast(size) == 1; }
 
@@ -54,7 +61,7 @@ bool follow(Axis& axis, Expr size, const Affine& source, const Sizes& to, Expr& 
     return j.has_value();
   }
   for (size_t j = 0; j < to.size(); ++j) {
-    const bool is_carried = source == Affine::unit(to.size(), j) && to[j] == size;
+    const bool is_carried = source == Affine::unit(to.size(), j) && are_equal(to[j], size);
     if (!is_carried && (source.strides[j] != axis.step || to[j] != axis.extent)) continue;
     axis = {static_cast<int>(j), axis.extent, is_carried ? axis.step : 1};
     return true;

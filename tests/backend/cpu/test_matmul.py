@@ -62,7 +62,7 @@ def test_nan_and_infinity_reach_only_their_own_results(left, right, rows):
     check_product(a, b, left, right)
 
 
-def test_sizes_that_are_left_to_aten():
+def test_the_largest_and_the_smallest_matrices():
     check_product(torch.randn(2, 256, 512), torch.randn(512, 512), right="columns")
     check_product(torch.randn(2, 5, 3, 4), torch.randn(2, 5, 4, 2))
 
@@ -137,8 +137,9 @@ def test_bad_offsets_raise(offsets, message):
 
 @pytest.mark.parametrize("setting", [{"_PLIANT_TEST_CPU": "x86-64"}, {"_PLIANT_TEST_WIDE": "1"}])
 def test_tiles_for_other_vector_widths(setting):
-    files = [__file__, str(Path(__file__).with_name("test_attention.py"))]
-    tests = "(every_tail or past_each_block or dropout_is) and not spaced"
+    others = ("attention", "convolution", "narrow_products")
+    files = [__file__, *(str(Path(__file__).with_name(f"test_{name}.py")) for name in others)]
+    tests = "(every_tail or past_each_block or dropout_is or every_window) and not spaced"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", tests]
     result = subprocess.run(command, env=os.environ | setting, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:]

@@ -38,7 +38,8 @@ def test_a_branch_on_a_results_size_is_taken_before_the_call(op):
         with torch.profiler.profile() as profile:
             for (x,) in calls:
                 function(x)
-        return sum(event.name.startswith("pliant::call aten::") for event in profile.events())
+        names = ("pliant::call aten::", "pliant::convolution", "pliant::pool")
+        return sum(event.name.startswith(names) for event in profile.events())
 
     assert kernels_run(compiled) == len(calls)
 
