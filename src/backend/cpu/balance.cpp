@@ -13,6 +13,27 @@ int64_t threads_for(double work) {
   return static_cast<int64_t>(std::min<double>(work / kWorkPerThread, at::get_num_threads()));
 }
 
+void run_tasks(int64_t count, int64_t threads, const std::function<void(int64_t)>& task) {
+  if (threads == 1) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
+  }
+  if (count == threads) return parallel_for(threads, task);
+  struct alignas(64) Run {  // a cache line each
+    std::atomic<int64_t> taken;
+  };
+  std::vector<Run> runs(threads);
+  parallel_for(threads, [&](int64_t thread) {
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t owner = (thread + turn) % threads;
+      const int64_t first = count * owner / threads;
+      const int64_t end = count * (owner + 1) / threads;
+      for (int64_t i = first + runs[owner].taken++; i < end; i = first + runs[owner].taken++)
+        task(i);
+    }
+  });
+}
+
 void run_shares(std::span<const double> costs, int64_t shares, int64_t threads,
                 const ShareTask& task) {
   if (threads == 1) return task(0, 0, std::ssize(costs));
@@ -25,12 +46,8 @@ void run_shares(std::span<const double> costs, int64_t shares, int64_t threads,
     while (share < shares && static_cast<double>(share) * each <= before + costs[i] / 2)
       cuts[share++] = i;
   }
-  // A thread starts with the share of its own number, whose data its cache may hold from last time.
-  std::atomic<int64_t> next = threads;
-  parallel_for(threads, [&](int64_t thread) {
-    for (int64_t i = thread; i < shares; i = next++) {
-      if (cuts[i] < cuts[i + 1]) task(i, cuts[i], cuts[i + 1]);
-    }
+  run_tasks(shares, threads, [&](int64_t i) {
+    if (cuts[i] < cuts[i + 1]) task(i, cuts[i], cuts[i + 1]);
   });
 }
 

@@ -1,7 +1,6 @@
 #include "backend/cpu/convolution_blocks.h"
 
 #include "backend/cpu/balance.h"
-#include "backend/cpu/loops.h"
 #include "backend/cpu/pool.h"
 #include "backend/cpu/vectors.h"
 #include "backend/cpu/winograd.h"
@@ -175,21 +174,11 @@ Tasks::Tasks(int64_t columns, int64_t most, int64_t rows, int64_t row_unit, int6
 
 void Tasks::run(const std::function<void(int64_t, int64_t, int64_t, int64_t)>& task) const {
   const int64_t down = divide_up(rows, height);
-  const int64_t count = divide_up(columns, width) * down;
-  // Each thread starts on a share of its own, whose inputs its cache may hold from the last layer.
-  std::vector<std::atomic<int64_t>> taken(threads);
-  const auto work = [&](int64_t thread) {
-    for (int64_t turn = 0; turn < threads; ++turn) {
-      const int64_t share = (thread + turn) % threads;
-      for (int64_t i = 0;
-           (i = count * share / threads + taken[share]++) < count * (share + 1) / threads;) {
-        const int64_t column = i / down * width;
-        const int64_t row = i % down * height;
-        task(column, std::min(width, columns - column), row, std::min(height, rows - row));
-      }
-    }
-  };
-  threads == 1 ? work(0) : parallel_for(threads, work);
+  run_tasks(divide_up(columns, width) * down, threads, [&](int64_t i) {
+    const int64_t column = i / down * width;
+    const int64_t row = i % down * height;
+    task(column, std::min(width, columns - column), row, std::min(height, rows - row));
+  });
 }
 
 }  // namespace pliant::cpu

@@ -35,13 +35,15 @@ double cost_of(const Product<T>& product) {
 /// A cut of a result into at most `count` patches.
 struct Grid {
   static constexpr int64_t kColumnUnit = 16;  // threads then write to different cache lines
+  // With this many each, threads keep to the rows that they have made in the step before.
+  static constexpr int64_t kOwnRows = 64;
 
   Grid(int64_t rows, int64_t columns, int64_t count) : rows(rows) {
     // Each patch packs its own columns, which costs more than reading its rows in place.
     const auto time_for = [&](int64_t parts) {
       return (divide_up(rows, count / parts) + 8) * (std::min(width(columns, parts), columns) + 2);
     };
-    for (int64_t parts = 2; parts <= count; ++parts) {
+    for (int64_t parts = 2; parts <= count && rows / count < kOwnRows; ++parts) {
       if (time_for(parts) < time_for(across)) across = parts;
     }
     down = count / across;
@@ -124,15 +126,11 @@ void multiply_together(std::span<const Rounded<T>> products, const Finish& finis
                            std::max(kMostColumns, kFewestElements / grid.rows));
   grid.down *= divide_up(divide_up(grid.rows, grid.down), kMostRows);
 
-  std::atomic<int64_t> next = threads;
-  const auto work = [&](int64_t thread) {
-    for (int64_t i = thread; i < grid.size(); i = next++) {
-      for (const Rounded<T>& product : products) product.make(grid.patch(i, product.columns));
-      if (const Patch patch = grid.patch(i, widest); finish && patch.rows * patch.columns > 0)
-        finish(patch);
-    }
-  };
-  threads == 1 ? work(0) : parallel_for(threads, work);
+  run_tasks(grid.size(), threads, [&](int64_t i) {
+    for (const Rounded<T>& product : products) product.make(grid.patch(i, product.columns));
+    if (const Patch patch = grid.patch(i, widest); finish && patch.rows * patch.columns > 0)
+      finish(patch);
+  });
 }
 
 /// Runs `product(0)` to `product(count - 1)`, whose results have at least one column.
