@@ -239,6 +239,21 @@ class Emitter {
     return b_.CreatePtrAdd(start_of(i), offsets(body_[i], bytes(body_[i].dtype)));
   }
 
+  /// Whether all lanes are in the row, and evenly spaced. Moving them one by one is then quicker
+  /// than a gather or a scatter, whose addresses must be worked out in vectors.
+  [[nodiscard]] bool goes_by_lane(const Instruction& step) const {
+    return mask_ == nullptr && variant_[step.slot] == Stride::Strided && !index_varies(step);
+  }
+
+  void for_each_lane(size_t i, const std::function<void(unsigned, Value*)>& visit) {
+    Value* stride = element(kColumnSteps, body_[i].slot, b_.getInt64Ty());
+    Value* address = b_.CreatePtrAdd(start_of(i), b_.CreateMul(column_, stride));
+    for (unsigned lane = 0; lane < lanes_; ++lane) {
+      // Frozen, or LLVM would keep each multiple of the stride in a register of its own.
+      visit(lane, std::exchange(address, b_.CreateFreeze(b_.CreatePtrAdd(address, stride))));
+    }
+  }
+
   Value* load(size_t i) {
     const Instruction& step = body_[i];
     llvm::Type* scalar = ops_.memory_type(step.dtype);
@@ -248,6 +263,11 @@ class Emitter {
     Value* loaded = nullptr;
     if (step_of(step) == Stride::Still) {
       loaded = splat(b_.CreateLoad(scalar, start_of(i)));
+    } else if (goes_by_lane(step)) {
+      loaded = zeros;
+      for_each_lane(i, [&](unsigned lane, Value* address) {
+        loaded = b_.CreateInsertElement(loaded, b_.CreateLoad(scalar, address), lane);
+      });
     } else if (step_of(step) == Stride::Strided) {
       loaded = b_.CreateMaskedGather(vector, addresses(i), align, mask_, zeros);
     } else if (mask_ != nullptr) {
@@ -263,6 +283,12 @@ class Emitter {
     const Instruction& step = body_[i];
     const llvm::Align align(bytes(step.dtype));
     value = ops_.to_memory(value, step.dtype);
+    if (goes_by_lane(step)) {
+      for_each_lane(i, [&](unsigned lane, Value* address) {
+        b_.CreateStore(b_.CreateExtractElement(value, lane), address);
+      });
+      return nullptr;
+    }
     if (step_of(step) != Stride::Unit)
       return b_.CreateMaskedScatter(value, addresses(i), align, mask_);
     Value* address = b_.CreateGEP(ops_.memory_type(step.dtype), start_of(i), column_);

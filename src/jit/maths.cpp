@@ -34,12 +34,25 @@ void* find_maths_symbol(const std::string& name) {
   return nullptr;
 }
 
+/// In float64 no square overflows or vanishes. An infinity wins over a NaN.
+Value* VectorOps::hypot(Value* x, Value* y) {
+  llvm::Type* wide = x->getType()->getWithNewType(b_.getDoubleTy());
+  Value* infinity = llvm::ConstantFP::getInfinity(wide);
+  std::array<Value*, 2> squares = {b_.CreateFPExt(x, wide), b_.CreateFPExt(y, wide)};
+  for (Value*& square : squares) square = b_.CreateFMul(square, square);
+  Value* is_infinite =
+      b_.CreateOr(b_.CreateFCmpOEQ(squares[0], infinity), b_.CreateFCmpOEQ(squares[1], infinity));
+  Value* total = b_.CreateSelect(is_infinite, infinity, b_.CreateFAdd(squares[0], squares[1]));
+  return b_.CreateFPTrunc(b_.CreateUnaryIntrinsic(llvm::Intrinsic::sqrt, total), x->getType());
+}
+
 Value* VectorOps::maths(ir::PointOp op, llvm::ArrayRef<Value*> in) {
   const bool single = in[0]->getType()->getScalarType()->isFloatTy();
   if (single && op == ir::PointOp::Exp) return exp(in[0]);
   if (single && op == ir::PointOp::Erf) return erf(in[0]);
   if (single && op == ir::PointOp::Tanh) return tanh(in[0]);
   if (single && op == ir::PointOp::Log) return log(in[0]);
+  if (single && op == ir::PointOp::Hypot && !target_.has_libclc) return hypot(in[0], in[1]);
   return call_library(std::string(info(op).name), in);
 }
 

@@ -54,6 +54,7 @@ class VectorOps {
   llvm::Value* erf(llvm::Value* x);
   llvm::Value* tanh(llvm::Value* x);
   llvm::Value* log(llvm::Value* x);
+  llvm::Value* hypot(llvm::Value* x, llvm::Value* y);
   llvm::Value* remainder(llvm::Value* a, llvm::Value* b);
 
   llvm::IRBuilder<>& b_;

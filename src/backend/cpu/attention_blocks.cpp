@@ -6,6 +6,7 @@
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/loops.h"
 #include "backend/cpu/pool.h"
+#include "backend/cpu/vectors.h"
 #include "kernel/softmax.h"
 
 namespace pliant::cpu {
@@ -13,6 +14,7 @@ namespace {
 
 constexpr int64_t kMostQueries = 96;
 constexpr int64_t kMostKeys = 256;
+constexpr float kTameLimit = 0x1p40;
 
 /// The unit of work: some queries of one head or, where a sequence has a single query, that query
 /// in all the heads of a group.
@@ -102,13 +104,45 @@ class Softmax {
 };
 
 /// Whether all elements are so far from overflow that dot products of such rows are finite.
-template <class T>
-bool is_tame(Matrix<T> matrix, int64_t rows, int64_t columns) {
-  int wild = 0;
+bool is_tame(const Matrix<double>& matrix, int64_t rows, int64_t columns) {
+  const auto is_small = [](double x) { return std::abs(x) < kTameLimit; };
   for (int64_t i = 0; i < rows; ++i) {
-    for (int64_t j = 0; j < columns; ++j) wild |= !(std::abs(matrix.row(i)[j]) < T{0x1p40});
+    if (!std::all_of(matrix.row(i), matrix.row(i) + columns, is_small)) return false;
   }
-  return wild == 0;
+  return true;
+}
+
+/// As integers, magnitudes keep their order, and NaN is the greatest.
+PLIANT_VECTORIZED bool is_tame(const Matrix<float>& matrix, int64_t rows, int64_t columns) {
+  constexpr int kMagnitude = std::numeric_limits<int>::max();
+  constexpr int64_t kLanes = sizeof(Integers) / sizeof(int);
+  Integers most = {};
+  for (int64_t i = 0; i < rows; ++i) {
+    const float* const row = matrix.row(i);
+    int64_t j = 0;
+    for (; j + kLanes <= columns; j += kLanes)
+      most = __builtin_elementwise_max(
+          most, __builtin_bit_cast(Integers, floats_at(row + j)) & kMagnitude);
+    for (; j < columns; ++j) most[0] = std::max<int>(most[0], load<int>(row + j) & kMagnitude);
+  }
+  return __builtin_reduce_max(most) < std::bit_cast<int>(kTameLimit);
+}
+
+/// Adds a mask whose keys are contiguous.
+PLIANT_VECTORIZED void hide(const Matrix<float>& scores, const Matrix<uint8_t>& mask, int64_t rows,
+                            int64_t keys) {
+  using Bytes = uint8_t __attribute__((vector_size(8)));
+  constexpr int64_t kLanes = sizeof(Bytes);
+  for (int64_t i = 0; i < rows; ++i) {
+    float* const row = scores.row(i);
+    const uint8_t* const allowed = mask.row(i);
+    int64_t j = 0;
+    for (; j + kLanes <= keys; j += kLanes) {
+      const Integers wide = __builtin_convertvector(load<Bytes>(allowed + j), Integers);
+      floats_at(row + j).lanes += wide != 0 ? Floats{} : Floats{} - INFINITY;
+    }
+    for (; j < keys; ++j) row[j] += allowed[j] != 0 ? 0 : -INFINITY;
+  }
 }
 
 int64_t key_offset(const Heads& x, const Block& block, int64_t group) {
@@ -178,7 +212,7 @@ class Worker {
                                       query_rows(a_.out).row(i), T{0});
     }
     const auto tame = [&] {
-      return is_tame(grad, rows_, a_.value_width) && is_tame<T>({dots.data()}, 1, rows_);
+      return is_tame(grad, rows_, a_.value_width) && is_tame(Matrix<T>{dots.data()}, 1, rows_);
     };
     const bool any = for_each_tile(tame, [&](int64_t first, int64_t keys, bool again) {
       // Weights replace the scores, and the gradients of the scores replace those of the weights.
@@ -282,7 +316,7 @@ class Worker {
           return is_tame(k_.from(first + from), to - from, a_.width) &&
                  is_tame(v_.from(first + from), to - from, a_.value_width);
         };
-        if (keys - (end - begin) >= kManyQueries && std::abs(scale_) * a_.width < 0x1p40 &&
+        if (keys - (end - begin) >= kManyQueries && std::abs(scale_) * a_.width < kTameLimit &&
             tame(0, begin) && tame(end, keys) && is_tame(q_, rows_, a_.width) && is_rest_tame()) {
           range = {begin, end};
         }
@@ -298,7 +332,10 @@ class Worker {
     const Matrix<T> scores{memory_.data(), round_up(keys, kPadding) + kPadding};
     multiply<T>({rows_, keys, a_.width, q_, stored(a_.k, k_, first).transposed(), scores, scale_,
                  false, true});
-    with_mask(first, [&](auto mask) {
+    with_mask(first, [&]<class Entry>(Matrix<Entry> mask) {
+      if constexpr (std::is_same_v<T, float> && std::is_same_v<Entry, uint8_t>) {
+        if (mask.column_stride == 1) return hide(scores, mask, rows_, keys);
+      }
       for (int64_t i = 0; i < rows_; ++i) {
         T* __restrict const row = scores.row(i);
         for (int64_t j = 0; j < keys; ++j) row[j] += bias(*mask.from(i, j).data);

@@ -202,6 +202,12 @@ std::optional<Form> form_of(const at::Tensor& a, const at::Tensor& b, at::Scalar
       return Form{left, 4, Element::I8Quad};
     return has_runs(2) ? std::optional(Form{at::kShort, 2, Element::I8Pair}) : std::nullopt;
   }
+  // Where packing no longer counts, a vendor's library is a few percent quicker. On some processors
+  // it does not use AVX-512.
+  constexpr int64_t kLarge = 1024;
+  if (left == right && left == result && !at::isReducedFloatingType(left) && registers.bits < 512 &&
+      std::min({rows_of(a), b.size(0), b.size(1)}) >= kLarge)
+    return std::nullopt;
   if (left == at::kDouble && right == left && result == left) return Form{left};
   const auto is_single = [](at::ScalarType type) {
     return type == at::kFloat || at::isReducedFloatingType(type);

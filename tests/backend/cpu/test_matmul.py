@@ -63,7 +63,7 @@ def test_nan_and_infinity_reach_only_their_own_results(left, right, rows):
 
 
 def test_the_largest_and_the_smallest_matrices():
-    check_product(torch.randn(2, 256, 512), torch.randn(512, 512), right="columns")
+    check_product(torch.randn(2, 512, 1024), torch.randn(1024, 1024), right="columns")
     check_product(torch.randn(2, 5, 3, 4), torch.randn(2, 5, 4, 2))
 
 
