@@ -53,6 +53,7 @@ sanitize: $(VENV)/ready
 
 bench: build
 	$(VENV)/bin/uv pip install --quiet --python $(PYTHON) --group bench
+	$(VENV)/bin/uv pip install --quiet --python $(PYTHON) --no-deps openvino  # which leaves out its telemetry
 	$(PYTHON) benchmarks/run.py --plot $(BUILD)/speed.svg
 	$(PYTHON) benchmarks/families.py
 	$(PYTHON) benchmarks/scaling.py

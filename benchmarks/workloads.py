@@ -16,10 +16,13 @@ class Workload:
     calls: list[tuple[Tensor, ...]]
     # If there are any, each call is followed by a backward from its result to these.
     parameters: list[Tensor] = dataclasses.field(default_factory=list)
-    # The same job without jagged tensors, which is what the peers run.
+    # The same job in the form that suits the peers, such as without jagged tensors.
     workaround: "Workload | None" = None
     # Takes the program and the arguments of a call, if a call is more than calling the one.
     driver: Callable[..., Any] = lambda program, *args: program(*args)
+    # If it can be exported: the dimensions of its arguments that change.
+    varying: tuple[int, ...] = ()
+    tolerance: float = 1e-4
 
 
 def small_tensors() -> Workload:
@@ -68,7 +71,7 @@ def bert(layers: int = 6) -> Workload:
     for rows, longest in [(6, 31), (1, 12), (14, 48), (3, 20), (9, 37), (2, 64)]:
         mask = (torch.arange(longest) < torch.randint(3, longest + 1, (rows, 1))).long()
         calls.append((torch.randint(1, model.config.vocab_size, mask.shape) * mask, mask))
-    return Workload(HiddenStates(model), calls)
+    return Workload(HiddenStates(model), calls, varying=(0, 1))
 
 
 def llama() -> Workload:

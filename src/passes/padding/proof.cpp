@@ -160,6 +160,20 @@ class Sweep {
   void visit(const Node& node) {
     const bool reads_partial =
         std::ranges::any_of(node.operands, [&](ValueId id) { return is_partial(id); });
+    // As `as_strided` does, it may reach rows that its operand, a view, has not picked.
+    if (std::ranges::any_of(node.results, [&](ValueId id) { return graph_[id].is_alias; })) {
+      for (const ValueId id : node.operands) {
+        if (is_partial(survey_.root(id)))
+          read_whole(survey_.root(id), "they are shown by " + describe(node));
+      }
+    }
+    if (is_custom_operator(node) && !proof_.is_early.empty() && in_forward()) {
+      // It may change a weight after that has been measured.
+      const std::string why = describe(node) + " is a custom operator";
+      for (ValueId id = 0; id < std::ssize(proof_.partial); ++id) {
+        if (is_partial(id)) read_whole(id, why);
+      }
+    }
     if (!reads_partial) return begin(node);
     const bool fits = std::ranges::all_of(node.results, [&](ValueId id) {
       return sizes_of(id).size() + 3 < kMaxRank && !is_opaque(graph_[id].dtype);

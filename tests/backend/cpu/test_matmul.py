@@ -135,7 +135,12 @@ def test_bad_offsets_raise(offsets, message):
         ops._segment_outer(x, x, offsets)
 
 
-@pytest.mark.parametrize("setting", [{"_PLIANT_TEST_CPU": "x86-64"}, {"_PLIANT_TEST_WIDE": "1"}])
+HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+OTHER_WIDTHS = [{"_PLIANT_TEST_CPU": "x86-64"}, {"_PLIANT_TEST_WIDE": "1"}]
+OTHER_WIDTHS += [{"_PLIANT_TEST_CPU": "haswell"}] if HAS_AVX512 else []
+
+
+@pytest.mark.parametrize("setting", OTHER_WIDTHS)
 def test_tiles_for_other_vector_widths(setting):
     others = ("attention", "convolution", "narrow_products")
     files = [__file__, *(str(Path(__file__).with_name(f"test_{name}.py")) for name in others)]

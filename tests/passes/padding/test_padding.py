@@ -385,3 +385,11 @@ def test_saved_tensor_hooks_are_given_every_row():
     with torch.autograd.graph.save_on_cpu():
         compiled = check(model, batch(MASKS[0], True), batch(MASKS[1], True), tolerance=1e-4)
     assert "left out" not in account(compiled)
+
+
+def test_a_view_of_one_token_may_lead_back_to_the_others():
+    def beyond(x, mask):
+        return x[:, 0].as_strided(x.shape, (x.size(1) * WIDTH, WIDTH, 1)).sum(1)
+
+    model = Encoder(pool=beyond).requires_grad_(False)
+    assert "left out" not in account(check(model, batch(MASKS[0]), batch(MASKS[1]), tolerance=1e-4))
