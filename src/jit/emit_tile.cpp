@@ -15,9 +15,6 @@ using kernel::Tile;
 using llvm::Value;
 using Values = std::vector<Value*>;
 
-// A branch predictor foresees the end of a loop only if it has few turns.
-constexpr int kUnrolled = 4;
-
 class TileEmitter {
  public:
   TileEmitter(llvm::Function& function, const Tile& tile, const Target& target)
@@ -253,19 +250,20 @@ class TileEmitter {
     };
     Values state = zero_sums();
     state.insert(state.end(), {b_.getInt64(0), b});
-    Value* depth = integer(offsetof(Strip, depth));
-    Value* whole = b_.CreateAnd(depth, -static_cast<uint64_t>(kUnrolled));
-    update_if(b_.CreateIsNotNull(whole), state, [&] {
-      const Values streams = {b_.getInt64(0), integer(offsetof(Strip, ahead_gap))};
-      state = loop(whole, kUnrolled, state, [&](Value* k, Values& carried) {
-        fetch_ahead(k, streams);
-        for (int i = 0; i < kUnrolled; ++i) step(carried);
+    const Values streams = {b_.getInt64(0), integer(offsetof(Strip, ahead_gap))};
+    const auto run = [&](Value* count, int unrolled, bool fetches) {
+      update_if(b_.CreateIsNotNull(count), state, [&] {
+        state = loop(count, unrolled, state, [&](Value* k, Values& carried) {
+          if (fetches) fetch_ahead(k, streams);
+          for (int i = 0; i < unrolled; ++i) step(carried);
+        });
       });
-    });
-    Value* left = b_.CreateAnd(integer(offsetof(Strip, depth)), kUnrolled - 1);
-    update_if(b_.CreateIsNotNull(left), state, [&] {
-      state = loop(left, 1, state, [&](Value*, Values& carried) { step(carried); });
-    });
+    };
+    // The tiles at the edges are not worth the time that it takes to compile them unrolled.
+    const int unrolled = tile_.height == kernel::kMaxTileHeight && tile_.width > 1 ? 4 : 1;
+    run(b_.CreateAnd(integer(offsetof(Strip, depth)), -static_cast<uint64_t>(unrolled)), unrolled,
+        true);
+    if (unrolled > 1) run(b_.CreateAnd(integer(offsetof(Strip, depth)), unrolled - 1), 1, false);
     state.resize(state.size() - 2);
     return state;
   }

@@ -53,6 +53,26 @@ TEST(Tile, AddsOnceToTheRowsThatExistAndToNoOthers) {
   }
 }
 
+#ifdef __x86_64__
+/// They are not run, since this processor may lack their instructions.
+void compile_every_tile_for(const char* processor) {
+  setenv("_PLIANT_TEST_CPU", processor, 1);  // NOLINT(concurrency-mt-unsafe)
+  for (size_t i = 0; i < kernel::kElements; ++i) {
+    const auto element = static_cast<Element>(i);
+    if (element == Element::BF16Pair && !registers().has_bf16_pairs) continue;
+    for (const auto kind : {Tile::Kind::Outer, Tile::Kind::Dot, Tile::Kind::Transpose})
+      compile({kind, element, 2, kernel::kDotWidth});
+  }
+  std::_Exit(registers().has_int8_quads ? 0 : 1);
+}
+
+TEST(TileDeathTest, CompilesForProcessorsWithDotProducts) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // a new process, which has chosen no processor
+  EXPECT_EXIT(compile_every_tile_for("znver4"), testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(compile_every_tile_for("alderlake"), testing::ExitedWithCode(0), "");
+}
+#endif
+
 TEST(Tiling, FillsTheRegistersOfEachProcessor) {
   const auto sizes = [](kernel::Registers registers) {
     const kernel::Tiling tiling(registers, DType::F32);

@@ -99,6 +99,7 @@ class Multiplier {
   explicit Multiplier(const Product<T>& product) : p_(product) {}
 
   void run() {
+    if (is_streamed_by_rows(p_)) return by_distant_rows();
     if (p_.panel_step != 0 || p_.a.column_stride != 1 || p_.b.row_stride != 1 ||
         p_.depth < tiles_.lanes)
       return by_outer_tiles();
@@ -147,9 +148,29 @@ class Multiplier {
     }
   }
 
+  /// As in `stream`, a tile takes rows of B that are far apart, and the next one those after them.
+  void by_distant_rows() {
+    constexpr int64_t kStreams = 8;
+    const int64_t apart = p_.depth / kStreams;
+    Product<T> part = p_;
+    part.depth = kStreams;
+    part.a.column_stride *= apart;
+    part.b.row_stride *= apart;
+    for (int64_t k = 0; k < apart; ++k) {
+      part.a.data = p_.a.from(0, k).data;
+      part.b.data = p_.b.from(k).data;
+      Multiplier(part).by_outer_tiles();
+      part.accumulate = true;
+    }
+    const int64_t done = apart * kStreams;
+    multiply<T>({p_.rows, p_.columns, p_.depth - done, p_.a.from(0, done), p_.b.from(done), p_.c,
+                 p_.scale, true, p_.padded});
+  }
+
   void by_dot_tiles() {
     constexpr int64_t kGroupBytes = 8 << 10;
-    const int64_t most = even_piece(p_.depth, kMostDotDepth, 1);
+    const int64_t most =
+        even_piece(p_.depth, kMostDotDepth * (p_.rows <= tiles_.dot_height ? 2 : 1), 1);
     for (int64_t k = 0, depth = 0; k < p_.depth; k += depth) {
       depth = p_.depth - k < most + tiles_.lanes ? p_.depth - k : most;
       if (p_.rows <= tiles_.dot_height) {
@@ -395,7 +416,7 @@ class Multiplier {
         strip.count = count;
         return kernel::Tile{Kind::Outer, b.element, height(width), width};
       };
-      kernel::Tile tile = aim(panels.whole, 0, panels.count, tiles_.outer_width);
+      kernel::Tile tile = aim(panels.whole, 0, panels.count, width_);
       if (panels.count > 0)
         in_halves(strip, panels.whole, [&](const Strip& half) { tiles_.run(tile, half); });
       if (last_width == 0) continue;
@@ -427,7 +448,9 @@ class Multiplier {
 
   const Product<T>& p_;
   Tiles<T>& tiles_ = Tiles<T>::instance();
-  int64_t panel_ = int64_t{tiles_.outer_width} * tiles_.lanes;
+  // Two rows leave room for the widest tile, and need its sums to keep busy.
+  int width_ = p_.rows <= 2 && p_.panel_step == 0 ? kMaxTileWidth : tiles_.outer_width;
+  int64_t panel_ = int64_t{width_} * tiles_.lanes;
 };
 
 }  // namespace

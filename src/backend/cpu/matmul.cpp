@@ -100,10 +100,40 @@ struct Rounded : Product<T> {
     part.c = {sums.data(), stride};
     part.padded = true;
     multiply(part);
-    auto* const out =
-        reinterpret_cast<uint16_t*>(this->c.data) + patch.row * this->c.row_stride + patch.column;
-    convert({sums.data(), stride, 1, Element::F32}, part.rows, part.columns, *half, out,
-            this->c.row_stride);
+    store(part.c, patch);
+  }
+
+  /// Each thread takes whole rows of B, so that it reads memory in order.
+  void make_by_depth(int64_t threads) const {
+    const int64_t stride = round_up(this->columns, Grid::kColumnUnit);
+    const int64_t each = this->rows * stride;
+    const Scratch<T> sums(threads * each);
+    parallel_for(threads, [&](int64_t i) {
+      const int64_t first = this->depth * i / threads;
+      multiply<T>({this->rows,
+                   this->columns,
+                   this->depth * (i + 1) / threads - first,
+                   this->a.from(0, first),
+                   this->b.from(first),
+                   {sums.data() + i * each, stride},
+                   1,
+                   false,
+                   true});
+    });
+    for (int64_t row = 0; row < this->rows; ++row) {
+      T* const total = sums.data() + row * stride;
+      for (int64_t i = 1; i < threads; ++i)
+        std::transform(total, total + this->columns, total + i * each, total, std::plus());
+    }
+    store({sums.data(), stride}, {0, this->rows, 0, this->columns});
+  }
+
+  void store(Matrix<T> sums, const Patch& patch) const {
+    const ir::DType dtype = half.value_or(kDTypeOf<T>);
+    auto* const out = reinterpret_cast<char*>(this->c.data) +
+                      (patch.row * this->c.row_stride + patch.column) * bytes(dtype);
+    if constexpr (std::is_floating_point_v<T>)
+      convert(sums, patch.rows, patch.columns, dtype, out, this->c.row_stride);
   }
 };
 
@@ -121,6 +151,16 @@ void multiply_together(std::span<const Rounded<T>> products, const Finish& finis
     widest = std::max(widest, product.columns);
   }
   const int64_t threads = threads_for(cost);
+  // With longer rows, a thread's part of each is a good stream already.
+  const auto is_narrow = [&](const Product<T>& product) {
+    constexpr int64_t kLongRun = 8 << 10;
+    return is_streamed_by_rows(product) && product.columns * product.b.size() < kLongRun * threads;
+  };
+  if (threads > 1 && std::ranges::all_of(products, is_narrow)) {
+    for (const Rounded<T>& product : products) product.make_by_depth(threads);
+    if (finish) finish({0, products[0].rows, 0, widest});
+    return;
+  }
   Grid grid(products[0].rows, widest, threads);
   grid.across *= divide_up(Grid::width(widest, grid.across),
                            std::max(kMostColumns, kFewestElements / grid.rows));

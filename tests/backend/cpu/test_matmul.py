@@ -37,7 +37,14 @@ def test_every_tail(left, right, dtype):
 @pytest.mark.parametrize("count", [1, 3])
 def test_sizes_past_each_block(left, right, count):
     shapes = [(101, 801, 403), (5, 4201, 23), (3, 210, 1001), (1001, 130, 1), (203, 3, 1100)]
-    shapes += [(35, 130, 771), (73, 400, 150), (192, 390, 385), (20, 90, 300)]
+    shapes += [
+        (35, 130, 771),
+        (73, 400, 150),
+        (192, 390, 385),
+        (20, 90, 300),
+        (1, 771, 403),
+        (6, 301, 7003),
+    ]
     with threads(count):
         for m, k, n in shapes:
             check_product(torch.randn(m, k), torch.randn(k, n), left, right)
