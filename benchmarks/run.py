@@ -11,7 +11,7 @@ import torch
 
 import pliant
 from measures import Program, in_new_process, one_call, peak_megabytes, seconds_per_pass
-from pretrained import PRETRAINED
+from real_models import REAL_MODELS
 from runtimes import RUNTIMES, exported
 from workloads import WORKLOADS, Workload
 
@@ -19,7 +19,7 @@ ROUNDS = 9
 SAMPLE_SECONDS = 0.1
 REST_SECONDS = 0.05  # the threads of the contender before go on spinning for a while
 PEERS = ("eager", "torch.compile", *RUNTIMES)
-ALL = PRETRAINED | WORKLOADS
+ALL = REAL_MODELS | WORKLOADS
 
 
 @dataclasses.dataclass

@@ -44,8 +44,7 @@ void by_products(const Convolution& c) {
   const auto [lanes, panel] = panel_widths();
   const Tasks tasks(c.out.count * c.out.pixels(),
                     std::clamp(kMostPacked / depth, panel, kMostPixels), c.out.channels,
-                    c.groups > 1 ? outputs : kernel::kMaxTileHeight, threads_for(work_of(c, depth)),
-                    8, 6);
+                    c.groups > 1 ? outputs : Tasks::kRowUnit, threads_for(work_of(c, depth)), 8, 6);
   tasks.run([&, lanes = lanes, panel = panel](int64_t first, int64_t count, int64_t top,
                                               int64_t rows) {
     thread_local Positions positions;

@@ -27,6 +27,8 @@ void convolve(const Convolution& convolution);
 
 /// A cut of some columns and rows of work into tasks, of which threads take the next when free.
 struct Tasks {
+  static constexpr int64_t kRowUnit = 2;  // of a product, whose tiles have an even height
+
   /// A task has at most `most` columns, and prepares them for all of its rows. That costs as much
   /// as `setup` rows, and starting on a row as much as `start` columns.
   Tasks(int64_t columns, int64_t most, int64_t rows, int64_t row_unit, int64_t threads,

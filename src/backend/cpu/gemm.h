@@ -80,13 +80,15 @@ struct Product {
   int64_t panel_step = 0;
 };
 
+constexpr int64_t kStreamedDepth = 64;
+
 /// Whether it costs little but reading the rows of B from memory.
 template <class T>
 bool is_streamed_by_rows(const Product<T>& product) {
   constexpr int64_t kCachedBytes = 256 << 10;
   const auto& b = product.b;
   return product.rows <= kernel::kMaxTileHeight && b.column_stride == 1 &&
-         product.panel_step == 0 && product.depth >= 64 && product.columns >= 256 &&
+         product.panel_step == 0 && product.depth >= kStreamedDepth && product.columns >= 256 &&
          product.depth * product.columns * b.size() > kCachedBytes;
 }
 

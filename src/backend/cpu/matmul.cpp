@@ -105,6 +105,7 @@ struct Rounded : Product<T> {
 
   /// Each thread takes whole rows of B, so that it reads memory in order.
   void make_by_depth(int64_t threads) const {
+    threads = std::min(threads, this->depth / kStreamedDepth);  // one of them adds up all parts
     const int64_t stride = round_up(this->columns, Grid::kColumnUnit);
     const int64_t each = this->rows * stride;
     const Scratch<T> sums(threads * each);

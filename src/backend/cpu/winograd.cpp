@@ -277,7 +277,7 @@ bool convolve_by_winograd(const Convolution& c) {
   constexpr int64_t kMostTiles = 208;
   const int64_t most =
       std::max(kMostTiles * kDepth / std::max(c.in.channels, kDepth), panel_widths().panel);
-  const Tasks tasks(tiles, most, c.out.channels, kernel::kMaxTileHeight,
+  const Tasks tasks(tiles, most, c.out.channels, Tasks::kRowUnit,
                     threads_for(1.0 * kPoints * tiles * c.in.channels * c.out.channels), 12, 6);
   std::atomic<bool> is_finite = true;
   tasks.run([&](int64_t first, int64_t count, int64_t top, int64_t rows) {

@@ -2,6 +2,7 @@
 
 #include "aten/devices.h"
 #include "aten/operator_call.h"
+#include "capture/calls/idle_examples.h"
 #include "capture/record/writes.h"
 
 namespace pliant::capture {
@@ -203,6 +204,7 @@ void OpCall::run_example() {
   for (const c10::IValue& argument : arguments_) example_results_.push_back(example_of(argument));
   const auto site = aten::is_custom(op) ? std::optional(aten::current_call_site()) : std::nullopt;
   run_for_real(recorder, [&] {
+    if (spare_pointwise(recorder, op, example_results_)) return;
     site ? aten::call_from(*site, op, example_results_) : op.callBoxed(example_results_);
   });
   for (const c10::IValue& result : example_results_) {

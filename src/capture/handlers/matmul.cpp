@@ -1,5 +1,7 @@
 #include "capture/handlers/matmul.h"
+#include "aten/products.h"
 #include "capture/autograd/derivative.h"
+#include "capture/calls/idle_examples.h"
 #include "capture/handlers/handlers.h"
 #include "capture/rules/view.h"
 
@@ -63,7 +65,13 @@ void differentiate_product(Recorder& recorder, const Tensors& inputs, const at::
 
 at::Tensor multiply(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
   at::Tensor example;
-  run_for_real(recorder, [&] { example = example_of_product(a, b); });
+  run_for_real(recorder, [&] {
+    const at::Tensor& left = Traced::of(a)->example();
+    const at::Tensor& right = Traced::of(b)->example();
+    example = left.scalar_type() == right.scalar_type() && can_spare(recorder, left)
+                  ? idle_example(aten::product_sizes(left, right), left.scalar_type())
+                  : example_of_product(a, b);
+  });
   const Val value = product_of(recorder, a, b, dtype_of(example));
   const at::Tensor result = recorder.make_tensor(recorder.window_on(value), example);
   differentiate_product(recorder, {a, b}, result);

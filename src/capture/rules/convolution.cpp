@@ -64,8 +64,9 @@ std::vector<int64_t> numbers(const OpCall& call, std::string_view name,
 /// Only the batch may be empty. Eager has rules of its own for the rest.
 Val slide(OpCall& call, ir::Convolution op, const std::vector<Val>& operands) {
   const Sizes sizes = call.facts.simplify(*predict_sizes(call)[0]);
+  for (const Expr positions : std::span(sizes).subspan(2)) call.facts.require(gt(positions, 0));
   Expr has_elements = Expr::boolean(true);
-  for (const Sizes& list : {sizes, operands[0].sizes(), operands.back().sizes()}) {
+  for (const Sizes& list : {operands[0].sizes(), operands.back().sizes()}) {
     for (const Expr size : std::span(list).subspan(1)) has_elements = has_elements && gt(size, 0);
   }
   if (!call.facts.guard(has_elements && gt(sizes[1], 0))) throw Decline();

@@ -57,7 +57,7 @@ def minilm() -> Workload:
 
 def minilm_training() -> Workload:
     """The forward and backward of a classifier. Dropout is off, so that peers can be checked."""
-    rates = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    rates: dict[str, Any] = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
     model = Logits(AutoModelForSequenceClassification.from_pretrained(ENCODER, **rates)).train()
 
     def loss(ids: Tensor, mask: Tensor) -> Any:
@@ -68,7 +68,7 @@ def minilm_training() -> Workload:
 
 def minilm_int8() -> Workload:
     """By torchao. Peers run torch's older dynamic quantization, which is quicker for them."""
-    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
+    from torchao import quantization  # type: ignore[import-untyped]
 
     def direction(program: Callable[..., Any], *args: Tensor) -> Tensor:
         return nn.functional.normalize(program(*args))
@@ -77,7 +77,7 @@ def minilm_int8() -> Workload:
     older = Workload(
         torch.ao.quantization.quantize_dynamic(model, {nn.Linear}), calls, driver=direction
     )
-    quantize_(model, Int8DynamicActivationInt8WeightConfig())
+    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
     return Workload(model, calls, workaround=older, driver=direction, tolerance=0.1)
 
 
@@ -108,4 +108,4 @@ def resnet50() -> Workload:
     return Workload(model, [(torch.randn(s),) for s in shapes], varying=(0, 2, 3), tolerance=2e-3)
 
 
-PRETRAINED = {w.__name__: w for w in (minilm, minilm_training, minilm_int8, smollm, resnet50)}
+REAL_MODELS = {w.__name__: w for w in (minilm, minilm_training, minilm_int8, smollm, resnet50)}
