@@ -270,7 +270,7 @@ at::Tensor in_form(const at::Tensor& x, at::ScalarType type, int64_t run) {
   if (stride && x.scalar_type() == type && (run == 1 || (x.stride(-1) == 1 && *stride % run == 0)))
     return x;
   constexpr int64_t kFewElements = 1 << 15;  // for which ATen would start no threads
-  const at::Tensor copy = allocate_contiguous(x.sizes(), type);
+  at::Tensor copy = allocate_contiguous(x.sizes(), type);
   const std::optional<Element> element = element_of(x.scalar_type());
   if (!stride || !element || x.numel() > kFewElements) return copy.copy_(x);
   convert({x.const_data_ptr(), *stride, x.stride(-1), *element}, rows_of(x), x.size(-1),

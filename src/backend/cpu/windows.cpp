@@ -131,7 +131,8 @@ void Positions::aim(const Images& images, const Window& window, Pair grid, int64
     for (next.lane = 0; next.lane < std::min(kLanes, count - done); next.lane += next.lanes) {
       next.lanes = std::min(std::min(kLanes, count - done) - next.lane, grid[1] - next.column);
       pieces[used++] = next;
-      if ((next.column += next.lanes) < grid[1]) continue;
+      next.column += next.lanes;
+      if (next.column < grid[1]) continue;
       next.column = 0;
       next.row = next.row + 1 < grid[0] ? next.row + 1 : 0;
       next.image += next.row == 0 ? 1 : 0;

@@ -11,7 +11,7 @@ bool can_spare(Recorder& recorder, const at::Tensor& operand) {
 
 at::Tensor idle_example(at::IntArrayRef sizes, at::ScalarType type) {
   const size_t bytes = c10::multiply_integers(sizes) * c10::elementSize(type);
-  const at::Tensor example = at::empty({0}, type);
+  at::Tensor example = at::empty({0}, type);
   c10::DataPtr zeros = backend::Backend::of(c10::kCPU).lazy_zeros(bytes);
   if (!zeros) return at::zeros(sizes, type);
   example.storage().set_data_ptr_noswap(std::move(zeros));
