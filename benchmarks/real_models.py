@@ -74,11 +74,13 @@ def minilm_int8() -> Workload:
         return nn.functional.normalize(program(*args))
 
     model, calls = MeanOfTokens().eval(), minilm().calls
-    older = Workload(
-        torch.ao.quantization.quantize_dynamic(model, {nn.Linear}), calls, driver=direction
-    )
+    # With one scale for a whole tensor, a change in a weight's last bit moves a result by 0.02.
+    coarse = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
+    older = Workload(coarse, calls, driver=direction, tolerance=0.1)
     quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
-    return Workload(model, calls, workaround=older, driver=direction, tolerance=0.1)
+    return Workload(
+        model, calls, workaround=older, is_equivalent=False, driver=direction, tolerance=0.03
+    )
 
 
 def smollm() -> Workload:

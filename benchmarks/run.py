@@ -52,10 +52,11 @@ def measure(name: str) -> Result:
     first = {key: seconds_per_pass(*program, 0) for key, program in programs.items()}
     if work.varying:
         programs |= {key: (work, program) for key, program in exported(work).items()}
-    limit = work.tolerance
     for job, program in programs.values():
-        for args, peers_args in zip(job.calls, peers.calls, strict=True):
-            wanted = one_call(peers, peers.program, peers_args)
+        judge = peers if work.is_equivalent else job
+        limit = max(work.tolerance, job.tolerance)
+        for args, judges_args in zip(job.calls, judge.calls, strict=True):
+            wanted = one_call(judge, judge.program, judges_args)
             torch.testing.assert_close(one_call(job, program, args), wanted, rtol=limit, atol=limit)
     if not pick_vec_isa():
         raise RuntimeError("Inductor emits scalar code here, so it would not be a fair peer")

@@ -18,6 +18,8 @@ class Workload:
     parameters: list[Tensor] = dataclasses.field(default_factory=list)
     # The same job in the form that suits the peers, such as without jagged tensors.
     workaround: "Workload | None" = None
+    # Whether that gives the same results. If not, each form is checked against its own in eager.
+    is_equivalent: bool = True
     # Takes the program and the arguments of a call, if a call is more than calling the one.
     driver: Callable[..., Any] = lambda program, *args: program(*args)
     # If it can be exported: the dimensions of its arguments that change.
