@@ -73,7 +73,8 @@ def minilm_int8() -> Workload:
     def direction(program: Callable[..., Any], *args: Tensor) -> Tensor:
         return nn.functional.normalize(program(*args))
 
-    model, calls = MeanOfTokens().eval(), minilm().calls
+    work = minilm()
+    model, calls = work.program, work.calls
     # With one scale for a whole tensor, a change in a weight's last bit moves a result by 0.02.
     coarse = torch.ao.quantization.quantize_dynamic(model, {nn.Linear})
     older = Workload(coarse, calls, driver=direction, tolerance=0.1)
