@@ -199,6 +199,9 @@ std::optional<std::vector<int>> coordinates_of(const Scatter& scatter);
 /// Whether it runs as a Product of a plan.
 inline bool is_product(const Node& node) { return node.is<Matmul, Convolution>(); }
 
+/// Whether it is a step of a plan by itself, and no part of a kernel.
+inline bool is_unfused(const Node& node) { return is_product(node) || node.is<Library, Bind>(); }
+
 /// Whether a node must run even if nothing reads its results: it may raise, draw or bind.
 inline bool has_effect(const Node& node) { return node.is<Input, Library, Bind>(); }
 

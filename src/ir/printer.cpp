@@ -1,5 +1,6 @@
 #include "ir/printer.h"
 
+#include <algorithm>
 #include <charconv>
 
 namespace pliant::ir {
@@ -94,6 +95,13 @@ std::string to_string(const Node& node, std::span<const std::string> names) {
             return to_string(*op.callee, operands, numbers);
           }},
       node.op);
+}
+
+std::string name_of(const Node& node) {
+  Node alone = node;
+  std::ranges::fill(alone.operands, 0);
+  const std::string text = to_string(alone, std::array{std::string()});
+  return text.substr(0, text.find('('));
 }
 
 std::string to_string(const Graph& graph, PrintOptions options) {

@@ -18,6 +18,9 @@ std::vector<std::string> value_names(const Graph& graph);
 /// The right-hand side of a node's line.
 std::string to_string(const Node& node, std::span<const std::string> names);
 
+/// What comes before the operands there.
+std::string name_of(const Node& node);
+
 /// What stands for the elements of a constant in that text.
 std::string digest_of(const Bytes& bytes);
 

@@ -109,7 +109,7 @@ class Fuser {
       allocated_.insert(node.results[0]);  // all are there from the start
       return;
     }
-    if (node.is<Matmul, Convolution, Library, Bind>()) {
+    if (is_unfused(node)) {
       for (const ValueId id : node.results) written_at_[id] = last() + 1;
       steps_.emplace_back(Unfused{n});
       // These may bind symbols, and so bring checks that all later loops rely on.

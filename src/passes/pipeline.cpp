@@ -13,6 +13,7 @@
 #include "passes/products.h"
 #include "passes/reference.h"
 #include "passes/reuse.h"
+#include "passes/scatters.h"
 #include "passes/simplify.h"
 
 namespace pliant::passes {
@@ -57,6 +58,7 @@ Graph optimize(Graph graph, std::span<const WrittenInput> written, const Options
   run("skip-repeated-heads", skip_repeated_heads);
   run("narrow-to-slices", narrow_to_slices);
   run("skip-widened-weights", skip_widened_weights);
+  run("chain-scatters", chain_scatters);
   run("keep-planes", keep_planes);
   // A pass that changes which values are read goes above these two. They add the copies that keep
   // inputs, constants and outputs apart, and so must see the final readers. They do not mend a

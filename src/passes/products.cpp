@@ -38,7 +38,7 @@ class Grouper {
   void gather(Node& group, size_t next) {
     for (; next < graph_.nodes.size(); ++next) {
       const Node& node = graph_.nodes[next];
-      if (!node.is<Matmul, Convolution, Library, Bind>()) continue;
+      if (!is_unfused(node)) continue;
       if (!has_one_matrix(node) || node.operands[0] != group.operands[0] ||
           graph_[node.results[0]].dtype != graph_[group.results[0]].dtype ||
           !hoist(node.operands[1]))

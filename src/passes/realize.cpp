@@ -53,8 +53,7 @@ std::vector<Demand> demands(const Graph& graph) {
         // `x * x` reads `x` once.
         operand.readers += i > 0 && node.operands[i - 1] == node.operands[i] ? 0 : 1;
         operand.in_memory |=
-            node.is<Reshape, Matmul, Convolution, Library, Bind>() ||
-            (node.is<Gather>() && i == 0) ||
+            node.is<Reshape>() || is_unfused(node) || (node.is<Gather>() && i == 0) ||
             (node.is<Scatter>() && i > 1 && writes_in_place(graph, node));  // to undo it by
       }
     }

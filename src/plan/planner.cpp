@@ -292,7 +292,7 @@ class Planner {
       step.sizes = sizes_.add(first.sizes);
     }
     const std::string text = to_string(node, names_);
-    const std::string name = text.substr(0, text.find('('));
+    const std::string name = name_of(node);
     for (const ir::ValueId id : node.operands) step.operands.push_back(operand(id));
     for (const ir::ValueId id : node.results) step.results.push_back(slot_of(id));
     ++plan_.library_calls;
@@ -328,8 +328,8 @@ class Planner {
     }
     if (callee->is_custom_operator()) last_custom_call_ = plan_.steps.size();
     const std::string text = to_string(node, names_);
-    append(std::move(call), {Note::Kind::Library, "pliant::call " + text.substr(0, text.find('(')),
-                             text, callee->why, node.where});
+    append(std::move(call),
+           {Note::Kind::Library, "pliant::call " + name_of(node), text, callee->why, node.where});
   }
 
   Plan& plan_;

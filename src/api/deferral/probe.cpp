@@ -17,7 +17,7 @@ bool chooses_rank(const c10::OperatorHandle& op) {
 /// numbers.
 bool run_and_undo(const c10::OperatorHandle& op, Stack& stack) {
   const Frontend frontend;
-  capture::Capture trial(frontend, {.reshapes_copy = false});
+  capture::Capture trial(frontend, {.reshapes_copy = false, .unread_products = false});
   capture::Recorder& recorder = trial.recorder();
   std::unordered_map<const c10::TensorImpl*, at::Tensor> inputs;
   const auto trace = [&](const c10::IValue& value) -> c10::IValue {

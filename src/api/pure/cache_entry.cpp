@@ -105,6 +105,7 @@ class Attempt final : public Frontend {
 
 Captured capture_call(const PureFunction& function, const Flat& arguments) {
   Captured captured = driver::with_retries({}, [&](capture::Assumptions assumptions) {
+    assumptions.unread_products = false;  // a tensor that the callable keeps shows its example
     return Attempt(arguments, assumptions).run(function);
   });
   if (auto* entry = static_cast<CacheEntry*>(captured.entry.get());

@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kMostQueries = 96;
 constexpr int64_t kMostKeys = 256;
+constexpr int64_t kFewestSkipped = 8;  // masked keys that are worth leaving out
 constexpr float kTameLimit = 0x1p40;
 
 /// The unit of work: some queries of one head or, where a sequence has a single query, that query
@@ -316,7 +317,7 @@ class Worker {
           return is_tame(k_.from(first + from), to - from, a_.width) &&
                  is_tame(v_.from(first + from), to - from, a_.value_width);
         };
-        if (keys - (end - begin) >= kManyQueries && std::abs(scale_) * a_.width < kTameLimit &&
+        if (keys - (end - begin) >= kFewestSkipped && std::abs(scale_) * a_.width < kTameLimit &&
             tame(0, begin) && tame(end, keys) && is_tame(q_, rows_, a_.width) && is_rest_tame()) {
           range = {begin, end};
         }

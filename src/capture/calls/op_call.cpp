@@ -2,7 +2,7 @@
 
 #include "aten/devices.h"
 #include "aten/operator_call.h"
-#include "capture/calls/idle_examples.h"
+#include "capture/calls/sparing.h"
 #include "capture/record/writes.h"
 
 namespace pliant::capture {

@@ -75,8 +75,16 @@ Stack run_on_examples(const OpCall& call, const std::function<Stack()>& run) {
   for (const at::Tensor& operand : operands) examples.move_to_copy(example_of(operand));
   const bool is_made_up = std::ranges::any_of(
       operands, [&](const at::Tensor& x) { return examples.is_made_up(example_of(x)); });
-  if (is_made_up && shows_values(call) && !call.facts.traces_backward())
-    throw Retry(&Assumptions::unread_checkpoints);
+  const auto retry = [&] {
+    return Retry(examples.has_spared() && call.recorder.assumptions().unread_products
+                     ? &Assumptions::unread_products
+                     : &Assumptions::unread_checkpoints);
+  };
+  // A custom operator may also find, by a route of its own, what has been written to an input.
+  const bool may_see = is_made_up ? shows_values(call)
+                                  : aten::is_custom(call.op) && examples.has_spared() &&
+                                        call.recorder.assumptions().unread_products;
+  if (may_see && !call.facts.traces_backward()) throw retry();
 
   Stack results;
   try {
@@ -84,7 +92,7 @@ Stack run_on_examples(const OpCall& call, const std::function<Stack()>& run) {
   } catch (const c10::Error&) {
     if (!is_made_up) throw;
     call.recorder.failure = nullptr;  // the zeros may be its only cause
-    throw Retry(&Assumptions::unread_checkpoints);
+    throw retry();
   }
   if (aten::is_view_op(call.op)) return results;
   if (is_made_up) {

@@ -1,7 +1,7 @@
 #include "capture/handlers/matmul.h"
 #include "aten/products.h"
 #include "capture/autograd/derivative.h"
-#include "capture/calls/idle_examples.h"
+#include "capture/calls/sparing.h"
 #include "capture/handlers/handlers.h"
 #include "capture/rules/view.h"
 
@@ -25,10 +25,12 @@ Val product_of(Recorder& recorder, const at::Tensor& a, const at::Tensor& b, DTy
 }
 
 /// On many processors, torch's kernels for narrow types would take longer than all of a capture.
-at::Tensor example_of_product(const at::Tensor& a, const at::Tensor& b,
+at::Tensor example_of_product(Recorder& recorder, const at::Tensor& a, const at::Tensor& b,
                               std::optional<at::ScalarType> type = {}) {
   const at::Tensor& left = Traced::of(a)->example();
   const at::Tensor& right = Traced::of(b)->example();
+  if (auto spared = spare_product(recorder, left, right, type.value_or(left.scalar_type())))
+    return *std::move(spared);
   if (!type && (!left.is_cpu() || !at::isReducedFloatingType(left.scalar_type())))
     return at::matmul(left, right).contiguous();
   Stack stack = {left, right, type};
@@ -65,13 +67,7 @@ void differentiate_product(Recorder& recorder, const Tensors& inputs, const at::
 
 at::Tensor multiply(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
   at::Tensor example;
-  run_for_real(recorder, [&] {
-    const at::Tensor& left = Traced::of(a)->example();
-    const at::Tensor& right = Traced::of(b)->example();
-    example = left.scalar_type() == right.scalar_type() && can_spare(recorder, left)
-                  ? idle_example(aten::product_sizes(left, right), left.scalar_type())
-                  : example_of_product(a, b);
-  });
+  run_for_real(recorder, [&] { example = example_of_product(recorder, a, b); });
   const Val value = product_of(recorder, a, b, dtype_of(example));
   const at::Tensor result = recorder.make_tensor(recorder.window_on(value), example);
   differentiate_product(recorder, {a, b}, result);
@@ -139,8 +135,9 @@ at::Tensor matmul_add_in_float(Recorder& recorder, const at::Tensor& a, const at
                                const at::Tensor& bias) {
   at::Tensor example;
   run_for_real(recorder, [&] {
-    example =
-        example_of_product(a, b, at::kFloat).add_(Traced::of(bias)->example()).to(a.scalar_type());
+    const at::Tensor sums = example_of_product(recorder, a, b, at::kFloat);
+    example = sums.add_(Traced::of(bias)->example()).to(a.scalar_type());
+    if (recorder.examples().is_made_up(sums)) recorder.examples().add_made_up(example);
   });
   const at::Tensor saved = as_saved(recorder, a, recorder.sizes_of(a), a.dim() - 1, b);
   const Val sums = product_of(recorder, saved, b, DType::F32);
@@ -152,7 +149,7 @@ at::Tensor matmul_add_in_float(Recorder& recorder, const at::Tensor& a, const at
 
 at::Tensor integer_matmul(Recorder& recorder, const at::Tensor& a, const at::Tensor& b) {
   at::Tensor example;
-  run_for_real(recorder, [&] { example = example_of_product(a, b, at::kInt); });
+  run_for_real(recorder, [&] { example = example_of_product(recorder, a, b, at::kInt); });
   return recorder.make_tensor(recorder.window_on(product_of(recorder, a, b, DType::I32)), example);
 }
 

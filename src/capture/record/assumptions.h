@@ -12,6 +12,7 @@ struct Assumptions {
   bool symbolic_numbers = true;    // every op accepts the front end's numbers as symbols
   bool private_writes = true;      // no custom operator looks at an input that has been written
   bool unread_checkpoints = true;  // nothing depends on the values inside a finished checkpoint
+  bool unread_products = true;     // nor on the values of a large matrix product
 };
 
 struct Retry : std::runtime_error {

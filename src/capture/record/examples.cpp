@@ -72,6 +72,22 @@ void Examples::release(const std::vector<at::Tensor>& kept) {
   }
 }
 
+at::Tensor Examples::zeros(at::IntArrayRef sizes, at::ScalarType type) {
+  const size_t bytes = c10::multiply_integers(sizes) * c10::elementSize(type);
+  c10::DataPtr pages = backend::Backend::of(c10::kCPU).lazy_zeros(bytes);
+  if (!pages) return at::zeros(sizes, type);
+  at::Tensor example = at::empty({0}, type);
+  example.storage().set_data_ptr_noswap(std::move(pages));
+  example.storage().set_nbytes(bytes);
+  example.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+  return example;
+}
+
+void Examples::add_spared(const at::Tensor& example) {
+  has_spared_ = true;
+  add_made_up(example);
+}
+
 bool Examples::is_made_up(const at::Tensor& example) const {
   return made_up_.contains(storage_of(example));
 }

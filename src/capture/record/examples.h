@@ -31,7 +31,13 @@ class Examples {
   /// They read as zeros from then on: a backward is traced for its ops, and not for its values.
   void release(const std::vector<at::Tensor>& kept);
 
-  /// An example is made up if it was released, or computed from one that was.
+  /// Contiguous zeros on the CPU, which take no memory until they are written.
+  static at::Tensor zeros(at::IntArrayRef sizes, at::ScalarType type);
+  /// Notes that those stand for an example that was not worth computing.
+  void add_spared(const at::Tensor& example);
+  [[nodiscard]] bool has_spared() const { return has_spared_; }
+
+  /// An example is made up if it was released or spared, or computed from one that was.
   [[nodiscard]] bool has_made_up() const { return !made_up_.empty(); }
   [[nodiscard]] bool is_made_up(const at::Tensor& example) const;
   void add_made_up(const at::Tensor& example);
@@ -44,6 +50,7 @@ class Examples {
   bool has_copies_ = false;
   size_t untrimmed_bytes_ = 0;
   bool has_trimmed_ = false;
+  bool has_spared_ = false;
   std::vector<WeakStorage> releasable_;
   /// Each holds its address, so that no other storage gets that.
   std::unordered_map<const c10::StorageImpl*, WeakStorage> made_up_;

@@ -24,10 +24,8 @@ bool is_masked_attention_backward(const Node& node) {
   return calls(node, "pliant::_attention_backward", 7);
 }
 
-std::string describe(Node node) {
-  std::ranges::fill(node.operands, 0);
-  const std::string text = to_string(node, std::array{std::string("x")});
-  return text.substr(0, text.find('(')) + (node.where.empty() ? "" : " at " + node.where);
+std::string describe(const Node& node) {
+  return name_of(node) + (node.where.empty() ? "" : " at " + node.where);
 }
 
 Survey::Survey(const JointGraph& joint)

@@ -13,7 +13,7 @@ bool is_masked_attention(const ir::Node& node);
 bool is_masked_attention_backward(const ir::Node& node);
 
 /// Its op, and the user's line.
-std::string describe(ir::Node node);
+std::string describe(const ir::Node& node);
 
 class Survey {
  public:
