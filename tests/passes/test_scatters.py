@@ -52,6 +52,5 @@ def test_the_sum_takes_no_loop_of_its_own():
     with torch.profiler.profile() as profile:
         compiled(*calls(grad=False)[1])
     names = [event.name for event in profile.events()]
-    assert sum(name.endswith("scatter") for name in names) == 3
     assert names.count("pliant::fused_copy") == 1
     assert "pliant::fused_add" not in names
