@@ -12,6 +12,8 @@ constexpr int kMaxInlinedOps = 24;
 constexpr int kMaxInlinedCursors = 8;
 // Work that is cheaper to repeat than to store.
 constexpr int kRepeatableOps = 8;
+constexpr int kOpsOnOneStream = 4;
+constexpr int kReadersOfOneStream = 3;
 
 struct Demand {
   int readers = 0;
@@ -23,6 +25,7 @@ struct Demand {
 struct Weight {
   int ops = 0;
   int loads = 0;
+  int streams = 0;  // the loads that are not broadcast
   int cursors = 0;
   bool costly = false;
 };
@@ -68,7 +71,10 @@ bool is_worth_storing(const Node& node, const Demand& demand, const Weight& weig
   if (demand.readers <= 1) return demand.repeated && !cheap;
   const bool moves = node.is<Map>() && node.operands.size() == 1 &&
                      info(node.as<Map>()->op).signature == Signature::Move;
-  return !(cheap && weight.loads == 0) && !(moves && weight.ops == 1);
+  // Each reader would load one value in any case, so storing it would only add a write.
+  const bool is_one_stream = weight.streams <= 1 && weight.ops <= kOpsOnOneStream &&
+                             demand.readers <= kReadersOfOneStream && !demand.repeated;
+  return !(cheap && (weight.loads == 0 || is_one_stream)) && !(moves && weight.ops == 1);
 }
 
 /// For each value, the position of the node that is to write its next version over it, or kNever.
@@ -138,14 +144,17 @@ Realization choose_realized(const Graph& graph) {
     weight.costly = node.is<Map>() && info(node.as<Map>()->op).signature == Signature::Maths;
     for (const ValueId id : node.operands) {
       const Weight& more = weights[id];
-      weight = {weight.ops + more.ops, weight.loads + more.loads, weight.cursors + more.cursors,
-                weight.costly || more.costly};
+      weight = {weight.ops + more.ops, weight.loads + more.loads, weight.streams + more.streams,
+                weight.cursors + more.cursors, weight.costly || more.costly};
     }
+    if (node.is<View>() && repeats_elements(*node.as<View>(), graph[node.results[0]].sizes))
+      weight.streams = 0;
     for (const ValueId id : node.results) {
       const bool optional = node.is<Fill, Iota, Map, Gather>();
       result.is_realized[id] =
           optional ? is_worth_storing(node, demand[id], weight) : !node.is<View, Reshape>();
-      weights[id] = result.is_realized[id] ? Weight{.loads = 1, .cursors = 1} : weight;
+      weights[id] =
+          result.is_realized[id] ? Weight{.loads = 1, .streams = 1, .cursors = 1} : weight;
     }
   }
   read_before_overwrites(graph, result);

@@ -25,9 +25,14 @@ Tensors targets_of(const OpCall& call) {
   return tensors_in(written);
 }
 
+/// Whether an op's own kernel is unknown. The parts of one that decomposes come by in their turn.
+bool is_foreign(const OpCall& call) {
+  return aten::is_collective(call.op) || (aten::is_custom(call.op) && !aten::decomposes(call.op));
+}
+
 /// Whether the values of an op's examples go anywhere but into other examples.
 bool shows_values(const OpCall& call) {
-  return aten::is_custom(call.op) || call.op.hasTag(at::Tag::data_dependent_output) ||
+  return is_foreign(call) || call.op.hasTag(at::Tag::data_dependent_output) ||
          (call.op.hasTag(at::Tag::dynamic_output_shape) && call.name() != "index");
 }
 
@@ -82,7 +87,7 @@ Stack run_on_examples(const OpCall& call, const std::function<Stack()>& run) {
   };
   // A custom operator may also find, by a route of its own, what has been written to an input.
   const bool may_see = is_made_up ? shows_values(call)
-                                  : aten::is_custom(call.op) && examples.has_spared() &&
+                                  : is_foreign(call) && examples.has_spared() &&
                                         call.recorder.assumptions().unread_products;
   if (may_see && !call.facts.traces_backward()) throw retry();
 

@@ -52,13 +52,16 @@ bool spare_pointwise(Recorder& recorder, const c10::OperatorHandle& op, Stack& s
   const Examples& examples = recorder.examples();
   const bool in_backward = recorder.facts().traces_backward();
   if (!(in_backward || examples.has_spared()) || !op.hasTag(at::Tag::pointwise) ||
-      aten::is_custom(op) || op.schema().hasAnyAliasInfo() || op.schema().returns().size() != 1)
+      aten::is_custom(op) || op.schema().returns().size() != 1)
     return false;
   const Tensors operands = aten::tensors_in(stack);
   const auto whole = std::ranges::find_if(operands, [&](const at::Tensor& x) {
     return is_large(x) && x.is_contiguous() && (in_backward || examples.is_made_up(x));
   });
   if (whole == operands.end()) return false;
+  const bool in_place = op.schema().hasAnyAliasInfo();
+  if (in_place && (whole != operands.begin() || !aten::is_written(op.schema().arguments()[0])))
+    return false;
   const at::IntArrayRef sizes = whole->sizes();
   // The stride of a dimension of size 1 can tell an image's memory format.
   if ((sizes.size() >= 4 && std::ranges::count(sizes, 1) > 0) ||
@@ -71,7 +74,7 @@ bool spare_pointwise(Recorder& recorder, const c10::OperatorHandle& op, Stack& s
           aten::alias_of(argument.toTensor(), {1}, {1}, argument.toTensor().storage_offset());
   }
   op.callBoxed(stack);
-  stack[0] = spared(recorder, sizes, stack[0].toTensor().scalar_type());
+  stack[0] = in_place ? *whole : spared(recorder, sizes, stack[0].toTensor().scalar_type());
   return true;
 }
 

@@ -30,6 +30,7 @@ def test_a_capture_multiplies_nothing():
     "after",
     [
         lambda h, x: h + x,
+        lambda h, x: h.add_(x[0]),
         lambda h, x: h + x.T.contiguous().T,
         lambda h, x: x.T.contiguous().T * h,
         lambda h, x: h * x[:, :1].double(),
