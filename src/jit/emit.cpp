@@ -16,11 +16,19 @@ using Code = Instruction::Code;
 /// How often an instruction's value changes, and so where it is computed.
 enum class Level : uint8_t { Call, Row, Element };
 
+/// A short reduction waits on its accumulator, and a polynomial on its last term. Two vectors at a
+/// time keep two chains going.
 unsigned choose_lanes(const kernel::Body& body, const Target& target) {
-  // A short reduction waits on its accumulator; two vectors at a time keep two chains going.
-  constexpr int kShortBody = 8;
-  const bool reduces = std::ranges::any_of(body, &Instruction::reduces);
-  return target.vector_bits / 32 * (reduces && kernel::cost(body) <= kShortBody ? 2 : 1);
+  constexpr int kShortReduction = 8;
+  constexpr size_t kShortBody = 24;
+  const auto is_polynomial = [](const Instruction& step) {
+    using enum ir::PointOp;
+    return step.dtype == ir::DType::F32 && (step.op == Exp || step.op == Erf || step.op == Tanh);
+  };
+  const bool waits =
+      (std::ranges::any_of(body, &Instruction::reduces) && kernel::cost(body) <= kShortReduction) ||
+      (std::ranges::any_of(body, is_polynomial) && body.size() <= kShortBody);
+  return target.vector_bits / 32 * (waits ? 2 : 1);
 }
 
 class Emitter {
