@@ -40,6 +40,17 @@ std::vector<int> Graph::producers() const {
   return positions;
 }
 
+std::vector<int> Graph::readers() const {
+  std::vector<int> counts(values.size());
+  for (const Node& node : nodes) {
+    for (const ValueId id : node.operands) ++counts[id];
+  }
+  for (const auto* list : {&outputs, &saved}) {
+    for (const ValueId id : *list) ++counts[id];
+  }
+  return counts;
+}
+
 void for_each_expr(Op& op, const std::function<void(Expr&)>& visit) {
   const auto affine = [&](Affine& a) {
     visit(a.offset);

@@ -160,6 +160,8 @@ struct Graph {
   [[nodiscard]] std::vector<ValueId> inputs() const;
   /// For each value, the position of its node, or -1.
   [[nodiscard]] std::vector<int> producers() const;
+  /// For each value, how often it is an operand, an output or saved.
+  [[nodiscard]] std::vector<int> readers() const;
 };
 
 /// Calls `visit` on each expression among a node's attributes, other than a symbol that it binds.

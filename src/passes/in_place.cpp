@@ -21,14 +21,7 @@ using Chain = std::vector<Update>;
 class ChainFinder {
  public:
   explicit ChainFinder(const Graph& graph)
-      : graph_(graph), producers_(graph.producers()), readers_(graph.values.size()) {
-    for (const Node& node : graph.nodes) {
-      for (const ValueId id : node.operands) ++readers_[id];
-    }
-    for (const auto* list : {&graph.outputs, &graph.saved}) {
-      for (const ValueId id : *list) ++readers_[id];
-    }
-  }
+      : graph_(graph), producers_(graph.producers()), readers_(graph.readers()) {}
 
   /// The updates that lead from version `first` of an input to version `id`, or none if anything
   /// else does.

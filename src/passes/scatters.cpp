@@ -9,13 +9,7 @@ namespace pliant::passes {
 using namespace ir;  // NOLINT(google-build-using-namespace)
 
 Graph chain_scatters(const Graph& graph) {
-  std::vector<int> readers(graph.values.size());
-  for (const Node& node : graph.nodes) {
-    for (const ValueId id : node.operands) ++readers[id];
-  }
-  for (const ValueId id : graph.outputs) ++readers[id];
-  for (const ValueId id : graph.saved) ++readers[id];
-
+  const std::vector<int> readers = graph.readers();
   Graph out = graph;
   std::vector<int> producers = graph.producers();
   const auto is_zeros = [&](ValueId id) {
@@ -24,7 +18,6 @@ Graph chain_scatters(const Graph& graph) {
   };
   // Such a sum is never -0, so adding 0 to it changes nothing.
   std::vector<bool> is_sum(graph.values.size());
-  std::vector<bool> is_gone(graph.nodes.size());
   for (size_t n = 0; n < graph.nodes.size(); ++n) {
     const Node& node = graph.nodes[n];
     if (const auto* scatter = node.as<Scatter>())
@@ -46,13 +39,9 @@ Graph chain_scatters(const Graph& graph) {
     scatter.results[0] = total;
     producers[total] = producers[last];
     is_sum[total] = true;
-    is_gone[n] = true;
+    out.nodes[n].results.clear();  // so that it is pruned
   }
-  Graph chained = graph.without_nodes();
-  for (size_t n = 0; n < out.nodes.size(); ++n) {
-    if (!is_gone[n]) chained.nodes.push_back(std::move(out.nodes[n]));
-  }
-  return prune(chained);
+  return prune(out);
 }
 
 }  // namespace pliant::passes

@@ -81,14 +81,11 @@ Stack run_on_examples(const OpCall& call, const std::function<Stack()>& run) {
   const bool is_made_up = std::ranges::any_of(
       operands, [&](const at::Tensor& x) { return examples.is_made_up(example_of(x)); });
   const auto retry = [&] {
-    return Retry(examples.has_spared() && call.recorder.assumptions().unread_products
-                     ? &Assumptions::unread_products
-                     : &Assumptions::unread_checkpoints);
+    return Retry(examples.has_spared() ? &Assumptions::unread_products
+                                       : &Assumptions::unread_checkpoints);
   };
   // A custom operator may also find, by a route of its own, what has been written to an input.
-  const bool may_see = is_made_up ? shows_values(call)
-                                  : is_foreign(call) && examples.has_spared() &&
-                                        call.recorder.assumptions().unread_products;
+  const bool may_see = is_made_up ? shows_values(call) : is_foreign(call) && examples.has_spared();
   if (may_see && !call.facts.traces_backward()) throw retry();
 
   Stack results;
