@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "aten/torch.h"
 #include "backend/cpu/arena.h"
 
 namespace pliant::cpu {
@@ -12,6 +13,7 @@ namespace {
 constexpr size_t kAlignment = 64;
 constexpr size_t kSmallestKept = size_t{64} << 10;  // malloc recycles smaller blocks well
 constexpr size_t kMostKept = size_t{512} << 20;
+constexpr size_t kLargestSpare = size_t{6} << 20;
 
 // AddressSanitizer knows the bounds of malloc's blocks alone.
 #ifdef PLIANT_SANITIZE
@@ -53,8 +55,20 @@ class Pool final : public c10::Allocator {
     default_copy_data(to, from, count);
   }
 
-  void empty() {
+  /// Gives the scratch block that this thread left, and leaves another in its place.
+  ScratchBytes::Block exchange(ScratchBytes::Block block) {
+    const auto thread = static_cast<size_t>(at::get_thread_num());
     const std::lock_guard lock(mutex_);
+    if (thread >= spares_.size()) spares_.resize(thread + 1);
+    return std::exchange(spares_[thread], std::move(block));
+  }
+
+  void empty() {
+    std::unique_lock lock(mutex_);
+    auto spares = std::exchange(spares_, {});
+    lock.unlock();
+    spares.clear();
+    lock.lock();
     peak_ = in_use_;
     arena_.trim(0);
   }
@@ -86,6 +100,7 @@ class Pool final : public c10::Allocator {
 
   std::mutex mutex_;
   Arena arena_;
+  std::vector<ScratchBytes::Block> spares_;  // by thread
   size_t in_use_ = 0;
   size_t peak_ = 0;
 };
@@ -94,6 +109,16 @@ class Pool final : public c10::Allocator {
 
 c10::Allocator& pool() { return Pool::instance(); }
 void empty_pool() { Pool::instance().empty(); }
+
+ScratchBytes::ScratchBytes(size_t bytes) : block_(Pool::instance().exchange({})) {
+  if (block_.bytes >= bytes) return;
+  block_.memory.clear();
+  block_ = {pool().allocate(bytes), bytes};
+}
+
+ScratchBytes::~ScratchBytes() {
+  if (!kIsSanitized && block_.bytes <= kLargestSpare) Pool::instance().exchange(std::move(block_));
+}
 
 at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type) {
   const Dims strides = aten::dense_strides(sizes, order);

@@ -13,15 +13,29 @@ c10::Allocator& pool();
 /// A dense tensor from the pool.
 at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type);
 
-/// Memory from the pool for the length of a task.
-template <class T>
-class Scratch {
+/// Memory from the pool for the length of a task. Each of torch's threads gets the block that it had
+/// before: a line that another core wrote last takes longer to claim than one from main memory.
+class ScratchBytes {
  public:
-  explicit Scratch(int64_t count) : memory_(pool().allocate(count * sizeof(T))) {}
-  [[nodiscard]] T* data() const { return static_cast<T*>(memory_.get()); }
+  explicit ScratchBytes(size_t bytes);
+  ScratchBytes(const ScratchBytes&) = delete;
+  ScratchBytes& operator=(const ScratchBytes&) = delete;
+  ~ScratchBytes();
 
- private:
-  c10::DataPtr memory_;
+  struct Block {
+    c10::DataPtr memory;
+    size_t bytes = 0;
+  };
+
+ protected:
+  Block block_;
+};
+
+template <class T>
+class Scratch : ScratchBytes {
+ public:
+  explicit Scratch(int64_t count) : ScratchBytes(count * sizeof(T)) {}
+  [[nodiscard]] T* data() const { return static_cast<T*>(block_.memory.get()); }
 };
 
 /// Returns the kept pages to the system.
