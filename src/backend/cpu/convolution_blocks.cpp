@@ -57,15 +57,15 @@ void by_products(const Convolution& c) {
     const Scratch<float> scratch(packed + kBand * stride);
     const int64_t pixel = first % c.out.pixels();
     const bool is_direct = pixel + count <= c.out.pixels() && count % lanes == 0;
-    for (int64_t row = top, band = 0; row < top + rows; row += band) {
-      for (int64_t k = 0; (row == top || row % outputs == 0) && k < inputs; k += kChannels) {
-        const int64_t channel_stride = c.has_taps_outside ? panel : c.window.taps() * panel;
-        positions.read(row / outputs * inputs + k, std::min(kChannels, inputs - k), 0,
-                       room / kLanes,
+    const auto pack = [&](int64_t group) {
+      const int64_t channel_stride = c.has_taps_outside ? panel : c.window.taps() * panel;
+      for (int64_t k = 0; k < inputs; k += kChannels) {
+        positions.read(group * inputs + k, std::min(kChannels, inputs - k), 0, room / kLanes,
                        {scratch.data() + k * channel_stride, channel_stride,
                         c.has_taps_outside ? inputs * panel : panel, panel, step});
       }
-      band = std::min({kBand, top + rows - row, outputs - row % outputs});
+    };
+    const auto make = [&](int64_t row, int64_t band) {
       const Matrix<float> made =
           is_direct ? Matrix{c.out.plane(first / c.out.pixels(), row) + pixel, c.out.channel_stride}
                     : Matrix{scratch.data() + packed, stride};
@@ -79,6 +79,18 @@ void by_products(const Convolution& c) {
                        .panel_step = step});
       if (!is_direct) store(c.out, made, row, band, first, count);
       c.pass_on(row, band, first, count);
+    };
+    // A core fetches beyond its own pixels, and so takes lines from one that writes the same
+    // planes.
+    const bool is_backwards = first / tasks.width % 2 == 1;
+    for (int64_t row = top; row < top + rows; row += outputs) {
+      pack(row / outputs);
+      const int64_t here = std::min(outputs, rows);
+      const int64_t bands = divide_up(here, kBand);
+      for (int64_t i = 0; i < bands; ++i) {
+        const int64_t skipped = (is_backwards ? bands - 1 - i : i) * kBand;
+        make(row + skipped, std::min(kBand, here - skipped));
+      }
     }
   });
 }

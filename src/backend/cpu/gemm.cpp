@@ -400,6 +400,14 @@ class Multiplier {
       strip.ahead_step = a.row_stride * kSize + strip.ahead_gap;
     }
     const auto last_width = static_cast<int>(divide_up(panels.last_columns, tiles_.lanes));
+    // So few columns would leave most lanes idle, and as dot products they fill them.
+    const bool by_dots = p_.panel_step != 0 && last_width == 1 && panels.count > 0 &&
+                         panels.last_columns <= kDotWidth && strip.depth >= 8 * tiles_.lanes;
+    const Matrix<T> turned{Workspace<T>::mine().band, kBandStride};
+    for (int64_t j = 0; by_dots && j < panels.last_columns; ++j) {
+      for (int64_t k = 0; k < strip.depth; ++k)
+        turned.row(j)[k] = typed_as<T>(panels.last).row(k)[j];
+    }
     for (int64_t i = 0; i < rows; i += strip.rows) {
       // Under eight sums a tile waits on them, so few heights are worth compiling.
       const int64_t left = rows - i;
@@ -419,7 +427,8 @@ class Multiplier {
       kernel::Tile tile = aim(panels.whole, 0, panels.count, width_);
       if (panels.count > 0)
         in_halves(strip, panels.whole, [&](const Strip& half) { tiles_.run(tile, half); });
-      if (last_width == 0) continue;
+      if (by_dots) dot_edge(strip, turned, panels.last_columns, c.from(i, panels.count * panel_));
+      if (by_dots || last_width == 0) continue;
       tile = aim(panels.last, panels.count * panel_, 1, last_width);
       in_halves(strip, panels.last, [&](const Strip& half) {
         if (int64_t{last_width} * tiles_.lanes == panels.last_columns) {
@@ -428,6 +437,21 @@ class Multiplier {
           run_at_edge(tile, panels.last_columns, half);
         }
       });
+    }
+  }
+
+  /// For the rows of an outer strip, with columns of B that are the rows of `turned`.
+  void dot_edge(Strip strip, Matrix<T> turned, int64_t columns, Matrix<T> c) {
+    const Matrix<const T> a{static_cast<const T*>(strip.a), strip.a_row_stride};
+    const int64_t rows = strip.rows;
+    strip.b = turned.data;
+    strip.b_stride = turned.row_stride;
+    strip.ahead_pace = 0;
+    for (int64_t i = 0; i < rows; i += tiles_.dot_height) {
+      strip.rows = std::min<int64_t>(rows - i, tiles_.dot_height);
+      strip.a = a.row(i);
+      strip.c = c.row(i);
+      run_at_edge({Kind::Dot, p_.b.element, tiles_.dot_height, kDotWidth}, columns, strip);
     }
   }
 

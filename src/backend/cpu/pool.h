@@ -13,8 +13,8 @@ c10::Allocator& pool();
 /// A dense tensor from the pool.
 at::Tensor allocate(at::IntArrayRef sizes, const ir::Order& order, at::ScalarType type);
 
-/// Memory from the pool for the length of a task. Each of torch's threads gets the block that it had
-/// before: a line that another core wrote last takes longer to claim than one from main memory.
+/// Memory from the pool for the length of a task. Each of torch's threads gets the block that it
+/// had before: a line that another core wrote last takes longer to claim than one from main memory.
 class ScratchBytes {
  public:
   explicit ScratchBytes(size_t bytes);

@@ -114,6 +114,24 @@ void Positions::add_run(size_t first_of_vector, Run run) {
   highest_ = std::max(highest_, run.start + kLanes * step_);
 }
 
+bool Positions::add_if_inside(const Window& window, int64_t image, Pair position) {
+  const auto [height, width] = images_->size;
+  const int64_t y = position[0] * window.stride[0] - window.padding[0];
+  const int64_t x = position[1] * step_ - window.padding[1];
+  const Pair reach{(window.size[0] - 1) * window.dilation[0],
+                   (window.size[1] - 1) * window.dilation[1]};
+  if (y < 0 || x < 0 || y + reach[0] >= height || x + reach[1] + (kLanes - 1) * step_ >= width)
+    return false;
+  const int64_t corner = image * images_->image_stride + y * width + x;
+  for (int64_t down = 0; down <= reach[0]; down += window.dilation[0]) {
+    for (int64_t across = 0; across <= reach[1]; across += window.dilation[1])
+      runs_.push_back({corner + down * width + across, 0, kLanes, true});
+  }
+  lowest_ = std::min(lowest_, corner);
+  highest_ = std::max(highest_, runs_.back().start + kLanes * step_);
+  return true;
+}
+
 void Positions::aim(const Images& images, const Window& window, Pair grid, int64_t first,
                     int64_t count, int64_t room) {
   images_ = &images;
@@ -138,6 +156,9 @@ void Positions::aim(const Images& images, const Window& window, Pair grid, int64
       next.image += next.row == 0 ? 1 : 0;
     }
     starts_.push_back(runs_.size());
+    if (pieces[0].lanes == kLanes &&
+        add_if_inside(window, pieces[0].image, {pieces[0].row, pieces[0].column}))
+      continue;
     for (int64_t down = 0; down < window.size[0]; ++down) {
       for (int64_t across = 0; across < window.size[1]; ++across) {
         const size_t before = runs_.size();

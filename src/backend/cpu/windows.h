@@ -59,6 +59,8 @@ class Positions {
 
  private:
   void add_run(size_t first_of_vector, Run run);
+  /// Adds the runs of a vector that starts at this position, if none of its taps sees padding.
+  bool add_if_inside(const Window& window, int64_t image, Pair position);
 
   const Images* images_ = nullptr;
   int64_t taps_ = 0, step_ = 1;
