@@ -25,6 +25,19 @@ bool follows(const at::Tensor& x, at::IntArrayRef sizes) {
   return true;
 }
 
+/// A copy counts, unless it changes the device or the order of the elements.
+bool is_pointwise(const c10::OperatorHandle& op, const Stack& stack) {
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (stack[i].isDevice() && !stack[i].toDevice().is_cpu()) return false;
+    if (arguments[i].name() == "memory_format" && !stack[i].isNone() &&
+        stack[i].toMemoryFormat() != at::MemoryFormat::Preserve &&
+        stack[i].toMemoryFormat() != at::MemoryFormat::Contiguous)
+      return false;
+  }
+  return op.hasTag(at::Tag::pointwise) || op.schema().name() == "aten::_to_copy";
+}
+
 at::Tensor spared(Recorder& recorder, at::IntArrayRef sizes, at::ScalarType type) {
   at::Tensor example = Examples::zeros(sizes, type);
   if (!recorder.facts().traces_backward()) recorder.examples().add_spared(example);
@@ -51,8 +64,8 @@ std::optional<at::Tensor> spare_product(Recorder& recorder, const at::Tensor& le
 bool spare_pointwise(Recorder& recorder, const c10::OperatorHandle& op, Stack& stack) {
   const Examples& examples = recorder.examples();
   const bool in_backward = recorder.facts().traces_backward();
-  if (!(in_backward || examples.has_spared()) || !op.hasTag(at::Tag::pointwise) ||
-      aten::is_custom(op) || op.schema().returns().size() != 1)
+  if (!(in_backward || examples.has_spared()) || !is_pointwise(op, stack) || aten::is_custom(op) ||
+      op.schema().returns().size() != 1)
     return false;
   const Tensors operands = aten::tensors_in(stack);
   const auto whole = std::ranges::find_if(operands, [&](const at::Tensor& x) {

@@ -179,7 +179,8 @@ void prepare_state_for(Observer& observer, handle op) {
       import_name("pliant._shims.kernel_reach", "has_python_kernel");
   static const handle may_read = import_name("pliant._shims.kernel_reach", "may_read");
   const Untraced untraced;
-  if (!has_python_kernel(op).cast<bool>()) return;
+  if (!state.has_python_kernel.contains(op)) state.has_python_kernel[op] = has_python_kernel(op);
+  if (!state.has_python_kernel[op].cast<bool>()) return;
   if (state.writes.has_written(true)) {
     py::list changed;
     for (const Change& effect : state.writes.changes()) changed.append(effect.target);

@@ -43,7 +43,8 @@ struct PythonState {
   InputTable inputs{sources};
   WriteLog writes{*this};
   ObjectTable objects{sources};
-  object lock;  // that each run must hold, or null
+  py::dict has_python_kernel;  // by operator, since it takes a search through all kernels
+  object lock;                 // that each run must hold, or null
 };
 
 }  // namespace pliant::python
