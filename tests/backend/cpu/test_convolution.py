@@ -68,6 +68,17 @@ def test_channels_past_each_block(size, padding, count, format):
     assert_generated(compiled)
 
 
+@pytest.mark.parametrize("groups", [1, 3])
+def test_many_outputs_and_a_few_pixels_past_whole_panels(groups):
+    layer = nn.Conv2d(300 * groups, 203 * groups, 1, groups=groups).requires_grad_(False)
+    exact, compiled = copy.deepcopy(layer).double(), pliant.compile(layer, fullgraph=True)
+    for width in (65, 66, 67, 68, 69, 1025, 1540):
+        x = fenced(torch.randn(1, 300 * groups, 1, width))
+        assert_near(compiled(x), exact(x.double()), torch.float32)
+    assert pliant.stats(compiled).captures == 1
+    assert_generated(compiled)
+
+
 @pytest.mark.parametrize("bad", [math.inf, -math.inf, math.nan, 3e38])
 def test_what_is_not_finite_reaches_only_its_own_results(bad):
     layer = nn.Conv2d(32, 32, 3, padding=1).requires_grad_(False)
