@@ -80,8 +80,7 @@ void by_products(const Convolution& c) {
       if (!is_direct) store(c.out, made, row, band, first, count);
       c.pass_on(row, band, first, count);
     };
-    // A core fetches beyond its own pixels, and so takes lines from one that writes the same
-    // planes.
+    // A core prefetches past its own pixels, so neighbours go through the planes in opposite order.
     const bool is_backwards = first / tasks.width % 2 == 1;
     for (int64_t row = top; row < top + rows; row += outputs) {
       pack(row / outputs);
