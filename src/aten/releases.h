@@ -70,7 +70,6 @@ bool has_python_object(const auto& node) {
 template <class Group>
 struct GroupMethods {
   static constexpr auto kAllGather = &Group::_allgather_base;
-  static constexpr auto kAllGatherCoalesced = &Group::allgather_into_tensor_coalesced;
   static constexpr auto kReduceScatterCoalesced = &Group::reduce_scatter_tensor_coalesced;
   static constexpr auto kAllToAll = &Group::alltoall_base;
 };
@@ -79,7 +78,6 @@ template <class Group>
   requires requires { &Group::all_gather_single; }
 struct GroupMethods<Group> {
   static constexpr auto kAllGather = &Group::all_gather_single;
-  static constexpr auto kAllGatherCoalesced = &Group::all_gather_single_coalesced;
   static constexpr auto kReduceScatterCoalesced = &Group::reduce_scatter_single_coalesced;
   static constexpr auto kAllToAll = &Group::all_to_all_single;
 };

@@ -52,10 +52,10 @@ Work launch(const Request& request) {
     case Kind::AllReduce: return group.allreduce(out, {.reduceOp = op(), .timeout = timeout});
     case Kind::Broadcast:
       return group.broadcast(out, {.rootRank = request.what.argument, .timeout = timeout});
-    case Kind::AllGather:  // the coalesced form takes no timeout
-      return timeout == kGroupTimeout
-                 ? (group.*Methods::kAllGatherCoalesced)(out, in, {})
-                 : (group.*Methods::kAllGather)(out[0], in[0], {.timeout = timeout});
+    // Not the coalesced form. Gloo's threads write the name of each finished operation to one
+    // string with no lock, and that form's name is long enough to be on the heap, which they then
+    // corrupt.
+    case Kind::AllGather: return (group.*Methods::kAllGather)(out[0], in[0], {.timeout = timeout});
     case Kind::ReduceScatter:
       return (group.*Methods::kReduceScatterCoalesced)(out, in,
                                                        {.reduceOp = op(), .timeout = timeout});

@@ -56,6 +56,8 @@ def test_functional_collectives_and_their_gradients(bucket_bytes):
 
 @on_ranks(3)
 def test_collectives_that_write():
+    group = mesh_of().get_group()
+
     def fn(x, counts):
         ranks = dist.get_world_size()
         dist.all_reduce(counts, dist.ReduceOp.MAX)
@@ -64,7 +66,7 @@ def test_collectives_that_write():
         parts = [torch.empty_like(x) for _ in range(ranks)]
         dist.all_gather(parts, x)
         joined = x.new_empty(ranks * len(x), 3)
-        all_gather_into(joined, x + 1, group=mesh_of().get_group())
+        all_gather_into(joined, x + 1, group=group)
         part, swapped = torch.empty_like(x), torch.empty_like(joined)
         reduce_scatter_into(part, joined * (1 + world().rank()))
         dist.all_to_all_single(swapped, joined + dist.get_rank())
@@ -73,6 +75,17 @@ def test_collectives_that_write():
         return y + 1, parts, joined, part, swapped
 
     check(fn, *[(own_randn(n, 3), own_randn(2).mul(9).long()) for n in (4, 1, 7)])
+
+
+@on_ranks(1)
+def test_collectives_that_finish_at_once_on_two_of_gloos_threads():
+    def fn(x):
+        return [y + 1 for y in [(gathered if i % 2 else total)(x + i) for i in range(64)]]
+
+    compiled = check(fn, (torch.ones(2),), bucket_bytes=0)
+    for _ in range(1000):
+        results = compiled(torch.ones(3))
+    assert torch.stack(results).tolist() == [[i + 2] * 3 for i in range(64)]
 
 
 @on_ranks(3)
