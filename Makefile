@@ -61,9 +61,9 @@ bench: build
 	$(PYTHON) -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/collectives.py
 	$(PYTHON) benchmarks/ops.py
 
+# `RELEASES=3.12` builds only that one.
 wheel: $(VENV)/ready
-	$(CLANG) $(PYTHON) -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist . \
-		--config-settings=build-dir=$(BUILD)/wheel
+	scripts/build-wheels $(VENV) $(BUILD)/wheel $(RELEASES)
 
 # From version 22 on, clang-tidy passes over torch's headers. It needs them precompiled by its own clang.
 lint: $(VENV)/ready

@@ -1,4 +1,4 @@
-# Defines pliant::llvm and pliant::torch, and picks ccache and lld where they exist.
+# Defines pliant::llvm, pliant::schema and pliant::torch, and picks ccache and lld where they exist.
 
 find_program(CCACHE ccache)
 if(CCACHE)
@@ -41,6 +41,20 @@ execute_process(COMMAND ${LLVM_TOOLS_BINARY_DIR}/llvm-extract --recursive --keep
 file(READ ${PROJECT_BINARY_DIR}/libclc.bc GPU_MATHS HEX)
 string(REGEX REPLACE ".." "0x\\0," GPU_MATHS "${GPU_MATHS}")
 file(CONFIGURE OUTPUT generated/libclc.inc CONTENT "${GPU_MATHS}")
+
+# The format of a saved model needs only headers: FlatBuffers', xxHash's, and the one made from its schema.
+find_program(FLATC flatc REQUIRED)
+find_path(FLATBUFFERS_INCLUDE flatbuffers/flatbuffers.h REQUIRED)
+find_file(XXHASH xxhash.h REQUIRED)
+set(SCHEMA ${PROJECT_SOURCE_DIR}/src/format/model.fbs)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${SCHEMA})
+execute_process(COMMAND ${FLATC} --cpp --scoped-enums --cpp-std c++17 -o ${PROJECT_BINARY_DIR}/flatc ${SCHEMA}
+                COMMAND_ERROR_IS_FATAL ANY)
+# They get a folder of their own, so that a build with a sysroot sees no other header of this system.
+file(COPY ${FLATBUFFERS_INCLUDE}/flatbuffers ${XXHASH} DESTINATION ${PROJECT_BINARY_DIR}/schema)
+configure_file(${PROJECT_BINARY_DIR}/flatc/model_generated.h schema/model_generated.h COPYONLY)
+add_library(pliant::schema INTERFACE IMPORTED)
+target_include_directories(pliant::schema INTERFACE ${PROJECT_BINARY_DIR}/schema)
 
 # Torch's own CMake package wants a CUDA toolkit whenever the wheel has CUDA in it. Only the CPU
 # libraries are needed, and pybind11 must be the copy that torch was built with, which it ships.

@@ -169,7 +169,7 @@ def allow_compiling(allowed: bool) -> None:
 
 def stats(compiled: Callable[..., Any]) -> Stats:
     """The counters of a function or a module that `compile` returned."""
-    return Stats(**_C.stats(_function_of(compiled)))
+    return Stats(**_C.stats(function_of(compiled)))
 
 
 class _Text(str):
@@ -185,10 +185,10 @@ def explain(compiled: Callable[..., Any], *, html: str | os.PathLike[str] | None
     """Each trace of a compiled function, with its guards, graph and kernels, and each fallback.
 
     Args:
-        compiled: What `compile` returned.
+        compiled: What `compile` or `load` returned.
         html: Where to save a page that also draws each plan, with the time that its steps took.
     """
-    function = _function_of(compiled)
+    function = compiled if isinstance(compiled, _C.LoadedModel) else function_of(compiled)
     if html is not None:
         Path(html).write_text(_C.draw(function), encoding="utf-8")
     return _Text(_C.explain(function))
@@ -199,7 +199,7 @@ def reset() -> None:
     _C.reset()
 
 
-def _function_of(compiled: object) -> _C.CompiledFunction:
+def function_of(compiled: object) -> _C.CompiledFunction:
     if isinstance(compiled, CompiledModule):
         compiled = compiled._pliant_function
     elif inspect.ismethod(compiled):

@@ -35,7 +35,7 @@ c10::IValue from_items(const Argument::Items& given, const c10::Type& type, cons
     return list;
   }
   if (given.kind == Kind::Dict) {
-    const c10::impl::GenericDict dict(types[0], types[1]);
+    const c10::impl::GenericDict dict(types.front(), types.back());
     for (size_t i = 0; i < items.size(); i += 2) dict.insert(item(i), item(i + 1));
     return dict;
   }

@@ -27,6 +27,8 @@ class Backend {
 
   [[nodiscard]] virtual c10::Device device() const = 0;
   [[nodiscard]] virtual plan::Capabilities capabilities() const = 0;
+  /// In a line: what it makes code for.
+  [[nodiscard]] virtual std::string describe() const = 0;
   /// Throws, with the cause, if this process cannot load code. It is quick to say so again.
   virtual void require_usable() const = 0;
   /// Throws, with the cause, if no plan can run on this thread just now.

@@ -48,6 +48,13 @@ void Driver::reset() {
   short_lived_ = {};
 }
 
+const std::string* Driver::unrecorded_fallback() const {
+  for (const auto& [kind, failures] : failures_) {
+    if (!failures.eager_raised) return &failures.last.reason;
+  }
+  return nullptr;
+}
+
 void Driver::call(FrontendCall& call) {
   transaction::communicator->enter_call(options_.bucket_bytes);
   const auto leave = c10::make_scope_exit(

@@ -17,6 +17,8 @@ class Driver {
 
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] const Cache& cache() const { return cache_; }
+  /// Why calls of some kind run eagerly with no entry to say so, or null.
+  [[nodiscard]] const std::string* unrecorded_fallback() const;
   void reset();
 
  private:

@@ -138,6 +138,7 @@ struct Check {
   Expr condition;
   Kind kind;
   std::string where;
+  bool is_assumed = false;  // by the scope, so that sizes are simplified by it
 };
 
 struct Graph {

@@ -16,6 +16,39 @@ void expect(bool condition, const char* message) {
   if (!condition) throw Fault{message};
 }
 
+bool is_order(const Order& order, size_t rank) {
+  return std::ranges::is_permutation(order, contiguous_order(rank));
+}
+
+bool are_distinct_dims(std::vector<int> dims, size_t rank) {
+  std::ranges::sort(dims);
+  return std::ranges::adjacent_find(dims) == dims.end() &&
+         (dims.empty() || (dims.front() >= 0 && std::cmp_less(dims.back(), rank)));
+}
+
+bool has_ranks(const IndexMap& map, size_t from, size_t to) {
+  return map.rank == from && map.dims.size() == to &&
+         std::ranges::all_of(map.dims, [&](const Affine& x) { return x.strides.size() == from; });
+}
+
+bool combines(PointOp op) {
+  return op == PointOp::Add || op == PointOp::Mul || op == PointOp::Min || op == PointOp::Max;
+}
+
+void verify_layout(const Value& value, bool is_from_outside) {
+  const size_t rank = value.sizes.size();
+  const Packing& packing = value.packing;
+  expect(rank <= kMaxRank, "too many dimensions");
+  expect(std::ranges::all_of(value.sizes, [](Expr e) { return e.hint() >= 0; }), "a negative size");
+  expect(is_order(packing.order, rank), "the order is not a permutation");
+  expect(packing.gaps.size() == packing.spacing.size() &&
+             (packing.is_dense() || packing.gaps.size() == rank),
+         "the spacing has the wrong rank");
+  expect(packing.unit_strides.operands().empty(), "the unit strides are no symbol");
+  expect(!is_from_outside || value.declared.empty() || value.declared.size() == rank,
+         "the declared sizes have the wrong rank");
+}
+
 /// Checks one node, whose operands are known to be defined.
 struct NodeVerifier {
   const Graph& graph;
@@ -41,8 +74,20 @@ struct NodeVerifier {
 
   void reads_through(const IndexMap& map) const {
     expect(operand(0).dtype == result().dtype, "the dtype changes");
-    expect(map.rank == result().sizes.size() && map.dims.size() == operand(0).sizes.size(),
+    expect(has_ranks(map, result().sizes.size(), operand(0).sizes.size()),
            "the index map has the wrong rank");
+  }
+
+  void holes_are_filled(const Argument& argument, const Library& call) const {
+    if (const auto* hole = std::get_if<Argument::Tensor>(&argument.value))
+      expect(hole->operand < node.operands.size(), "no such operand");
+    if (const auto* hole = std::get_if<Argument::Number>(&argument.value))
+      expect(hole->index < call.numbers.size(), "no such number");
+    if (const auto* items = std::get_if<Argument::Items>(&argument.value)) {
+      expect(items->kind != Argument::Items::Kind::Dict || items->all.size() % 2 == 0,
+             "a key has no value");
+      for (const Argument& item : items->all) holes_are_filled(item, call);
+    }
   }
 
   void operator()(const Input& /*op*/) const { arity(0); }
@@ -61,6 +106,16 @@ struct NodeVerifier {
     expect(std::ranges::none_of(op->arguments, &Argument::contains<Argument::Opaque>),
            "an argument has state");
     expect(op->written.size() <= node.results.size(), "a written operand has no new version");
+    for (const Argument& argument : op->arguments) holes_are_filled(argument, call);
+    for (const size_t i : op->written) expect(i < node.operands.size(), "no such operand");
+    for (size_t i = 0; i < op->operand_orders.size(); ++i) {
+      const Order& order = op->operand_orders[i];
+      expect(
+          order.empty() || (i < node.operands.size() && is_order(order, operand(i).sizes.size())),
+          "an operand's order is not a permutation");
+    }
+    expect(!call.callee->groups_heads || (node.operands.size() >= 3 && !node.results.empty()),
+           "it is no attention");
   }
 
   void operator()(const Iota& op) const {
@@ -92,11 +147,10 @@ struct NodeVerifier {
     arity(1);
     expect(operand(0).dtype == result().dtype && is_accumulator(result().dtype),
            "not an accumulator's dtype");
+    expect(combines(op.op), "it cannot combine so");
     Sizes sizes = operand(0).sizes;
-    for (const int dim : op.dims) {
-      expect(static_cast<size_t>(dim) < sizes.size(), "no such dimension");
-      sizes[dim] = 1;
-    }
+    expect(are_distinct_dims(op.dims, sizes.size()), "no such dimension");
+    for (const int dim : op.dims) sizes[dim] = 1;
     expect(agree(sizes, result().sizes), "the result has the wrong sizes");
   }
 
@@ -113,7 +167,7 @@ struct NodeVerifier {
   }
 
   void operator()(const Concat& op) const {
-    arity(node.operands.size());
+    arity(std::max<size_t>(node.operands.size(), 1));
     Expr total = 0;
     for (size_t i = 0; i < node.operands.size(); ++i) {
       Sizes sizes = operand(i).sizes;
@@ -129,6 +183,7 @@ struct NodeVerifier {
   void operator()(const Gather& op) const {
     arity(1 + op.dims.size());
     reads_through(op.map);
+    expect(are_distinct_dims(op.dims, operand(0).sizes.size()), "no such dimension");
     for (size_t i = 1; i < node.operands.size(); ++i) {
       elementwise(i, result().sizes);
       expect(operand(i).dtype == DType::I64, "an index is int64");
@@ -141,8 +196,11 @@ struct NodeVerifier {
            "the dtype changes");
     expect(op.op == PointOp::Copy || !is_half(result().dtype), "arithmetic in half precision");
     expect(agree(operand(0).sizes, result().sizes), "the result has the wrong sizes");
-    expect(op.map.rank == operand(1).sizes.size() && op.map.dims.size() == result().sizes.size(),
+    expect(has_ranks(op.map, operand(1).sizes.size(), result().sizes.size()),
            "the index map has the wrong rank");
+    expect(are_distinct_dims(op.dims, result().sizes.size()), "no such dimension");
+    expect(op.op == PointOp::Copy || (combines(op.op) && !is_opaque(result().dtype)),
+           "it cannot combine so");
     for (size_t i = 2; i < node.operands.size(); ++i) {
       elementwise(i, operand(1).sizes);
       expect(operand(i).dtype == DType::I64, "an index is int64");
@@ -171,6 +229,9 @@ struct NodeVerifier {
       const bool is_batch = node.results.size() == 1 && b.size() > 2 && b.size() == a.size();
       expect(!a.empty() && (b.size() == 2 || is_batch), "wrong ranks");
       expect(agree({a.back()}, {b[b.size() - 2]}), "the inner sizes differ");
+      Sizes sizes = a;
+      sizes.back() = b.back();
+      expect(agree(sizes, graph[node.results[i - 1]].sizes), "the result has the wrong sizes");
     }
   }
 
@@ -182,6 +243,12 @@ struct NodeVerifier {
            "wrong ranks");
     for (const auto* list : {&op.stride, &op.padding, &op.dilation})
       expect(list->size() + 2 == rank, "a number is missing for some dimension");
+    const auto are_from = [](const std::vector<int64_t>& list, int64_t least) {
+      return std::ranges::all_of(list, [&](int64_t x) { return x >= least; });
+    };
+    expect(are_from(op.stride, 1) && are_from(op.padding, 0) && are_from(op.dilation, 1) &&
+               are_from(op.size, 1) && op.groups >= 1 && (!op.pools || combines(*op.pools)),
+           "the window is malformed");
     for (const ValueId id : node.operands)
       expect(graph[id].dtype == DType::F32 && result().dtype == DType::F32, "it is not in float32");
     expect(op.pools || agree({operand(0).sizes[1], result().sizes[1]},
@@ -213,9 +280,7 @@ void verify(const Graph& graph) {
         defined[id] = true;
         const Value& value = graph[id];
         std::ranges::for_each(value.sizes, owned);
-        expect(
-            std::ranges::is_permutation(value.packing.order, contiguous_order(value.sizes.size())),
-            "the order is not a permutation");
+        verify_layout(value, node.is<Input, Library>());
         expect(value.lies_in < 0 || (node.is<Write, Scatter, Library, Map>() &&
                                      value.lies_in < std::ssize(node.operands)),
                "it cannot write in place");
@@ -227,8 +292,11 @@ void verify(const Graph& graph) {
       for_each_expr(op, owned);
       std::visit(NodeVerifier{graph, node, producers}, node.op);
     } catch (const Fault& fault) {
+      // A call whose holes are not filled cannot be printed.
+      const Operator* op = node.is<Library>() ? callee_of(node)->as<Operator>() : nullptr;
       throw std::logic_error((node.where.empty() ? "" : node.where + ": ") +
-                             to_string(node, value_names(graph)) + ": " + fault.message);
+                             (op != nullptr ? op->name : to_string(node, value_names(graph))) +
+                             ": " + fault.message);
     }
   }
   if (!std::ranges::all_of(graph.outputs, is_defined) ||

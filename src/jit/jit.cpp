@@ -1,7 +1,7 @@
 #include "jit/jit.h"
 
-#include <llvm/MC/MCSubtargetInfo.h>
-#include <llvm/MC/TargetRegistry.h>
+#include <llvm/Config/llvm-config.h>
+#include <llvm/Support/FormatVariadic.h>
 #include <llvm/Support/TargetSelect.h>
 #include <llvm/TargetParser/Host.h>
 #include <llvm/TargetParser/SubtargetFeature.h>
@@ -16,6 +16,7 @@
 #include "jit/codegen.h"
 #include "jit/emit.h"
 #include "jit/emit_tile.h"
+#include "jit/machine.h"
 
 namespace pliant::jit {
 namespace {
@@ -49,6 +50,7 @@ class Compiler {
   }
 
   [[nodiscard]] const Target& target() const { return target_; }
+  [[nodiscard]] const llvm::TargetMachine& machine() const { return *machine_; }
 
   static inline kernel::Costs tile_costs;
 
@@ -56,11 +58,6 @@ class Compiler {
   Compiler() {
     llvm::InitializeNativeTarget();
     llvm::InitializeNativeTargetAsmPrinter();
-    const std::string triple = llvm::sys::getProcessTriple();
-    std::string error;
-    const llvm::Target* backend = llvm::TargetRegistry::lookupTarget(triple, error);
-    if (backend == nullptr) throw std::runtime_error("LLVM: " + error);
-
     // Tests name an older processor here, to run the code that it would get.
     const char* chosen = std::getenv("_PLIANT_TEST_CPU");  // NOLINT(concurrency-mt-unsafe)
     llvm::SubtargetFeatures features;
@@ -68,38 +65,16 @@ class Compiler {
       for (const auto& feature : llvm::sys::getHostCPUFeatures())
         features.AddFeature(feature.first(), feature.second);
     }
-    llvm::TargetOptions options;
-    options.AllowFPOpFusion = llvm::FPOpFusion::Strict;  // eager rounds after every operation
-    machine_.reset(backend->createTargetMachine(
-        triple, chosen != nullptr ? chosen : llvm::sys::getHostCPUName(), features.getString(),
-        options, llvm::Reloc::PIC_, llvm::CodeModel::Small, llvm::CodeGenOptLevel::Less, true));
-    target_ = describe(*machine_);
+    machine_ = make_machine(llvm::sys::getProcessTriple(),
+                            chosen != nullptr ? chosen : llvm::sys::getHostCPUName(),
+                            features.getString());
+    target_ = target_of(*machine_);
     // Tests ask here for the vectors and tiles of AVX-512, which LLVM splits to fit this processor.
     if (std::getenv("_PLIANT_TEST_WIDE") != nullptr)  // NOLINT(concurrency-mt-unsafe)
       target_ = {512, 0, target_.has_fma, 32, false, false, true, true};
     // A child of fork must not inherit the lock from a thread that it does not have.
     const auto unlock = [] { instance().mutex_.unlock(); };
     pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
-  }
-
-  static Target describe(const llvm::TargetMachine& machine) {
-    if (!machine.getTargetTriple().isX86()) return {.has_fma = true, .vector_registers = 32};
-    const auto has = [&](const char* features) {
-      return machine.getMCSubtargetInfo()->checkFeatures(features);
-    };
-    if (has("+avx512f") && has("+avx512bw") && has("+avx512dq")) {
-      // The processors that have AMX take longer over a pair than over two products of floats.
-      return {512,
-              'e',
-              true,
-              32,
-              false,
-              true,
-              has("+avx512bf16") && !has("+amx-bf16"),
-              has("+avx512vnni")};
-    }
-    if (has("+avx2")) return {256, 'd', has("+fma"), 16, false, true, false, has("+avxvnni")};
-    return {128, 'b', has("+fma"), 16, false, true};
   }
 
   std::shared_ptr<const Code> generate(kernel::Costs* costs, const auto&... description) {
@@ -144,6 +119,17 @@ kernel::Registers registers() {
   const Target& target = Compiler::instance().target();
   return {static_cast<int>(target.vector_bits), target.vector_registers, target.has_fma,
           target.has_bf16_pairs, target.has_int8_quads};
+}
+
+std::string describe_target() {
+  const Compiler& compiler = Compiler::instance();
+  const Target& target = compiler.target();
+  return llvm::formatv("{0} ({1}): {2} vectors of {3} bits{4}{5}{6}, by LLVM {7}",
+                       compiler.machine().getTargetCPU(),
+                       compiler.machine().getTargetTriple().getArchName(), target.vector_registers,
+                       target.vector_bits, target.has_fma ? ", FMA" : "",
+                       target.has_bf16_pairs ? ", bfloat16 products" : "",
+                       target.has_int8_quads ? ", VNNI" : "", LLVM_VERSION_STRING);
 }
 
 const kernel::Costs& tile_costs() { return Compiler::tile_costs; }

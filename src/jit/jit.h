@@ -21,6 +21,9 @@ kernel::TileFunction compile(const kernel::Tile& tile);
 /// The vector registers of the processor that code is made for.
 kernel::Registers registers();
 
+/// That processor, and those of its features that kernels use, in words.
+std::string describe_target();
+
 /// Those of this process's tiles, which belong to no one function.
 const kernel::Costs& tile_costs();
 

@@ -13,7 +13,7 @@
 namespace pliant::jit {
 namespace {
 
-llvm::TargetMachine* make_machine() {
+llvm::TargetMachine* make_gpu_machine() {
   LLVMInitializeNVPTXTargetInfo();
   LLVMInitializeNVPTXTarget();
   LLVMInitializeNVPTXTargetMC();
@@ -34,7 +34,7 @@ std::string compile_to_ptx(const kernel::Grid& grid, const std::string& name,
                            kernel::Costs* costs) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  static llvm::TargetMachine* const machine = make_machine();  // other threads may outlive exit
+  static llvm::TargetMachine* const machine = make_gpu_machine();  // other threads may outlive exit
   llvm::LLVMContext context;
   const std::unique_ptr<llvm::Module> module = new_module(context, *machine);
   emit(*module, name, grid);

@@ -2,6 +2,8 @@
 
 #include "explain/html.h"
 #include "python/function.h"
+#include "python/save.h"
+#include "python/saving/loaded.h"
 #include "python/state/reads.h"
 
 namespace pliant::python {
@@ -144,6 +146,15 @@ void define_compiled_function(py::module_& module) {
     return self;
   });
   module.def("stats", [](handle self) { return unpack(self).function->stats(); });
+  module.def("save", [](handle self, std::vector<object> callees, std::vector<object> bound,
+                        std::vector<std::string> named, std::string writer, std::string path) {
+    const SaveRequest request{std::move(callees), std::move(bound), std::move(named),
+                              std::move(writer), std::move(path)};
+    with_file_errors([&] {
+      save(unpack(self).function->driver(), request);
+      return py::none();
+    });
+  });
   module.def("explain", [](handle self) { return to_text(unpack(self).function->report()); });
   module.def("draw", [](handle self) { return to_html(unpack(self).function->report()); });
 }

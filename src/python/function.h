@@ -33,6 +33,7 @@ class Function {
 
   [[nodiscard]] py::dict stats() const;
   [[nodiscard]] explain::Report report() const;
+  [[nodiscard]] const driver::Driver& driver() const { return driver_; }
   void reset();
   static void reset_all();
 

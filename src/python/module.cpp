@@ -3,6 +3,7 @@
 #include "python/hooks.h"
 #include "python/models/models.h"
 #include "python/native_run.h"
+#include "python/saving/loaded.h"
 #include "python/state/tensor_kind.h"
 #include "python/subclasses/arrays.h"
 #include "python/subclasses/distributed.h"
@@ -60,7 +61,13 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   substitutes = {all_models, defer_warning_of_op, unwrap_compiled};
   define_numbers(module);
   define_distributed(module);
+  define_loading(module, Function::pass_options);  // first, since its overloads are the narrower
   define_compiled_function(module);
+  module.attr("version") = PLIANT_VERSION;
+  module.def("describe_cpu", [] {
+    Backend::of(c10::kCPU).require_usable();
+    return Backend::of(c10::kCPU).describe();
+  });
   module.def("reset", Function::reset_all);
   module.def("allow_compiling", [](bool allowed) { Function::compiling_is_allowed = allowed; });
   module.def("set_hooks", [](handle from) {

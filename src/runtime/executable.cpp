@@ -38,6 +38,17 @@ at::Tensor as_inference(const at::Tensor& tensor) {
   return result;
 }
 
+ir::Graph forward_of(const passes::JointGraph& joint) {
+  ir::Graph graph = joint.graph.without_nodes();
+  const auto nodes = std::span(joint.graph.nodes).first(joint.forward_nodes);
+  graph.nodes.assign(nodes.begin(), nodes.end());
+  std::erase_if(graph.checks, [&](const ir::Check& check) {
+    const shape::Term* term = check.condition.term();
+    return term != nullptr && std::cmp_greater_equal(term->newest_symbol, joint.forward_symbols);
+  });
+  return passes::prune(graph);
+}
+
 passes::DroppedPadding without_padding(passes::JointGraph joint, const Trace& trace,
                                        const passes::Options& options) {
   if (options.reference || !passes::may_have_padding(joint.graph)) return {std::move(joint)};
@@ -55,7 +66,8 @@ passes::DroppedPadding without_padding(passes::JointGraph joint, const Trace& tr
 
 // The plan reports the number results, each output spec's geometry, the counts of tokens, and what
 // the backward needs.
-Executable::Executable(Trace trace, const CompileOptions& options) : trace_(std::move(trace)) {
+Executable::Executable(Trace trace, const CompileOptions& options)
+    : trace_(std::move(trace)), captured_(forward_of(trace_.joint)) {
   const backend::Backends& backends = trace_.backends;
   backends.cpu->require_usable();
   if (backends.gpu != nullptr) require_sound_kernels(*backends.gpu);

@@ -27,6 +27,10 @@ class Executable {
   }
 
   [[nodiscard]] const InputKind& kind_of(size_t input) const { return trace_.inputs[input]; }
+  /// Its graphs have been taken out of it.
+  [[nodiscard]] const Trace& trace() const { return trace_; }
+  /// The forward before any pass, which is what a saved model holds.
+  [[nodiscard]] const ir::Graph& captured() const { return captured_; }
   [[nodiscard]] const CompiledGraph& forward() const { return *forward_; }
   [[nodiscard]] const Backward* backward() const { return backward_.get(); }
   /// In words: the padding that it leaves out, or what keeps it from that.
@@ -43,6 +47,7 @@ class Executable {
   void make_outputs(Inputs inputs, const Frame& frame, const Nodes& nodes, Results& results) const;
 
   Trace trace_;
+  ir::Graph captured_;
   std::vector<size_t> written_;  // the inputs of its stores
   std::optional<CompiledGraph> forward_;
   std::shared_ptr<const Backward> backward_;

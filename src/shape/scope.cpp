@@ -54,7 +54,7 @@ Expr Scope::declare(const Origin& origin, std::string name, Type type, int64_t h
                                         .hint = hint,
                                         .hash = hash_of(origin),
                                         .scope = this}));
-  symbols_.push_back({e, origin, std::move(name)});
+  symbols_.push_back({e, origin, std::move(name), range});
   narrowed_[e] = range;
   return e;
 }

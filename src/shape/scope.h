@@ -43,6 +43,7 @@ struct Symbol {
   Expr expr;
   Origin origin;
   std::string name;  // as the user would write it: `x.size(0)`
+  Range range;       // as it was declared, before anything was assumed
 };
 
 /// Expressions from two scopes never mix: combining them throws std::logic_error.
@@ -55,6 +56,8 @@ class Scope {
   Expr declare(const Origin& origin, std::string name, Type type, int64_t hint, Range range = {});
   [[nodiscard]] const std::vector<Symbol>& symbols() const { return symbols_; }
   [[nodiscard]] const Symbol& symbol(Expr e) const { return symbols_[e.term()->newest_symbol]; }
+
+  [[nodiscard]] size_t term_count() const { return terms_.size(); }
 
   /// Takes a condition as true from now on. The caller must see that it is checked before anything
   /// relies on it. An equality replaces its newest symbol, never an input's by a computed one.

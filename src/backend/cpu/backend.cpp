@@ -64,6 +64,7 @@ class CpuBackend final : public backend::Backend {
  public:
   [[nodiscard]] c10::Device device() const override { return c10::kCPU; }
   [[nodiscard]] plan::Capabilities capabilities() const override { return {.epilogues = true}; }
+  [[nodiscard]] std::string describe() const override { return jit::describe_target(); }
   void require_usable() const override { jit::require_loading(); }
   void require_ready() const override {}
 

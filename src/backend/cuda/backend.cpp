@@ -40,6 +40,7 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] c10::Device device() const override { return device_; }
   [[nodiscard]] plan::Capabilities capabilities() const override { return {}; }
+  [[nodiscard]] std::string describe() const override { return "PTX on " + device_.str(); }
   void require_usable() const override { Gpu::of(device_); }
   void require_ready() const override {
     TORCH_CHECK(!Gpu::of(device_).is_capturing(), "a CUDA graph is being captured");

@@ -22,6 +22,7 @@ Examples::~Examples() {
 }
 
 void Examples::count(const at::Tensor& example) {
+  // Only malloc's memory can be trimmed.
   if (example.storage().data_ptr().get_deleter() != c10::GetCPUAllocator()->raw_deleter()) return;
   untrimmed_bytes_ += example.nbytes();
   if (untrimmed_bytes_ < kTrimPeriod) return;

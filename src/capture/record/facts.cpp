@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 
 namespace pliant::capture {
 
@@ -35,7 +36,7 @@ void Facts::require(Expr condition, Kind kind) {
   // A check moves up to where its symbols are known. If that is above a branch, then its failure
   // may only mean that the call takes the other side.
   if (kind == Kind::Error && (branched_on_data_ || in_backward())) kind = Kind::Branch;
-  graph_.checks.push_back({condition, kind, where_()});
+  graph_.checks.push_back({condition, kind, where_(), true});
   graph_.scope->assume(condition);
 }
 
@@ -51,6 +52,10 @@ Expr Facts::specialize(Expr e) {
   }
   const Expr same = eq(simplify(e), value);
   guard(same);
+  const auto checks = std::views::reverse(graph_.checks);
+  const auto check =
+      same.is_constant() ? checks.end() : std::ranges::find(checks, same, &ir::Check::condition);
+  if (check != checks.end()) check->is_assumed = true;
   graph_.scope->assume(same);
   return value;
 }

@@ -231,11 +231,17 @@ Effects::Effects(PythonState& state, handle result,
                                         Increment, SetContext, Call,   CallIf};
   Writer writer(*this, state);
   result_ = writer.write(result);
-  for (const auto& [index, description] : user_backwards)
+  const auto note_last_step = [&](const std::string& where) {
+    lasting_.push_back({static_cast<int>(steps_.size() - 1), where});
+  };
+  for (const auto& [index, description, hooked_at] : user_backwards) {
     writer.change(Step::Kind::Bind, writer.write(description), {}, static_cast<Py_ssize_t>(index));
+    if (!hooked_at.empty()) note_last_step(hooked_at);
+  }
   for (const Change& effect : state.writes.changes()) {
     writer.change(kSteps[static_cast<size_t>(effect.kind)], writer.write(effect.target),
                   effect.contents, effect.offset, py::int_(effect.count));
+    note_last_step(effect.where);
   }
 }
 

@@ -73,18 +73,23 @@ bool UserBackwards::shows_history(const at::Tensor& tensor, capture::Recorder& r
                           : !tensor.requires_grad() || !recorder.inputs().contains(tensor);
 }
 
+object UserBackwards::hooks_of(Node& node) const {
+  if (node.hooked_at.empty()) node.hooked_at = recorder_.frontend().where();
+  return node.hooks;
+}
+
 object UserBackwards::hooks_after(handle context) {
   const auto it = std::ranges::find_if(
       nodes_, [&](const auto& entry) { return entry.second.context.is(context); });
   if (it == nodes_.end()) throw Refusal("it puts a hook on an autograd node that it did not make");
-  return it->second.hooks;
+  return hooks_of(it->second);
 }
 
 object UserBackwards::hooks_on(handle tensor) {
   const at::Tensor traced = unwrap(tensor);
   if (aten::is_transformed(traced)) throw Refusal("it adds a hook inside a torch.func transform");
   if (!recorder_.autograd().stages.is_untouched(traced))
-    return nodes_[recorder_.autograd().stages.add_hook(traced)].hooks;
+    return hooks_of(nodes_[recorder_.autograd().stages.add_hook(traced)]);
   if (!recorder_.inputs().contains(traced)) throw Refusal("it puts a hook on a leaf that it made");
   hooked_inputs_.push_back(traced);
   object hooks = py::dict();
@@ -112,9 +117,10 @@ std::vector<UserBackwards::State> UserBackwards::states() {
   std::vector<State> list;
   for (const auto& [index, entry] : nodes_) {
     if (!entry.context) {
-      list.push_back(
-          {index, py::make_tuple("TensorHooks", shim(state_, "run_tensor_hooks", entry.hooks),
-                                 py::tuple())});
+      list.push_back({index,
+                      py::make_tuple("TensorHooks", shim(state_, "run_tensor_hooks", entry.hooks),
+                                     py::tuple()),
+                      entry.hooked_at});
       continue;
     }
     const auto& context = *reinterpret_cast<THPFunction*>(entry.context.ptr());
@@ -129,8 +135,10 @@ std::vector<UserBackwards::State> UserBackwards::states() {
     const object held = py::make_tuple(as_object(type_of(entry.context)), attributes,
                                        entry.context.attr("needs_input_grad"), is_tensor_input,
                                        context.materialize_grads, entry.hooks);
-    list.push_back({index, py::make_tuple(type_of(entry.context)->tp_name,
-                                          shim(state_, "run_function", held), wrap(saved))});
+    list.push_back({index,
+                    py::make_tuple(type_of(entry.context)->tp_name,
+                                   shim(state_, "run_function", held), wrap(saved)),
+                    entry.hooked_at});
   }
   return list;
 }

@@ -29,7 +29,8 @@ class UserBackwards {
   /// What each user backward needs at run time, as objects for `Effects` to rebuild.
   struct State {
     size_t index;
-    object description;  // the node's name, a callable, and the saved tensors
+    object description;     // the node's name, a callable, and the saved tensors
+    std::string hooked_at;  // the line of its first hook, if it has any
   };
   [[nodiscard]] std::vector<State> states();
 
@@ -40,7 +41,10 @@ class UserBackwards {
   struct Node {
     object context;  // null for tensor hooks
     py::dict hooks;
+    std::string hooked_at;
   };
+
+  object hooks_of(Node& node) const;
 
   capture::Recorder& recorder_;
   PythonState& state_;

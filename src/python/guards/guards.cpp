@@ -146,6 +146,35 @@ int Guards::check(const Invocation& call, Values& values) const {
   return first_occurrences_ < guards_.size() ? check_occurrences(values) : -1;
 }
 
+std::vector<bool> Guards::under_arguments(size_t skipped) const {
+  std::vector<bool> flags;
+  for (const Guard& guard : guards_) {
+    const Source& source = guard.source;
+    flags.push_back(source.route == Route::Argument ? std::cmp_greater_equal(source.index, skipped)
+                                                    : source.parent >= 0 && flags[source.parent]);
+  }
+  return flags;
+}
+
+int Guards::check_state(const Invocation& call, Values& values) const {
+  const std::vector<bool> is_to_come = under_arguments(call.count());
+  Walks walks;
+  values.assign(guards_.size(), nullptr);
+  for (size_t i = 0; i < guards_.size(); ++i) {
+    if (is_to_come[i]) continue;
+    values[i] = fetch(guards_[i], call, values, walks);
+    const Expectation& expectation = guards_[i].expectation;
+    const bool compares = expectation.kind == Kind::Same || expectation.kind == Kind::Other;
+    if (!(compares && is_to_come[expectation.number]) && !holds(guards_[i], values[i], values))
+      return static_cast<int>(i);
+    if (expectation.kind == Kind::Occurrences &&
+        std::count(values.begin(), values.begin() + first_occurrences_, values[i]) !=
+            expectation.number)
+      return static_cast<int>(i);
+  }
+  return -1;
+}
+
 std::string Guards::describe_failure(int failed, const Values& values) const {
   PyObject* const value = values[failed];
   const Kind kind = guards_[failed].expectation.kind;

@@ -77,6 +77,7 @@ struct Label {
   std::string name;  // `self.layers[0].training`
   std::string where;
   std::string expected;
+  std::string class_name;  // of an argument, or a part of one, whose class is expected
 };
 
 using Values = c10::SmallVector<PyObject*, 32>;  // by source, borrowed
@@ -88,6 +89,12 @@ class Guards {
   /// Fetches each source's value, and returns the first guard that fails, or -1. It runs no Python
   /// code, so the values stay alive until the caller does.
   [[nodiscard]] int check(const Invocation& call, Values& values) const;
+
+  /// As `check`, for a call whose arguments are yet to come, but for those that it has. It passes
+  /// over whatever is reached from the others, and leaves that null.
+  [[nodiscard]] int check_state(const Invocation& call, Values& values) const;
+  /// For each guard, whether its source is reached from an argument past the first so many.
+  [[nodiscard]] std::vector<bool> under_arguments(size_t skipped) const;
 
   /// What a guard that has failed found, to follow "and is".
   [[nodiscard]] std::string describe_failure(int failed, const Values& values) const;

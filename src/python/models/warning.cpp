@@ -56,9 +56,9 @@ void raise_if_error(PythonState& state, handle message, handle category,
   throw py::error_already_set();
 }
 
-/// Has a warning issued from the line that is this many calls out.
+/// Has a warning issued from the line that is this many calls out. That of an op has a condition.
 void defer_warning(Observer& observer, handle message, handle category, size_t outwards,
-                   Expr condition = Expr::boolean(true)) {
+                   std::optional<Expr> of_op = std::nullopt) {
   static const handle replay = import_name("pliant._shims.output", "warn_from");
   py::tuple place = py::make_tuple(py::none(), 0, py::none());
   size_t inside = 0;
@@ -66,8 +66,9 @@ void defer_warning(Observer& observer, handle message, handle category, size_t o
   if (const std::optional<Frame> frame = observer.frame(outwards))
     place = py::make_tuple(handle(frame->code()->co_filename), frame->line(), frame->globals());
   pin(observer.state(), replay);
-  observer.state().writes.defer_if(
-      condition, replay, py::make_tuple(message, category, outwards + 1 - inside) + place);
+  const py::tuple arguments = py::make_tuple(message, category, outwards + 1 - inside) + place;
+  WriteLog& writes = observer.state().writes;
+  of_op ? writes.defer_if(*of_op, replay, arguments) : writes.defer(replay, arguments);
 }
 
 object warn(NativeCall& call) {
@@ -136,7 +137,7 @@ bool defer_warning_of_op(Observer& observer, Frame frame) {
   frame.set_namespaces(silent, frame.builtins());
   const py::str text(frame.local(0).attr("message"));
   if (!is_in_variance || !text.contains("degrees of freedom"))
-    defer_warning(observer, text, frame.local(0).attr("category"), 0);
+    defer_warning(observer, text, frame.local(0).attr("category"), 0, Expr::boolean(true));
   return true;
 }
 

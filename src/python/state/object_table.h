@@ -21,6 +21,7 @@ struct Known {
   std::optional<std::vector<object>> defaults;  // of a function that was entered
   bool identified = false;
   bool is_written = false;
+  std::string written_at;  // the line of the first write, or of the first use that could be one
   // Writes to a container that is not open.
   py::dict overwritten;  // from a key to whether it was there before
   Py_ssize_t old_length = -1;

@@ -84,9 +84,12 @@ int SourceTable::add(Source source, Expectation expectation, handle value, std::
   if (expectation.kind == Kind::Class) expectation.snapshot = snapshot_of(as_type(value));
   if (source.parent >= 0 && leads_to_key(source, places_[source.parent].value))
     places_[source.parent].last_key = borrow(value);
+  Label label{std::move(name), frontend_.where(), std::move(expected)};
+  if (place.is_under_argument &&
+      (expectation.kind == Kind::Instance || expectation.kind == Kind::Exactly))
+    label.class_name = type_of(value)->tp_name;
   places_.push_back(std::move(place));
-  return guards_.add(std::move(source), std::move(expectation),
-                     {std::move(name), frontend_.where(), std::move(expected)});
+  return guards_.add(std::move(source), std::move(expectation), std::move(label));
 }
 
 int SourceTable::add_repeat(Source source, int earlier, handle value, std::string name,

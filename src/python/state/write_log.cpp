@@ -121,8 +121,12 @@ class Differences {
 
 }  // namespace
 
+std::string WriteLog::where() const { return state_.recorder.frontend().where(); }
+
 void WriteLog::note_write(Known& known) {
-  if (!std::exchange(known.is_written, true) && !known.is_open) changed_.push_back(&known);
+  if (std::exchange(known.is_written, true)) return;
+  known.written_at = where();
+  if (!known.is_open) changed_.push_back(&known);
 }
 
 void WriteLog::write_item(handle dict, handle key) {
@@ -177,24 +181,25 @@ void WriteLog::write_context(handle variable, bool resets) {
 }
 
 void WriteLog::watch(Known& known) {
-  if (!known.is_written) changed_.push_back(&known);
+  if (known.is_written) return;
+  known.written_at = where();
+  changed_.push_back(&known);
 }
 
 void WriteLog::watch_gradient(handle traced) {
   has_gradient_.insert(traced.ptr());
-  gradients_.emplace_back(borrow(traced), THPVariable_Unpack(traced.ptr()).grad());
+  gradients_.push_back({borrow(traced), THPVariable_Unpack(traced.ptr()).grad(), where()});
 }
 
 void WriteLog::defer(handle function, const py::tuple& arguments) {
-  deferred_.push_back({Kind::Call, borrow(function), keys_of(arguments)});
+  deferred_.push_back({Kind::Call, borrow(function), keys_of(arguments), 0, 0, where()});
 }
 
 void WriteLog::defer_if(Expr condition, handle function, const py::tuple& arguments) {
   const Expr flag = select(state_.recorder.facts().simplify(condition), 1, 0);
-  if (flag == 1) defer(function, arguments);
-  if (!flag.is_constant())
-    deferred_.push_back(
-        {Kind::CallIf, borrow(function), keys_of(py::make_tuple(to_python(flag)) + arguments)});
+  if (flag != 0)
+    deferred_.push_back({Kind::CallIf, borrow(function),
+                         keys_of(py::make_tuple(to_python(flag)) + arguments), 0, 0, where()});
 }
 
 void WriteLog::add_changes(const Known& known, std::vector<Change>& list) const {
@@ -264,6 +269,7 @@ std::vector<Change> WriteLog::changes() {
   for (const Known* known : changed_) {
     const size_t before = list.size();
     add_changes(*known, list);
+    for (Change& change : std::span(list).subspan(before)) change.where = known->written_at;
     // Another name for it would have shown even a write that was undone.
     const bool has_new_version = known->is_open &&
                                  PyDict_Check(state_.objects.real(*known).ptr()) &&
@@ -271,19 +277,26 @@ std::vector<Change> WriteLog::changes() {
     if (known->is_written || has_new_version || list.size() > before)
       guard_distinct(state_, state_.objects.real(*known));
   }
-  for (const auto& [traced, before] : gradients_) {
+  for (const auto& [traced, before, line] : gradients_) {
     const at::Tensor& after = THPVariable_Unpack(traced.ptr()).grad();
     if (after.is_same(before)) continue;
     pin(state_, gradient_setter());
-    list.push_back(
-        {Kind::Call, borrow(gradient_setter()), {traced, steal(THPVariable_Wrap(after))}});
+    list.push_back({Kind::Call,
+                    borrow(gradient_setter()),
+                    {traced, steal(THPVariable_Wrap(after))},
+                    0,
+                    0,
+                    line});
   }
   for (const auto [generator, copy] : generators_) {
     static const handle commit = py::cpp_function(copy_generator).release();
     pin(state_, commit);
     list.push_back({Kind::Call,
                     borrow(commit),
-                    {state_.sources[generator].value, state_.sources[copy].value}});
+                    {state_.sources[generator].value, state_.sources[copy].value},
+                    0,
+                    0,
+                    state_.sources.guards().label(copy).where});
   }
   std::ranges::copy(deferred_, std::back_inserter(list));
   return list;

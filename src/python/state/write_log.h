@@ -25,6 +25,7 @@ struct Change {
   std::vector<object> contents;
   Py_ssize_t offset = 0;
   Py_ssize_t count = 0;
+  std::string where;  // the line that made it
 };
 
 /// What the program has written to the private copies of objects from outside.
@@ -56,7 +57,7 @@ class WriteLog {
 
   /// Has a function called after each run, when the other changes have been replayed.
   void defer(handle function, const py::tuple& arguments);
-  /// Likewise, after the runs in which the condition holds.
+  /// Likewise for the warning of one of torch's ops, after the runs in which the condition holds.
   void defer_if(shape::Expr condition, handle function, const py::tuple& arguments);
 
   [[nodiscard]] std::vector<Change> changes();
@@ -66,12 +67,20 @@ class WriteLog {
   [[nodiscard]] bool sets_flag_read_before(int source_count) const;
 
  private:
+  /// An input, and the `.grad` that it came with.
+  struct Gradient {
+    object traced;
+    at::Tensor before;
+    std::string where;
+  };
+
+  [[nodiscard]] std::string where() const;
   void note_write(Known& known);
   void add_changes(const Known& known, std::vector<Change>& list) const;
 
   PythonState& state_;
-  std::vector<Known*> changed_;                           // written or opened, in order
-  std::vector<std::pair<object, at::Tensor>> gradients_;  // inputs, and the `.grad` they came with
+  std::vector<Known*> changed_;  // written or opened, in order
+  std::vector<Gradient> gradients_;
   std::unordered_set<PyObject*> has_gradient_;
   std::map<int, int> generators_;  // from the source of each to that of its copy
   std::vector<Change> deferred_;

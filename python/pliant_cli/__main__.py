@@ -1,0 +1,5 @@
+import sys
+
+from pliant_cli import main
+
+sys.exit(main())
