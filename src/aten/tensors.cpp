@@ -92,11 +92,19 @@ ir::Packing classify(const at::Tensor& tensor) {
   packing.spacing.assign(rank, Spacing::Packed);
   packing.gaps.resize(rank);
   StrideWalk walk;
-  for (size_t i = rank; i-- > 0;) {
-    const int d = packing.order[i];
-    const int64_t stride = tensor.size(d) == 1 ? walk.end : tensor.stride(d);
-    std::tie(packing.spacing[d], packing.gaps[d]) = walk.spacing_of(stride);
-    walk.pass(stride, tensor.size(d));
+  std::vector<int> units;  // the dimensions of size 1 since the last that moves
+  for (const int d : std::views::reverse(packing.order)) {
+    if (tensor.size(d) == 1) {
+      units.push_back(d);
+      continue;
+    }
+    std::tie(packing.spacing[d], packing.gaps[d]) = walk.spacing_of(tensor.stride(d));
+    walk.pass(tensor.stride(d), tensor.size(d));
+    // A packed one would have a longer stride than the overlapping one outside it.
+    if (packing.spacing[d] == Spacing::Overlapping) {
+      for (const int unit : units) packing.spacing[unit] = Spacing::Repeated;
+    }
+    if (packing.spacing[d] != Spacing::Repeated) units.clear();
   }
   if (std::ranges::count(packing.spacing, Spacing::Packed) == tensor.dim()) return {packing.order};
   return packing;

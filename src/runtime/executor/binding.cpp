@@ -18,8 +18,10 @@ bool has_layout(const plan::Binding& binding, const at::Tensor& tensor, int64_t*
   aten::StrideWalk walk;
   for (const int d : std::views::reverse(binding.order)) {
     const Spacing expected = is_dense ? Spacing::Packed : binding.spacing[d];
-    if (tensor.size(d) == 1 && (expected == Spacing::Packed || expected == Spacing::Repeated))
+    if (tensor.size(d) == 1 && (expected == Spacing::Packed || expected == Spacing::Repeated)) {
+      if (expected == Spacing::Packed) walk.pass(walk.end, 1);  // as `ir::layout_of` does
       continue;
+    }
     const auto [spacing, gap] = walk.spacing_of(tensor.stride(d));
     if (spacing != expected || gap < 0) return false;
     if (!is_dense && !accept(binding.gaps[d], gap, registers)) return false;

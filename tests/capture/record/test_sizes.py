@@ -1,6 +1,7 @@
 """One compile serves every size, and Python sees sizes as the ints that they are."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -231,3 +232,19 @@ def test_a_size_that_broadcasts_has_no_say_in_the_layout():
         return y[:, :1].t() * y[:, :1].sin()
 
     check(fn, (randn(0, 9),), (randn(9, 3),))
+
+
+def test_a_dimension_of_size_one_inside_an_overlapping_one():
+    windows = [
+        randn(40).unfold(0, width, step)[:, None] for width, step in [(5, 2), (2, 1), (7, 3)]
+    ]
+    check(lambda x: x * 2 + 1, *([x] for x in windows))
+
+
+def test_any_strides_are_read_right_by_whichever_trace_takes_them():
+    draw, memory = random.Random(0), randn(200)
+    compiled = pliant.compile(lambda x: x * 2 + 1, fullgraph=True, recompile_limit=1000)
+    for _ in range(1500):
+        x = memory.as_strided(draw.choices(range(1, 4), k=3), draw.choices(range(8), k=3))
+        assert torch.equal(compiled(x), x * 2 + 1), (x.shape, x.stride())
+    assert pliant.stats(compiled).captures < 300
