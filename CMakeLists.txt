@@ -87,6 +87,9 @@ if(PLIANT_CPP)
 endif()
 
 if(PLIANT_DEVELOP)
+  set_property(SOURCE tests/api/load_test.cpp tests/format/format_test.cpp tests/format/fuzzer.cpp
+               tests/jit/aarch64_test.cpp PROPERTY COMPILE_DEFINITIONS PLIANT_TESTS="${PROJECT_SOURCE_DIR}/tests")
+
   # What stands in for a GPU: a driver that interprets PTX, and a device for torch.
   file(GLOB machine_sources CONFIGURE_DEPENDS tests/support/simulator/*.cpp tests/support/simulator/ptx/*.cpp)
   list(FILTER machine_sources EXCLUDE REGEX "_test\\.cpp$")
@@ -105,23 +108,36 @@ if(PLIANT_DEVELOP)
   list(FILTER test_sources EXCLUDE REGEX "/tests/api/[^/]*$")
   add_executable(pliant_tests ${test_sources} src/backend/cpu/arena.cpp)
   target_include_directories(pliant_tests PRIVATE tests)
-  target_link_libraries(pliant_tests PRIVATE ${PLIANT_CORE} pliant::schema pliant_machine GTest::gtest_main GTest::gmock)
+  llvm_map_components_to_libnames(aarch64 aarch64codegen aarch64desc aarch64info)
+  target_link_libraries(pliant_tests PRIVATE ${PLIANT_CORE} ${aarch64} pliant::schema pliant_machine GTest::gtest_main
+                        GTest::gmock)
   target_compile_options(pliant_tests PRIVATE -O0)
   target_precompile_headers(pliant_tests PRIVATE <gmock/gmock.h>)
+
+  # It links only with PLIANT_SANITIZE. Without that it is here for clang-tidy.
+  add_executable(pliant_fuzzer EXCLUDE_FROM_ALL tests/format/fuzzer.cpp)
+  target_include_directories(pliant_fuzzer PRIVATE tests)
+  target_link_libraries(pliant_fuzzer PRIVATE ${PLIANT_CORE} pliant::schema)
+  target_link_options(pliant_fuzzer PRIVATE -fsanitize=fuzzer)
+  if(PLIANT_SANITIZE)
+    foreach(target core format fuzzer)
+      target_compile_options(pliant_${target} PRIVATE -fsanitize=fuzzer-no-link)
+    endforeach()
+  endif()
 endif()
 
 if(PLIANT_DEVELOP AND PLIANT_CPP)
   file(GLOB api_test_sources CONFIGURE_DEPENDS tests/api/*.cpp)
   add_executable(pliant_api_tests ${api_test_sources})
   target_include_directories(pliant_api_tests PRIVATE include)
-  target_link_libraries(pliant_api_tests PRIVATE pliant pliant::torch GTest::gtest_main ${CMAKE_DL_LIBS})
+  target_link_libraries(pliant_api_tests PRIVATE pliant pliant::torch GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
   target_compile_options(pliant_api_tests PRIVATE -O0)
   # From version 18 on, clang names `const_data_ptr<T>` otherwise than torch 2.11's library does.
   if(TORCH_VERSION VERSION_LESS 2.14)
     target_compile_options(pliant_api_tests PRIVATE $<$<CXX_COMPILER_ID:Clang>:-fclang-abi-compat=17>)
   endif()
-  # For clang-tidy. `make demo-cpp` builds it as a user would.
-  add_library(pliant_example OBJECT EXCLUDE_FROM_ALL examples/cpp/ranker.cpp)
+  # For clang-tidy. `make demo-cpp` builds them as a user would.
+  add_library(pliant_example OBJECT EXCLUDE_FROM_ALL examples/cpp/ranker.cpp examples/cpp/serve.cpp)
   target_include_directories(pliant_example PRIVATE include)
   target_link_libraries(pliant_example PRIVATE pliant::torch)
 endif()

@@ -11,18 +11,22 @@ SIMULATED = PLIANT_CUDA=1 _PLIANT_TEST_DRIVER=$(CURDIR)/$(BUILD)/libpliant_simul
 CMAKE_OPTIONS = -S . -G Ninja -DCMAKE_BUILD_TYPE=Release -DPLIANT_DEVELOP=ON \
 	-DPython_EXECUTABLE=$(CURDIR)/$(PYTHON)
 
-.PHONY: demo demo-cpp test test-all test-gpu gpu-bundle test-packages sanitize bench wheel lint format build clean
+.PHONY: demo demo-cpp test test-all test-gpu gpu-bundle test-packages sanitize fuzz bench wheel lint format build clean
 
 demo: build
 	$(PYTHON) examples/demo.py
 
+# `MODEL=minilm` serves the real all-MiniLM-L6-v2 in place of the demo's encoder.
+MODEL = demo
 demo-cpp: build
 	cmake --install $(BUILD) --component cpp --prefix $(BUILD)/installed
 	$(CLANG) cmake -S examples/cpp -B $(BUILD)/demo-cpp -G Ninja -DCMAKE_PREFIX_PATH=$(CURDIR)/$(BUILD)/installed
 	cmake --build $(BUILD)/demo-cpp
 	$(BUILD)/demo-cpp/ranker
+	$(PYTHON) examples/save.py $(MODEL) $(BUILD)/demo-cpp
+	$(BUILD)/demo-cpp/serve $(BUILD)/demo-cpp/encoder.pliant $(BUILD)/demo-cpp/answers.pt
 
-test test-all sanitize: export PLIANT_CACHE_DIR =
+test test-all sanitize fuzz: export PLIANT_CACHE_DIR =
 test: build
 	$(PYTHON) scripts/check_layers.py --build $(BUILD)
 	$(BUILD)/pliant_tests --gtest_brief=1
@@ -45,11 +49,21 @@ gpu-bundle: build
 test-packages: wheel
 	scripts/test-packages $(PYTHON)
 
+SANITIZED = $(CLANG) cmake -B $(BUILD)/sanitize $(CMAKE_OPTIONS) -DPLIANT_SANITIZE=ON -DPLIANT_PYTHON=OFF
 sanitize: $(VENV)/ready
-	$(CLANG) cmake -B $(BUILD)/sanitize $(CMAKE_OPTIONS) -DPLIANT_SANITIZE=ON -DPLIANT_PYTHON=OFF
+	$(SANITIZED)
 	cmake --build $(BUILD)/sanitize --parallel $$(nproc)
 	$(BUILD)/sanitize/pliant_tests --gtest_brief=1
 	$(BUILD)/sanitize/pliant_api_tests --gtest_brief=1 --gtest_filter='-Gpu.*'
+
+# The loader of saved models. What it has found so far stays in the corpus.
+FUZZ_SECONDS = 300
+fuzz: $(VENV)/ready
+	$(SANITIZED)
+	cmake --build $(BUILD)/sanitize --parallel $$(nproc) --target pliant_fuzzer
+	mkdir -p $(BUILD)/sanitize/corpus
+	cd $(BUILD)/sanitize && ./pliant_fuzzer corpus -max_total_time=$(FUZZ_SECONDS) -max_len=65536 -timeout=10 \
+		-malloc_limit_mb=64
 
 bench: build
 	$(VENV)/bin/uv pip install --quiet --python $(PYTHON) --group bench
@@ -58,6 +72,7 @@ bench: build
 	$(PYTHON) benchmarks/families.py
 	$(PYTHON) benchmarks/scaling.py
 	$(PYTHON) benchmarks/first_call.py
+	$(PYTHON) benchmarks/serving.py
 	$(PYTHON) -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/collectives.py
 	$(PYTHON) benchmarks/ops.py
 

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import pliant
-from measures import Program, in_new_process, megabytes, one_call, start_peak
+from measures import Program, in_new_process, one_call, start_peak
+from serve_once import megabytes
 from workloads import Workload, bert
 
 ROWS, TOKENS, WIDTH = 16, 128, 384

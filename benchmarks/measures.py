@@ -3,7 +3,6 @@
 import ctypes
 import multiprocessing
 import os
-import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 import pliant
+from serve_once import megabytes
 from workloads import Workload
 
 Program = Callable[..., Any]
@@ -39,10 +39,6 @@ def seconds_per_pass(work: Workload, program: Program, at_least: float) -> float
     if not work.calls[0][0].is_cpu:
         torch.accelerator.synchronize()
     return (time.perf_counter() - start) / passes
-
-
-def megabytes(field: str) -> float:
-    return int(re.findall(field + r":\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def start_peak() -> float:

@@ -7,23 +7,8 @@ import torch
 from torch import Tensor
 
 from measures import Program
+from serve_once import onnx_runtime
 from workloads import Workload
-
-
-def onnx_runtime(file: str) -> Program:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-    names = [given.name for given in session.get_inputs()]
-
-    def run(*args: Tensor) -> Tensor:
-        feed = {name: x.numpy() for name, x in zip(names, args, strict=True)}
-        return torch.from_numpy(session.run(None, feed)[0])
-
-    return run
 
 
 def open_vino(file: str) -> Program:
@@ -46,13 +31,20 @@ def open_vino(file: str) -> Program:
 RUNTIMES = {"ONNX Runtime": onnx_runtime, "OpenVINO": open_vino}
 
 
-def exported(work: Workload) -> dict[str, Program]:
-    model: Any = work.program
+def dynamic_shapes(work: Workload) -> Any:
     example = torch.export.ShapesCollection()
     for x in work.calls[0]:
         example[x] = dict.fromkeys(work.varying, torch.export.Dim.DYNAMIC)
+    return example.dynamic_shapes(work.program, work.calls[0])
+
+
+def write_onnx(work: Workload, file: str) -> None:
+    model: Any = work.program
+    shapes = dynamic_shapes(work)
+    torch.onnx.export(model.eval(), work.calls[0], file, dynamic_shapes=shapes, verbose=False)
+
+
+def exported(work: Workload) -> dict[str, Program]:
     with tempfile.TemporaryDirectory() as folder:
-        file = f"{folder}/model.onnx"
-        shapes = example.dynamic_shapes(model.eval(), work.calls[0])
-        torch.onnx.export(model, work.calls[0], file, dynamic_shapes=shapes, verbose=False)
-        return {name: load(file) for name, load in RUNTIMES.items()}
+        write_onnx(work, f"{folder}/model.onnx")
+        return {name: load(f"{folder}/model.onnx") for name, load in RUNTIMES.items()}

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from measure import compare, mean_pool, text_batches
+from measure import Batch, compare, mean_pool, text_batches
 
 VOCABULARY, MAX_LENGTH, WIDTH, HEADS, LAYERS = 8192, 256, 128, 4, 3
 
@@ -54,11 +54,17 @@ def tokenize(text: str) -> Tensor:
     return torch.tensor([1 + zlib.crc32(word.encode()) % (VOCABULARY - 1) for word in words])
 
 
+def padded_and_jagged() -> tuple[list[Batch], list[Batch]]:
+    texts = [list(map(tokenize, batch)) for batch in text_batches()]
+    return (
+        [{"input_ids": nn.utils.rnn.pad_sequence(t, batch_first=True)} for t in texts],
+        [{"input_ids": torch.nested.nested_tensor(t, layout=torch.jagged)} for t in texts],
+    )
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
-    model, texts = Encoder().eval(), [list(map(tokenize, batch)) for batch in text_batches()]
-    padded = [{"input_ids": nn.utils.rnn.pad_sequence(t, batch_first=True)} for t in texts]
-    jagged = [{"input_ids": torch.nested.nested_tensor(t, layout=torch.jagged)} for t in texts]
+    model, (padded, jagged) = Encoder().eval(), padded_and_jagged()
     print("Padded")
     compare(model, padded)
     print("\nJagged, against eager on the padded batches")

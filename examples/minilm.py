@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from transformers import AutoModel, AutoTokenizer
 
-from measure import compare, mean_pool, text_batches
+from measure import Batch, compare, mean_pool, text_batches
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -17,7 +17,10 @@ class SentenceEncoder(nn.Module):
         return mean_pool(self.bert(**tokens).last_hidden_state, tokens["attention_mask"])
 
 
-if __name__ == "__main__":
+def tokenized() -> list[Batch]:
     tokenizer = AutoTokenizer.from_pretrained(NAME)
-    batches = [tokenizer(texts, padding=True, return_tensors="pt") for texts in text_batches()]
-    compare(SentenceEncoder().eval(), batches)
+    return [tokenizer(texts, padding=True, return_tensors="pt") for texts in text_batches()]
+
+
+if __name__ == "__main__":
+    compare(SentenceEncoder().eval(), tokenized())

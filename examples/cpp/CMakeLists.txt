@@ -1,6 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(ranker LANGUAGES CXX)
+project(examples LANGUAGES CXX)
 
 find_package(pliant REQUIRED)
-add_executable(ranker ranker.cpp)
-target_link_libraries(ranker PRIVATE pliant::pliant)
+foreach(program ranker serve)
+  add_executable(${program} ${program}.cpp)
+  target_link_libraries(${program} PRIVATE pliant::pliant)
+endforeach()

@@ -115,6 +115,12 @@ def make_tuple(class_name: str, fields: tuple[str, ...], items: tuple[Any, ...])
     return _named_tuple(class_name.rpartition(".")[2], fields)(*items) if fields else items
 
 
+def make_numpy_scalar(class_name: str, number: float) -> Any:
+    import numpy
+
+    return numpy.dtype(class_name.removeprefix("numpy.")).type(number)
+
+
 def make_jagged(
     values: Tensor, offsets: Tensor, lengths: Tensor | None, ragged: int, *extremes: Tensor | None
 ) -> Tensor:

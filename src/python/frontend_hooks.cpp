@@ -1,4 +1,5 @@
 // What a running plan needs from Python.
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "python/cpython/python.h"
@@ -8,7 +9,8 @@ namespace pliant::python {
 namespace {
 
 void run_signal_handlers() {
-  if (gettid() != getpid()) return;  // only the main thread runs them
+  // Only the main thread runs them. glibc 2.28 has no gettid.
+  if (syscall(SYS_gettid) != getpid()) return;
   const py::gil_scoped_acquire gil;
   check(PyErr_CheckSignals());
 }

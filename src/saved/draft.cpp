@@ -73,7 +73,7 @@ void Draft::add_weight_input(format::Trace& trace, const at::Tensor& tensor,
   const ir::ValueId id = trace.graph.inputs()[input];
   ir::Packing& packing = trace.graph.values[id].packing;
   at::Tensor kept = tensor;
-  if (packing.is_dense() && packing.unit_strides.is_constant() &&
+  if (packing.is_dense() && packing.unit_strides.hint() == 0 &&
       !are_elements_read(trace, input, id)) {
     kept = at::zeros({}, at::dtype(tensor.scalar_type())).expand(tensor.sizes());
     if (tensor.numel() > 1) {

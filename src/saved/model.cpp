@@ -3,6 +3,7 @@
 #include "aten/devices.h"
 #include "aten/operators.h"
 #include "aten/tensors.h"
+#include "ir/printer.h"
 
 namespace pliant::saved {
 namespace {
@@ -30,7 +31,8 @@ Tensors map_weights(const format::File& file) {
 
 }  // namespace
 
-/// Tries the traces in turn. If none serves, the one that came furthest gives the reason.
+/// Tries the traces in turn. If none serves, the error has the reason of each whose guards hold, or
+/// else that of the one whose guards have come furthest.
 class Model::Search {
  public:
   Search(const Model& model, Call& call) : model_(model), stored_(model.stored()), call_(call) {}
@@ -42,38 +44,45 @@ class Model::Search {
     for (const Replay* replay : may_conform_) {
       if (serves(*replay, true)) return std::move(served_);
     }
-    fail(why_());
+    fail(misses_.empty() ? describe_guard() : describe_misses());
   }
 
  private:
-  enum class Phase : uint8_t { Mode, Guard, Layout, Input, Check, Work };
+  static constexpr int kWrongMode = -2;  // which comes before all that `match` returns
 
   [[noreturn]] void fail(const std::string& why) const {
     throw Unserved("no trace in " + model_.path_.string() + " serves this call: " + why);
   }
 
-  /// The words are made only if they are needed.
-  bool note(Phase phase, int64_t position, std::function<std::string()> why) {
-    if (!why_ || std::pair(phase, position) > furthest_) {
-      furthest_ = {phase, position};
-      why_ = std::move(why);
+  std::string describe_guard() {
+    if (furthest_guard_ == kWrongMode) {
+      return "the mode should be (" + format::mode_of(nearest_->autocast, nearest_->default_dtype) +
+             "), and is (" + format::mode_of(autocast_, default_dtype_) + ")";
     }
-    return false;
+    std::ignore = match(stored_, *nearest_, call_, served_.found);
+    return describe_mismatch(stored_, *nearest_, call_, served_.found, furthest_guard_);
+  }
+
+  std::string describe_misses() {
+    constexpr size_t kMostShown = 4;
+    std::vector<std::string> reasons;
+    for (auto& [has_worked, why] : misses_) {
+      if (std::ranges::count(reasons, why) == 0)
+        reasons.insert(has_worked ? reasons.begin() : reasons.end(), std::move(why));
+    }
+    reasons.resize(std::min(reasons.size(), kMostShown));
+    return ir::join(reasons, "\nFor another trace, ");
   }
 
   bool serves(const Replay& replay, bool conforms) {
     const format::Trace& trace = replay.trace;
-    if (trace.autocast != autocast_ || trace.default_dtype != default_dtype_) {
-      return note(Phase::Mode, 0, [&] {
-        return "the mode should be (" + format::mode_of(trace.autocast, trace.default_dtype) +
-               "), and is (" + format::mode_of(autocast_, default_dtype_) + ")";
-      });
-    }
-    if (const std::optional<int> failed = match(stored_, trace, call_, served_.found)) {
-      return note(Phase::Guard, *failed, [&] {
-        const int guard = match(stored_, trace, call_, served_.found).value();
-        return describe_mismatch(stored_, trace, call_, served_.found, guard);
-      });
+    const bool has_mode = trace.autocast == autocast_ && trace.default_dtype == default_dtype_;
+    if (const auto failed = has_mode ? match(stored_, trace, call_, served_.found) : kWrongMode) {
+      if (nearest_ == nullptr || *failed > furthest_guard_) {
+        nearest_ = &trace;
+        furthest_guard_ = *failed;
+      }
+      return false;
     }
     require_no_gradient(trace);
     if (!findings_.empty() && replay.branches.are_ruled_out_by(findings_)) return false;
@@ -83,17 +92,14 @@ class Model::Search {
     const std::optional<Miss> miss = replay.run(served_.found, call_, attempt, served_.results);
     if (!miss) return true;
     if (miss->cause == Miss::Cause::Raised) std::rethrow_exception(miss->error);
-    std::string why = replay.describe(*miss, attempt, stored_);
-    if (miss->is_error()) fail(why);
-
-    Phase phase = miss->cause == Miss::Cause::Input ? Phase::Input : Phase::Check;
-    if (replay.branches.learn(*miss, attempt.frame, findings_)) {
-      phase = Phase::Work;
-    } else if (!conforms) {
+    if (miss->is_error()) fail(replay.describe(*miss, attempt, stored_));
+    const bool has_worked = replay.branches.learn(*miss, attempt.frame, findings_);
+    if (has_worked || conforms) {
+      misses_.emplace_back(has_worked, replay.describe(*miss, attempt, stored_));
+    } else {
       may_conform_.push_back(&replay);
-      phase = Phase::Layout;
     }
-    return note(phase, miss->input, [why = std::move(why)] { return why; });
+    return false;
   }
 
   void require_no_gradient(const format::Trace& trace) const {
@@ -115,8 +121,9 @@ class Model::Search {
   Served served_{};
   runtime::Findings findings_;
   std::vector<const Replay*> may_conform_;
-  std::pair<Phase, int64_t> furthest_;
-  std::function<std::string()> why_;
+  std::vector<std::pair<bool, std::string>> misses_;  // whether the plan had done work, and why
+  const format::Trace* nearest_ = nullptr;
+  int furthest_guard_ = kWrongMode;
 };
 
 Model::Model(std::filesystem::path path, const passes::Options& options)

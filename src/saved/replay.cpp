@@ -83,9 +83,7 @@ at::Tensor conformed(const at::Tensor& x, const ir::Value& input, bool counts_to
   const auto shares = [](ir::Spacing spacing) {
     return spacing == ir::Spacing::Repeated || spacing == ir::Spacing::Overlapping;
   };
-  if (x.key_set() != ordinary_keys() || x.dim() != std::ssize(input.sizes) ||
-      std::ranges::any_of(packing.spacing, shares))
-    return x;
+  if (x.dim() != std::ssize(input.sizes) || std::ranges::any_of(packing.spacing, shares)) return x;
   for (ir::Expr& gap : packing.gaps) gap = gap.hint();
   Dims strides;
   for (const ir::Expr stride : layout_of(packing, {x.sizes().begin(), x.sizes().end()}).strides)
@@ -126,7 +124,9 @@ Replay::Replay(const format::Trace& trace, const Tensors& weights,
 }
 
 void Replay::conform(Attempt& attempt) const {
-  if (aten::find_overlap(attempt.inputs, written_)) return;  // which a copy would hide
+  const auto is_foreign = [](const at::Tensor& x) { return x.key_set() != ordinary_keys(); };
+  if (std::ranges::any_of(attempt.arguments, is_foreign)) return;
+  if (!written_.empty() && aten::find_overlap(attempt.inputs, written_)) return;  // a copy hides it
   const std::vector<ir::ValueId> ids = trace.graph.inputs();
   for (size_t i = 0; i < arguments_.size(); ++i) {
     const Route route = trace.sources[trace.tensor_inputs[arguments_[i]].index].route;
@@ -169,8 +169,10 @@ std::string Replay::describe(const runtime::Miss& miss, const Attempt& attempt,
   }
   const auto [where, text] =
       explain::describe_miss(executable, miss, attempt.inputs, attempt.frame, name);
-  return (where.empty() ? model.home : where) + ": " +
-         (miss.fails(ir::Check::Kind::Error) ? "eager would raise an error here: " : "") + text;
+  std::string lead;
+  if (miss.fails(ir::Check::Kind::Error)) lead = "eager would raise an error here: ";
+  if (miss.fails(ir::Check::Kind::Branch)) lead = "it takes the other side of a branch: ";
+  return (where.empty() ? model.home : where) + ": " + lead + text;
 }
 
 }  // namespace pliant::saved

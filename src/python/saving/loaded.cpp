@@ -109,13 +109,17 @@ object make_part(const format::Part& part, std::span<const object> in, saved::Se
     std::ranges::transform(literals, std::back_inserter(items), from_literal);
     return tuple(items);
   };
+  const auto classed = [&](const object& number) {
+    static const handle make = import_name(kMakers, "make_numpy_scalar");
+    return part.class_name.empty() ? number : make(part.class_name, number);
+  };
   switch (part.kind) {
-    case PartKind::Literal: return from_literal(part.keys[0]);
+    case PartKind::Literal: return classed(from_literal(part.keys[0]));
     case PartKind::Tensor: return steal(THPVariable_Wrap(served.results.tensors[part.index]));
     case PartKind::Weight: return steal(THPVariable_Wrap(model.weight(part.index)));
     case PartKind::Number:
-      return plain_number(served.trace->numbers[part.index].type(),
-                          served.results.numbers[part.index]);
+      return classed(plain_number(served.trace->numbers[part.index].type(),
+                                  served.results.numbers[part.index]));
     case PartKind::Argument: {
       const Handle found = served.found[part.index].handle;
       return borrow(found != nullptr ? object_at(found) : Py_None);

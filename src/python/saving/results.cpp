@@ -125,10 +125,15 @@ class ResultWriter {
     if (part.fields.size() != part.operands.size()) part.fields.clear();
   }
 
+  size_t classed(Part number, PyTypeObject* type) {
+    if (is_numpy_scalar(type)) number.class_name = type->tp_name;
+    return add(std::move(number));
+  }
+
   size_t fixed(handle value, const std::string& name) {
     const Deeper deeper(*this);
     if (const auto literal = literal_of(value))
-      return add({.kind = PartKind::Literal, .keys = {*literal}});
+      return classed({.kind = PartKind::Literal, .keys = {*literal}}, type_of(value));
     if (THPVariable_CheckExact(value.ptr())) {
       const at::Tensor& tensor = THPVariable_Unpack(value.ptr());
       if (!tensor.is_cpu() || !aten::is_plain(tensor) || !aten::from_torch(tensor.scalar_type()))
@@ -228,7 +233,10 @@ class ResultWriter {
     const handle callee = state_at(step.operands[0]);
     if (callee.is(to_nested)) return jagged(step.operands);
     const bool is_class = callee && PyType_Check(callee.ptr());
-    if (is_class && is_numpy_scalar(as_type(callee))) return part_for(step.operands[1]);
+    if (is_class && is_numpy_scalar(as_type(callee))) {
+      const size_t number = part_for(step.operands[1]);
+      return classed(trace_.parts[number], as_type(callee));
+    }
     refuse(is_class
                ? c10::str("a ", as_type(callee)->tp_name)
                : "something that only Python can make, such as an array or a formatted string");
