@@ -66,6 +66,11 @@ if(PLIANT_PYTHON)
   file(WRITE ${PROJECT_BINARY_DIR}/torch_version.txt ${TORCH_VERSION})
   install(TARGETS _C DESTINATION pliant COMPONENT python)
   install(FILES ${PROJECT_BINARY_DIR}/torch_version.txt DESTINATION pliant COMPONENT python)
+  # The licences of what is linked in.
+  foreach(package llvm-19-dev libclc-19 libflatbuffers-dev libxxhash-dev libzstd-dev zlib1g-dev)
+    file(REAL_PATH /usr/share/doc/${package}/copyright licence)
+    install(FILES ${licence} DESTINATION pliant/licenses RENAME ${package} COMPONENT python OPTIONAL)
+  endforeach()
 endif()
 
 if(PLIANT_CPP)

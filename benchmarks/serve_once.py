@@ -56,13 +56,13 @@ LOADERS = {"pliant": saved_model, "ONNX Runtime": onnx_runtime, "AOTInductor": a
 def main(runtime: str, file: str, answers_file: str) -> None:
     answers = torch.load(answers_file)
     Path("/proc/self/clear_refs").write_text("5")
-    before, start = megabytes("VmRSS"), time.perf_counter()
+    before, private, start = megabytes("VmRSS"), megabytes("RssAnon"), time.perf_counter()
     program = LOADERS[runtime](file)
     loaded = time.perf_counter()
     results = [program(*answers[0][0])]
     figures = [loaded - start, time.perf_counter() - start, megabytes("VmHWM") - before]
     results += [program(*args) for args, _ in answers[1:]]
-    figures.append(megabytes("VmHWM") - before)
+    figures += [megabytes("VmHWM") - before, megabytes("RssAnon") - private]
     start = time.perf_counter()
     for args, _ in answers:
         program(*args)

@@ -50,7 +50,17 @@ def seconds_to_write(runtime: str, file: str) -> float:
     return time.perf_counter() - start
 
 
+def files_of(file: str) -> list[Path]:
+    """ONNX has its weights in a second one."""
+    return list(Path(file).parent.glob(Path(file).name + "*"))
+
+
 def start_server(runtime: str, file: str, answers: str) -> list[float]:
+    """With its file on disk and not in the page cache, and with no machine code from before."""
+    for path in files_of(file):
+        with path.open("rb") as opened:
+            os.fsync(opened)
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     command = [sys.executable, serve_once.__file__, runtime, file, answers]
     with tempfile.TemporaryDirectory() as empty:
         output = subprocess.check_output(command, env=os.environ | {"PLIANT_CACHE_DIR": empty})
@@ -71,17 +81,17 @@ def main(folder: str) -> None:
     ]
 
     print(f"The weights take {weights:.0f} MB.")
-    print("| runtime | export | file | load | first answer | memory then | at the end | a pass |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| runtime | export | file | load | first answer | memory | later | private | a pass |")
+    print("|---|---|---|---|---|---|---|---|---|")
     for name, file in files.items():
-        size = sum(x.stat().st_size for x in Path(folder).glob(Path(file).name + "*")) / 2**20
-        load, first, *memory, later = map(
+        size = sum(x.stat().st_size for x in files_of(file)) / 2**20
+        load, first, *memory, private, later = map(
             statistics.median, zip(*(r[name] for r in rounds), strict=True)
         )
         shares = " | ".join(f"{x:.0f} MB, {x / weights:.2f}x" for x in memory)
         print(
             f"| {name} | {writing[name]:.1f} s | {size:.0f} MB | {load:.2f} s | {first:.2f} s "
-            f"| {shares} | {later * 1e3:.0f} ms |"
+            f"| {shares} | {private:.0f} MB | {later * 1e3:.0f} ms |"
         )
 
 

@@ -13,9 +13,10 @@ set(CMAKE_SYSROOT ${new}/x86_64-conda-linux-gnu/sysroot)
 set(CMAKE_C_FLAGS_INIT "--gcc-install-dir=${gcc}")
 set(CMAKE_CXX_FLAGS_INIT "--gcc-install-dir=${gcc} -ffunction-sections -fdata-sections")
 set(CMAKE_EXE_LINKER_FLAGS_INIT "-fuse-ld=lld")
-set(CMAKE_MODULE_LINKER_FLAGS_INIT "-fuse-ld=lld -nostdlib++ -Wl,--icf=safe,-O2")
-# The process has one libstdc++, which is also torch's. Only what an old one lacks is linked in.
-set(CMAKE_CXX_STANDARD_LIBRARIES "${old}/lib/libstdc++.so.6 ${gcc}/libstdc++.a -lpthread")
+# The process has one libstdc++, which is also torch's. Only what an old one lacks is linked in. These
+# come first, or the linker would find those functions in libtorch, whose other builds may lack them.
+set(CMAKE_MODULE_LINKER_FLAGS_INIT
+    "-fuse-ld=lld -Wl,--icf=safe,-O2 -nostdlib++ ${old}/lib/libstdc++.so.6 ${gcc}/libstdc++.a -lpthread")
 set(CMAKE_PREFIX_PATH ${new})
 set(LLVM_DIR ${new}/lib/cmake/llvm)
 set(ZLIB_USE_STATIC_LIBS ON)

@@ -138,13 +138,18 @@ Header read_header(const Descriptor& file) {
   return header;
 }
 
-/// It does not read through the mapping, so weights that no call touches take no memory.
+/// It does not read through the mapping, so weights that no call touches are not resident. And it
+/// reads ahead by itself: the kernel would do so in blocks of 2 MiB, and later map a whole block
+/// for one row of an embedding.
 void test_checksum(const Descriptor& file, const Header& header) {
   Checksum checksum;
   checksum.add(header.checked_part());
+  constexpr off_t kAhead = 16 * kChunkBytes;
+  posix_fadvise(file.number(), 0, kAhead, POSIX_FADV_WILLNEED);
   ir::Bytes chunk;
   for (uint64_t at = sizeof header; at < header.file_bytes; at += chunk.size()) {
     chunk.resize(std::min<uint64_t>(kChunkBytes, header.file_bytes - at));
+    posix_fadvise(file.number(), static_cast<off_t>(at) + kAhead, kChunkBytes, POSIX_FADV_WILLNEED);
     file.read(chunk, at);
     checksum.add(chunk);
   }
@@ -190,6 +195,7 @@ void write_file(const fs::path& path, const Model& model,
 
 File read_file(const fs::path& path) {
   const Descriptor file(path, O_RDONLY | O_NONBLOCK, 0, path);  // a pipe would wait for a writer
+  posix_fadvise(file.number(), 0, 0, POSIX_FADV_RANDOM);        // see test_checksum
   try {
     const Header header = read_header(file);
     test_checksum(file, header);
