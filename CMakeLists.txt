@@ -135,7 +135,8 @@ if(PLIANT_DEVELOP AND PLIANT_CPP)
   file(GLOB api_test_sources CONFIGURE_DEPENDS tests/api/*.cpp)
   add_executable(pliant_api_tests ${api_test_sources})
   target_include_directories(pliant_api_tests PRIVATE include)
-  target_link_libraries(pliant_api_tests PRIVATE pliant pliant::torch GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
+  target_link_libraries(pliant_api_tests PRIVATE pliant pliant::torch pliant::schema GTest::gtest_main GTest::gmock
+                        ${CMAKE_DL_LIBS})
   target_compile_options(pliant_api_tests PRIVATE -O0)
   # From version 18 on, clang names `const_data_ptr<T>` otherwise than torch 2.11's library does.
   if(TORCH_VERSION VERSION_LESS 2.14)

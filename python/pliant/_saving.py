@@ -97,6 +97,12 @@ def runs_python(name: str, overload: str) -> bool:
 class Record(dict[Any, Any]):
     """Stands for a dict of one of the model's classes, such as transformers' outputs."""
 
+    def __missing__(self, key: Any) -> Any:
+        """Those are also indexed by position."""
+        if isinstance(key, int) and -len(self) <= key < len(self):
+            return list(self.values())[key]
+        raise KeyError(key)
+
 
 def make_record(items: dict[Any, Any], attributes: dict[str, Any]) -> Record:
     record = Record(items)

@@ -39,8 +39,9 @@ class Candidate {
       const Label& label = guards_.label(input.source);
       if (input.kind == &dtensor_kind()) throw Unsavable(label.where, "it uses a DTensor");
       if (arguments.has(input.source)) {
-        if (input.kind != nullptr && input.kind != &jagged_kind())
-          throw Unsavable(label.where, label.name + " is part of a tensor subclass");
+        if ((input.kind != nullptr && input.kind != &jagged_kind()) ||
+            guards_.expectation(input.source).kind != Expectation::Kind::Tensor)
+          throw Unsavable(label.where, label.name + " is of a tensor subclass");
         trace.tensor_inputs.push_back({false, arguments.source_for(input.source)});
       } else {
         draft.add_weight_input(trace, THPVariable_Unpack(values_[input.source]), label.name,

@@ -121,6 +121,8 @@ Replay::Replay(const format::Trace& trace, const Tensors& weights,
     weights_.push_back(is_weight ? &weights[index] : nullptr);
   }
   for (const format::Store& store : trace.stores) written_.push_back(store.input);
+  shows_strides_ = std::ranges::any_of(trace.graph.nodes, ir::draws_random_numbers) ||
+                   std::ranges::any_of(trace.graph.values, &ir::Value::is_alias);
 }
 
 void Replay::conform(Attempt& attempt) const {
@@ -130,8 +132,10 @@ void Replay::conform(Attempt& attempt) const {
   const std::vector<ir::ValueId> ids = trace.graph.inputs();
   for (size_t i = 0; i < arguments_.size(); ++i) {
     const Route route = trace.sources[trace.tensor_inputs[arguments_[i]].index].route;
-    attempt.arguments[i] = conformed(attempt.arguments[i], trace.graph[ids[arguments_[i]]],
-                                     route == Route::Offsets || route == Route::Lengths);
+    const bool counts_tokens = route == Route::Offsets || route == Route::Lengths;
+    if (counts_tokens || !shows_strides_)
+      attempt.arguments[i] =
+          conformed(attempt.arguments[i], trace.graph[ids[arguments_[i]]], counts_tokens);
   }
 }
 

@@ -42,6 +42,7 @@ class Replay {
   std::vector<const at::Tensor*> weights_;  // by input; null for an argument
   std::vector<size_t> arguments_;           // the other inputs
   std::vector<size_t> written_;
+  bool shows_strides_;  // in its values, as dropout and `as_strided` do
 };
 
 }  // namespace pliant::saved

@@ -2,6 +2,12 @@
 
 #include <gmock/gmock.h>
 
+#include <unistd.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <fstream>
+#include <random>
 #include <thread>
 
 #include "fixtures.h"
@@ -99,6 +105,31 @@ TEST_F(Load, ErrorsNameTheirCause) {
   EXPECT_THAT([] { load(PLIANT_TESTS "/conftest.py"); },
               ThrowsMessage<LoadError>(HasSubstr("conftest.py: it is not a saved model")));
   EXPECT_THROW(load(file.string() + ".absent"), std::filesystem::filesystem_error);
+}
+
+TEST_F(Load, AChangedFileWithTheRightChecksumLoadsOrIsRefused) {
+  std::stringstream whole;
+  whole << std::ifstream(file, std::ios::binary).rdbuf();
+  const auto scratch = std::filesystem::temp_directory_path() / c10::str("pliant-load-", getpid());
+  const int rounds = std::getenv("PLIANT_TEST_ALL") != nullptr ? 20'000 : 200;
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): so that a failure repeats
+  int refused = 0;
+  for (int round = 0; round < rounds; ++round) {
+    std::string bytes = whole.str();
+    bytes[16 + random() % (bytes.size() - 16)] += static_cast<char>(round % 2 == 0 ? 1 : random());
+    const uint64_t checksum = XXH3_64bits(&bytes[16], bytes.size() - 16);
+    std::memcpy(&bytes[8], &checksum, sizeof checksum);
+    std::ofstream(scratch, std::ios::binary) << bytes;
+    try {
+      load(scratch);
+    } catch (const LoadError& error) {
+      EXPECT_THAT(error.what(), HasSubstr(scratch.string()));
+      ++refused;
+    }
+  }
+  std::filesystem::remove(scratch);
+  EXPECT_GT(refused, rounds / 2);
+  EXPECT_LT(refused, rounds);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """What `save` writes, what it refuses, and what `load` makes of a bad file."""
 
 import contextlib
+import enum
 import os
 import re
 import resource
@@ -202,6 +203,13 @@ def test_what_needs_python_is_refused_by_its_line(fn, what, file):
     assert not list(file.parent.iterdir())
 
 
+Pooling = enum.Enum("Pooling", "SUM MEAN")
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
 def circular(x):
     items = [x + 1]
     items.append(items)
@@ -216,6 +224,10 @@ def circular(x):
         (lambda x: (x + 1).numpy(), randn(2), "such as an array"),
         (circular, randn(2), "contains itself"),
         (lambda f: f(torch.ones(2)), torch.sin, "depends on f being"),
+        (lambda how: torch.ones(2) * (how is Pooling.SUM), Pooling.SUM, "may compare how with"),
+        (lambda how: torch.ones(2) * (how is Pooling.SUM), Pooling.MEAN, "may compare how with"),
+        (lambda x: x.size(0), randn(2).as_subclass(Tagged), "x is of a tensor subclass"),
+        (lambda x: {"on": x.device}, randn(2), "returns device.*, inside a dict"),
         (lambda table: table.pop("x") + 1, {"x": randn(2)}, "changes table"),
     ],
 )

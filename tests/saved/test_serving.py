@@ -1,8 +1,10 @@
 """A loaded model gives eager's results, or says why it cannot."""
 
 import collections
+import contextlib
 import dataclasses
 import os
+import random
 import subprocess
 import sys
 import threading
@@ -17,6 +19,7 @@ from torch import nn
 from torch.nested import nested_tensor, nested_tensor_from_jagged
 
 import pliant
+import random_programs
 import version1
 from harness import assert_same, randn, twin
 from reloading import reloaded
@@ -94,7 +97,7 @@ def test_a_process_with_other_vectors_and_none_of_the_python_serves(tmp_path, cp
         for batch, want in torch.load("answers.pt"):
             got = model(**dict(reversed(batch.items())))
             torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
-            assert got.pooler_output is got["pooler_output"] and got.attentions is None
+            assert got.pooler_output is got[1] and got.attentions is None
         assert "transformers" not in sys.modules"""
     environment = os.environ | {"_PLIANT_TEST_CPU": cpu}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
@@ -338,3 +341,32 @@ def test_threads_share_a_model():
     for thread in threads:
         thread.join()
     assert len(worst) == 4 and max(worst) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::pliant.FallbackWarning")
+def test_random_programs_come_through_a_file():
+    count, served = (3000 if os.environ.get("PLIANT_TEST_ALL") else 120), 0
+    for seed in range(count):
+        rng, scope = random.Random(seed), {"torch": torch, "F": F}
+        exec(source := random_programs.program(rng), scope)
+        fn, calls = scope["fn"], []
+        compiled = pliant.compile(fn)
+        for _ in range(6):
+            args = random_programs.arguments(rng, False, random_programs.SIZES)
+            if random_programs.eager_can_run(fn, args):
+                calls.append(args)
+        for args in calls[:2]:
+            compiled(*twin(args))
+        if not calls or pliant.stats(compiled).eager_calls:
+            continue
+        model = reloaded(compiled)
+        for i, args in enumerate(calls):
+            sides = []
+            for function, given in ((fn, twin(args)), (model, twin(args))):
+                torch.manual_seed(1)
+                with contextlib.suppress(*([pliant.GuardError] if i >= 2 else [])):
+                    sides.append((function(*given), given))
+            if len(sides) == 2:
+                torch.testing.assert_close(*sides, equal_nan=True, msg=source)
+                served += i >= 2
+    assert served > count

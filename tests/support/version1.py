@@ -1,6 +1,6 @@
 """The model in tests/format/version1.pliant, which was written once and is never written again.
 
-Its traces have every op, route and kind of result that version 1 of the format has.
+Its traces have every op that version 1 of the format has.
 """
 
 import collections

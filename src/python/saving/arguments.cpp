@@ -150,6 +150,21 @@ void SavedArguments::translate_identity(int guard) {
   expect(guard, source_for(guard), is_same ? Expects::Same : Expects::Other, {}, source_for(other));
 }
 
+/// The trace may rest on its not being a certain object of its class, such as a member of an enum.
+/// Another process could pass its own copy of that.
+void SavedArguments::refuse_if_comparable(int guard) const {
+  const Label& label = guards_.label(guard);
+  for (int i = 0; i < std::ssize(values_); ++i) {
+    PyObject* const value = values_[i];
+    if (value != nullptr && label.class_name == Py_TYPE(value)->tp_name &&
+        categorize(value) == Category::Plain) {
+      throw saved::Unsavable(guards_.label(i).where, "it may compare " + label.name + " with " +
+                                                         guards_.label(i).name +
+                                                         ", which is not in a saved model");
+    }
+  }
+}
+
 /// A saved trace knows the two entries, and not the dict in which torch keeps them.
 void SavedArguments::translate_cache(int guard) {
   const Expectation& expectation = guards_.expectation(guard);
@@ -193,8 +208,10 @@ void SavedArguments::translate(int guard) {
       if (value.is(nested_tensor_class())) return expect(guard, saved, Expects::Jagged);
       if (!is_numpy_scalar(as_type(value))) break;
       if (class_name == "numpy.int64" || class_name == "numpy.float64") return;  // as plain ones
-      [[fallthrough]];
-    case Kind::Instance: return expect(guard, saved, Expects::Class, {class_name});
+      return expect(guard, saved, Expects::Class, {class_name});
+    case Kind::Instance:
+      refuse_if_comparable(guard);
+      return expect(guard, saved, Expects::Class, {class_name});
     case Kind::Keys: {
       std::vector<format::Literal> keys;
       for (const object& key : keys_of(value)) keys.push_back(key_of(guard, key));

@@ -35,6 +35,7 @@ class SavedArguments {
               std::vector<format::Literal> values = {}, size_t number = 0);
   void expect_constant(int guard, size_t source, handle value);
   [[nodiscard]] format::Literal key_of(int guard, handle key) const;
+  void refuse_if_comparable(int guard) const;
   [[noreturn]] void refuse(int guard) const;
 
   const Guards& guards_;

@@ -67,7 +67,8 @@ class ResultWriter {
   };
 
   [[noreturn]] void refuse(const std::string& what) const {
-    throw saved::Unsavable(draft_.model.home, "it returns " + what);
+    throw saved::Unsavable(draft_.model.home,
+                           "it returns " + what + (inside_.empty() ? "" : ", inside a " + inside_));
   }
 
   size_t add(Part part) {
@@ -193,8 +194,10 @@ class ResultWriter {
     if (!is(PyDict_Type) && !is(*as_type(name_space)) && native_base(type) != &PyBaseObject_Type)
       refuse(c10::str("a ", type->tp_name));
     if (type != &PyDict_Type) part.class_name = type->tp_name;
+    const std::string outer = std::exchange(inside_, type->tp_name);
     add_entries(contents_of(step), part, part.keys);
     add_entries(attributes_of(step), part, part.fields);
+    inside_ = outer;
     return add(std::move(part));
   }
 
@@ -280,6 +283,7 @@ class ResultWriter {
   std::unordered_multimap<int, const Step*> changes_;  // by the step of the object that they change
   std::unordered_map<int, size_t> parts_;
   size_t depth_ = 0;
+  std::string inside_;  // the class of the object whose contents are being saved
 };
 
 }  // namespace
