@@ -97,11 +97,11 @@ def runs_python(name: str, overload: str) -> bool:
 class Record(dict[Any, Any]):
     """Stands for a dict of one of the model's classes, such as transformers' outputs."""
 
-    def __missing__(self, key: Any) -> Any:
-        """Those are also indexed by position."""
-        if isinstance(key, int) and -len(self) <= key < len(self):
-            return list(self.values())[key]
-        raise KeyError(key)
+    def __getitem__(self, key: Any) -> Any:
+        """One that has only names as keys is also indexed by position, as those are."""
+        if isinstance(key, int | slice) and all(isinstance(name, str) for name in self):
+            return tuple(self.values())[key]
+        return super().__getitem__(key)
 
 
 def make_record(items: dict[Any, Any], attributes: dict[str, Any]) -> Record:

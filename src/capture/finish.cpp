@@ -24,6 +24,7 @@ class Finisher {
       viewers_[input.memory.get()].insert(Traced::of(input.traced));
     for (const at::Tensor& tensor : escaping) {
       viewers_[memory_of(tensor)].insert(Traced::of(tensor));
+      trace_.aliases_by_strides |= memory_of(tensor)->input >= 0 && memory_of(tensor)->is_reshaped;
       if (const at::Tensor& local = Traced::of(tensor)->shard().local; local.defined())
         viewers_[memory_of(local)].insert(Traced::of(local));
     }
@@ -256,6 +257,7 @@ runtime::Trace finish(Recorder& recorder, const Tensors& escaping, std::vector<E
                       std::vector<size_t>& positions) {
   runtime::Trace trace = start_trace(recorder);
   trace.number_results = std::move(numbers);
+  trace.aliases_by_strides = recorder.aliases_by_strides;
   Finisher finisher(recorder, trace);
   positions = finisher.specify_outputs(escaping);
   finisher.store_inputs();

@@ -44,6 +44,10 @@ class TraceReader {
     trace.numbers = r_.list(stored.numbers(), [&](uint32_t i) { return g_.expr(i); });
     read(stored.parts());
     trace.result = index_among(stored.result(), trace.parts.size());
+    if (const wire::Autograd* mode = stored.autograd())
+      trace.autograd = {mode->grad(), mode->inference()};
+    trace.conforms = stored.conforms();
+    require(!trace.conforms || !shares_arguments(trace), "it would write to a copy of an argument");
     trace.graph = std::move(g_.graph);
   }
 
@@ -103,7 +107,7 @@ class TraceReader {
     } else {
       require(guarded_.contains({x.index(), Expectation::Tensor}), "an input has no guard");
     }
-    trace.tensor_inputs.push_back({x.is_weight(), x.index()});
+    trace.tensor_inputs.push_back({x.is_weight(), x.index(), x.requires_grad(), x.is_inference()});
   }
 
   void add(const wire::NumberInput& x) {

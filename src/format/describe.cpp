@@ -37,6 +37,7 @@ class TraceText {
         branches.push_back(shape::to_string(check.condition) + "  # " + check.where);
     }
     section("serves calls in which", branches);
+    if (!trace_.conforms) section("serves only", {"the strides that it was captured with"});
     section("writes to", written());
     section("returns", {part(trace_.result)});
     std::set<std::string> custom;
@@ -84,8 +85,7 @@ class TraceText {
   [[nodiscard]] std::vector<std::string> written() const {
     std::vector<std::string> names;
     for (const Store& store : trace_.stores) {
-      const auto [is_weight, index] = trace_.tensor_inputs[store.input];
-      names.push_back(is_weight ? model_.weights[index].name : trace_.sources[index].name);
+      names.push_back(name_of(trace_.tensor_inputs[store.input], trace_, model_));
     }
     return names;
   }
@@ -147,8 +147,7 @@ std::string describe(const File& file) {
   for (size_t i = 0; i < model.traces.size(); ++i) {
     const Trace& trace = model.traces[i];
     text += "\ntrace " + std::to_string(i + 1) + " (" + counted(trace.graph.nodes.size(), "node") +
-            ", " + mode_of(trace.autocast, trace.default_dtype) + ")\n" +
-            TraceText(model, trace).whole();
+            ", " + mode_of(trace) + ")\n" + TraceText(model, trace).whole();
   }
   return text;
 }

@@ -67,30 +67,6 @@ class Writer {
   Numbering<std::string> texts_;
 };
 
-/// Calls `visit` on each expression that a trace has.
-void for_each_expr(const Trace& trace, const std::function<void(Expr)>& visit) {
-  for (const ir::Node& node : trace.graph.nodes) {
-    ir::Op op = node.op;
-    ir::for_each_expr(op, visit);
-    if (const auto* bind = node.as<ir::Bind>()) visit(bind->symbol);
-    for (const ir::ValueId id : node.results) {
-      const ir::Value& value = trace.graph[id];
-      for (const auto* sizes : {&value.sizes, &value.declared, &value.packing.gaps})
-        std::ranges::for_each(*sizes, visit);
-      visit(value.packing.unit_strides);
-    }
-  }
-  std::ranges::for_each(trace.graph.checks, visit, &ir::Check::condition);
-  std::ranges::for_each(trace.number_inputs, visit, &NumberInput::symbol);
-  std::ranges::for_each(trace.numbers, visit);
-  for (const Output& output : trace.tensors) {
-    std::ranges::for_each(output.sizes, visit);
-    if (!output.layout) continue;
-    visit(output.layout->offset);
-    std::ranges::for_each(output.layout->strides, visit);
-  }
-}
-
 class TraceWriter {
  public:
   TraceWriter(Writer& writer, const Trace& trace)
@@ -117,7 +93,7 @@ class TraceWriter {
                                w_.text(x.where));
     };
     const auto tensor_input = [&](const TensorInput& x) {
-      return wire::CreateTensorInput(b_, x.is_weight, x.index);
+      return wire::CreateTensorInput(b_, x.is_weight, x.index, x.requires_grad, x.is_inference);
     };
     const auto number_input = [&](const NumberInput& x) {
       return wire::CreateNumberInput(b_, expr_(x.symbol), x.source, x.bits);
@@ -139,7 +115,11 @@ class TraceWriter {
         w_.list(trace_.sources, source), w_.list(trace_.guards, guard),
         w_.list(trace_.tensor_inputs, tensor_input), w_.list(trace_.number_inputs, number_input),
         graph(), w_.list(trace_.stores, store), w_.list(trace_.tensors, output),
-        exprs(trace_.numbers), w_.list(trace_.parts, part), trace_.result);
+        exprs(trace_.numbers), w_.list(trace_.parts, part), trace_.result,
+        trace_.autograd
+            ? wire::CreateAutograd(b_, trace_.autograd->grad, trace_.autograd->inference)
+            : 0,
+        trace_.conforms);
   }
 
  private:

@@ -41,11 +41,47 @@ std::string expected_by(const Guard& guard, const Trace& trace) {
   return "distinct from every other object that is read";
 }
 
-std::string mode_of(ir::Autocast autocast, ir::DType default_dtype) {
-  const bool is_usual = autocast == ir::Autocast();
-  return "default dtype " + std::string(name(default_dtype)) +
-         (autocast.is_on ? ", autocast to " : (is_usual ? ", no autocast" : ", autocast off at ")) +
-         std::string(is_usual ? "" : name(autocast.dtype));
+std::string mode_of(ir::Autocast autocast, ir::DType default_dtype,
+                    std::optional<Autograd> autograd) {
+  std::string text = "default dtype " + std::string(name(default_dtype));
+  if (autograd)
+    text +=
+        autograd->inference ? ", inference_mode" : (autograd->grad ? ", grad mode" : ", no_grad");
+  if (autocast == ir::Autocast()) return text + ", no autocast";
+  return text + (autocast.is_on ? ", autocast to " : ", autocast off but set to ") +
+         std::string(name(autocast.dtype));
+}
+
+bool shares_arguments(const Trace& trace) {
+  const auto is_argument = [&](size_t input) { return !trace.tensor_inputs[input].is_weight; };
+  return std::ranges::any_of(trace.stores, is_argument, &Store::input) ||
+         std::ranges::any_of(trace.parts, [&](const Part& part) {
+           return part.kind == PartKind::Tensor && trace.tensors[part.index].is_input &&
+                  is_argument(trace.tensors[part.index].index);
+         });
+}
+
+void for_each_expr(const Trace& trace, const std::function<void(ir::Expr)>& visit) {
+  for (const ir::Node& node : trace.graph.nodes) {
+    ir::Op op = node.op;
+    ir::for_each_expr(op, visit);
+    if (const auto* bind = node.as<ir::Bind>()) visit(bind->symbol);
+    for (const ir::ValueId id : node.results) {
+      const ir::Value& value = trace.graph[id];
+      for (const auto* sizes : {&value.sizes, &value.declared, &value.packing.gaps})
+        std::ranges::for_each(*sizes, visit);
+      visit(value.packing.unit_strides);
+    }
+  }
+  std::ranges::for_each(trace.graph.checks, visit, &ir::Check::condition);
+  std::ranges::for_each(trace.number_inputs, visit, &NumberInput::symbol);
+  std::ranges::for_each(trace.numbers, visit);
+  for (const Output& output : trace.tensors) {
+    std::ranges::for_each(output.sizes, visit);
+    if (!output.layout) continue;
+    visit(output.layout->offset);
+    std::ranges::for_each(output.layout->strides, visit);
+  }
 }
 
 }  // namespace pliant::format

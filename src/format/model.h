@@ -41,6 +41,7 @@ struct Guard {
 struct TensorInput {
   bool is_weight;
   size_t index;
+  bool requires_grad = false, is_inference = false;
 };
 
 struct NumberInput {
@@ -73,6 +74,11 @@ constexpr size_t kMaxNesting = 512;
 /// How many a jagged tensor has, from Route::Values on.
 constexpr size_t kJaggedParts = 6;
 
+struct Autograd {
+  bool grad, inference;
+  friend bool operator==(Autograd, Autograd) = default;
+};
+
 struct Trace {
   ir::Autocast autocast;
   ir::DType default_dtype = ir::DType::F32;
@@ -86,6 +92,8 @@ struct Trace {
   std::vector<ir::Expr> numbers;
   std::vector<Part> parts;
   size_t result = 0;
+  std::optional<Autograd> autograd;
+  bool conforms = false;
 };
 
 struct Storage {
@@ -114,9 +122,24 @@ struct Model {
   std::vector<Trace> traces;
 };
 
+inline const std::string& name_of(const TensorInput& input, const Trace& trace,
+                                  const Model& model) {
+  return input.is_weight ? model.weights[input.index].name : trace.sources[input.index].name;
+}
+
 /// What a guard asks, to follow "should be".
 std::string expected_by(const Guard& guard, const Trace& trace);
 /// The part of torch's mode that a call must share with a trace.
-std::string mode_of(ir::Autocast autocast, ir::DType default_dtype);
+std::string mode_of(ir::Autocast autocast, ir::DType default_dtype,
+                    std::optional<Autograd> autograd);
+inline std::string mode_of(const Trace& trace) {
+  return mode_of(trace.autocast, trace.default_dtype, trace.autograd);
+}
+
+/// Whether it writes to an argument, or returns a window on one.
+bool shares_arguments(const Trace& trace);
+
+/// Calls `visit` on each expression that a trace has.
+void for_each_expr(const Trace& trace, const std::function<void(ir::Expr)>& visit);
 
 }  // namespace pliant::format

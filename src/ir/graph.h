@@ -138,7 +138,8 @@ struct Check {
   Expr condition;
   Kind kind;
   std::string where;
-  bool is_assumed = false;  // by the scope, so that sizes are simplified by it
+  bool is_assumed = false;     // by the scope, so that sizes are simplified by it
+  bool is_for_layout = false;  // without it only strides could differ from eager's
 };
 
 struct Graph {

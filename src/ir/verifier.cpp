@@ -90,6 +90,26 @@ struct NodeVerifier {
     }
   }
 
+  /// The passes look into these. The backward has a gradient first, and the results after the mask.
+  void attends(const Operator& op, size_t gradients) const {
+    const bool is_backward = gradients > 0;
+    const size_t mask = gradients + 3;
+    const size_t least = mask + (is_backward ? 2 : 0);
+    expect(op.arguments.size() == least + 3 && node.results.size() == 2 + gradients &&
+               (node.operands.size() == least || node.operands.size() == least + 1),
+           "wrong number of operands");
+    const auto has_rank = [&](ValueId id, size_t rank) { return graph[id].sizes.size() == rank; };
+    for (size_t i = 0; i < node.operands.size(); ++i) {
+      const bool is_logsumexp = is_backward && i + 1 == node.operands.size();
+      const bool is_mask = i == mask && node.operands.size() > least;
+      expect(has_rank(node.operands[i], is_logsumexp ? 3 : 4) ||
+                 (is_mask && has_rank(node.operands[i], 2)),
+             "wrong ranks");
+    }
+    for (size_t i = 0; i < node.results.size(); ++i)
+      expect(has_rank(node.results[i], !is_backward && i == 1 ? 3 : 4), "wrong ranks");
+  }
+
   void operator()(const Input& /*op*/) const { arity(0); }
   void operator()(const Fill& /*op*/) const { arity(0); }
 
@@ -116,6 +136,8 @@ struct NodeVerifier {
     }
     expect(!call.callee->groups_heads || (node.operands.size() >= 3 && !node.results.empty()),
            "it is no attention");
+    if (op->name == "pliant::_attention") attends(*op, 0);
+    if (op->name == "pliant::_attention_backward") attends(*op, 1);
   }
 
   void operator()(const Iota& op) const {

@@ -134,6 +134,7 @@ class Attempt {
                        std::ranges::none_of(std::span(joint.graph.nodes).first(joint.forward_nodes),
                                             ir::communicates);
     entry->lock = state_.lock;
+    entry->asked = state_.asked;
     entry->first_after_operator = state_.sources.first_after_operator;
     if (entry->first_after_operator)
       std::ranges::transform(state_.sources.places(), std::back_inserter(values),

@@ -20,7 +20,8 @@ struct CacheEntry final : driver::CacheEntry {
   InputSources inputs;
   Effects effects;
   std::optional<int> first_after_operator;  // as in SourceTable
-  object lock;                              // as in PythonState
+  Questions asked;
+  object lock;             // as in PythonState
   bool keeps_gil = false;  // so that two threads do not take the same item, or draw the same number
 
   /// Serves the call, or says why not.

@@ -86,16 +86,27 @@ PYBIND11_MODULE(_C, module) {  // NOLINT: pybind11's macro
   module.def("has_watching_mode", has_watching_mode);
   define_pieces(module);
   // For the shims. The observer answers these calls itself.
-  for (const char* name : {"as_numpy_scalar", "ask",
-                           "convert",         "defer",
-                           "defer_if_opaque", "differentiate",
-                           "draw_below",      "imitate_view",
-                           "make_class",      "make_wrapper",
-                           "run_engine",      "enter_inference_mode",
-                           "hooks_on",        "leave_inference_mode",
-                           "leave_lock",      "logging_place",
-                           "refuse",          "run_checkpoint",
-                           "snapshot",        "warm_up"}) {
+  for (const char* name : {"as_numpy_scalar",
+                           "ask",
+                           "convert",
+                           "defer",
+                           "defer_if_opaque",
+                           "differentiate",
+                           "draw_below",
+                           "imitate_view",
+                           "make_class",
+                           "make_wrapper",
+                           "needs_grad_mode",
+                           "run_engine",
+                           "enter_inference_mode",
+                           "hooks_on",
+                           "leave_inference_mode",
+                           "leave_lock",
+                           "logging_place",
+                           "refuse",
+                           "run_checkpoint",
+                           "snapshot",
+                           "warm_up"}) {
     module.def(name, [name](const py::args&) {
       throw std::logic_error(std::string(name) + " is called outside a capture");
     });

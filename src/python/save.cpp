@@ -32,6 +32,8 @@ class Candidate {
   void add_to(saved::Draft& draft) const {
     if (entry_.lock) throw Unsavable(entry_.home, "it takes a lock");
     format::Trace trace = saved::start_trace(*entry_.executable, entry_.mode, entry_.home);
+    trace.conforms = trace.conforms && !entry_.asked.of_strides;
+    if (entry_.asked.of_autograd) trace.autograd = {entry_.mode.grad, entry_.mode.inference};
     refuse_python_kernels(trace.graph);
     SavedArguments arguments(guards_, values_, bound_, entry_.positional, entry_.keywords, trace);
     save_result(entry_.effects, guards_, values_, arguments, draft, trace);
@@ -42,7 +44,10 @@ class Candidate {
         if ((input.kind != nullptr && input.kind != &jagged_kind()) ||
             guards_.expectation(input.source).kind != Expectation::Kind::Tensor)
           throw Unsavable(label.where, label.name + " is of a tensor subclass");
-        trace.tensor_inputs.push_back({false, arguments.source_for(input.source)});
+        const runtime::InputKind& kind = entry_.executable->kind_of(trace.tensor_inputs.size());
+        trace.tensor_inputs.push_back({false, arguments.source_for(input.source),
+                                       kind.requires_grad,
+                                       !kind.keys.has(c10::DispatchKey::ADInplaceOrView)});
       } else {
         draft.add_weight_input(trace, THPVariable_Unpack(values_[input.source]), label.name,
                                label.where);
@@ -59,7 +64,7 @@ class Candidate {
                                           : number.cast<int64_t>();
       }
     }
-    draft.model.traces.push_back(std::move(trace));
+    draft.add_trace(std::move(trace));
   }
 
  private:
@@ -142,17 +147,29 @@ saved::Draft draft_of(const driver::Driver& driver, const SaveRequest& request) 
   std::ranges::stable_partition(entries, [](const auto& entry) { return !entry->mode.grad; });
   std::string why_none = options.home + ": it has no trace. Call it first, as it will be called";
   const WithoutOverrides plainly;
+  std::map<std::string, std::string> by_signature;  // why none of its traces holds, if none does
   for (const driver::EntryPtr& entry : entries) {
-    const Candidate candidate(static_cast<const CacheEntry&>(*entry), request);
+    const auto& own = static_cast<const CacheEntry&>(*entry);
+    const Candidate candidate(own, request);
+    const std::string signature = c10::str(own.positional, describe(own.keywords));
     if (!candidate.why_stale.empty()) {
       why_none = candidate.why_stale + ", so no trace holds any more. Call it again first";
-    } else if (entry->is_trace()) {
+      if (own.is_trace()) by_signature.try_emplace(signature, candidate.why_stale);
+    } else if (own.is_trace()) {
       candidate.add_to(draft);
+      by_signature[signature].clear();
     } else {
-      refuse_fallback(entry->refusal);
+      refuse_fallback(own.refusal);
     }
   }
   if (draft.model.traces.empty()) throw Unsavable(why_none);
+  for (const auto& [signature, why] : by_signature) {
+    if (why.empty()) continue;
+    check(PyErr_WarnFormat(PyExc_UserWarning, 2,
+                           "pliant.save leaves out a trace of %s that no longer holds, and has no "
+                           "other for its arguments: %s",
+                           options.name.c_str(), why.c_str()));
+  }
   return draft;
 }
 

@@ -73,7 +73,8 @@ Executable::Executable(Trace trace, const CompileOptions& options)
   if (backends.gpu != nullptr) require_sound_kernels(*backends.gpu);
   auto [joint, counts, account] = without_padding(std::move(trace_.joint), trace_, options.passes);
   padding_ = std::move(account);
-  plan::Interface interface{.given = trace_.number_inputs, .reports = trace_.number_results};
+  plan::Interface interface{
+      .given = trace_.number_inputs, .reports = trace_.number_results, .conforms = trace_.conforms};
   for (const Trace::Store& store : trace_.stores) {
     interface.written.push_back({store.input, store.output});
     written_.push_back(store.input);

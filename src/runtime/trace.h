@@ -48,6 +48,9 @@ struct Trace {
   std::vector<InputKind> inputs;
   std::vector<ir::Expr> number_inputs;
   bool omits_branches = false;  // of entry conditions: some calls that meet them take another path
+  /// Whether a write could tell if a reshape has given a view or a copy.
+  bool aliases_by_strides = false;
+  bool conforms = false;  // as in Plan
 
   std::vector<OutputSpec> output_specs;
   std::vector<ir::Expr> number_results;

@@ -11,8 +11,8 @@ using Handle = const void*;
 
 struct Found {
   Handle handle = nullptr;
-  Handle identity = nullptr;    // equal for what Python's `is` would take for one object
-  std::string_view class_name;  // as Python's types have them
+  Handle identity = nullptr;  // equal for what Python's `is` would take for one object
+  std::string class_name;     // as Python has it, with the fields of a named tuple
   std::optional<format::Literal> literal;
   at::Tensor tensor;
   bool is_jagged = false;

@@ -39,6 +39,32 @@ bool are_elements_read(const format::Trace& trace, size_t input, ir::ValueId id)
          std::ranges::count(trace.stores, input, &format::Store::input) > 0;
 }
 
+/// As `as_strided` does, which may reach any part of a tensor's storage.
+bool reads_by_address(const ir::Graph& graph) {
+  return std::ranges::any_of(graph.values, &ir::Value::is_alias);
+}
+
+/// The same trace for dense arguments, if it has others and nothing else mentions their gaps.
+std::optional<format::Trace> for_dense_arguments(format::Trace trace) {
+  const std::vector<ir::ValueId> ids = trace.graph.inputs();
+  bool differs = false;
+  std::unordered_set<ir::Expr> gaps;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    ir::Packing& packing = trace.graph.values[ids[i]].packing;
+    if (trace.tensor_inputs[i].is_weight || packing.is_dense()) continue;
+    differs = true;
+    gaps.insert(packing.gaps.begin(), packing.gaps.end());
+    packing.gaps.clear();
+    packing.spacing.clear();
+  }
+  if (!differs) return std::nullopt;
+  bool is_mentioned = false;
+  for_each_expr(trace, [&](ir::Expr e) {
+    for_each_symbol(e, [&](ir::Expr symbol) { is_mentioned |= gaps.contains(symbol); });
+  });
+  return is_mentioned ? std::nullopt : std::optional(std::move(trace));
+}
+
 }  // namespace
 
 format::Trace start_trace(const runtime::Executable& executable, const aten::Mode& mode,
@@ -49,6 +75,9 @@ format::Trace start_trace(const runtime::Executable& executable, const aten::Mod
                       .default_dtype = aten::from_torch(mode.default_dtype).value(),
                       .graph = executable.captured(),
                       .numbers = from.number_results};
+  // A draw fills memory in order.
+  trace.conforms = !from.aliases_by_strides && !reads_by_address(trace.graph) &&
+                   std::ranges::none_of(trace.graph.nodes, ir::draws_random_numbers);
   for (const ir::Expr symbol : from.number_inputs) trace.number_inputs.push_back({symbol});
   for (const runtime::Trace::Store& store : from.stores)
     trace.stores.push_back({store.input, store.output, store.bumps_version});
@@ -83,14 +112,28 @@ void Draft::add_weight_input(format::Trace& trace, const at::Tensor& tensor,
   }
   if (!aten::is_plain(kept)) throw Unsavable(where, name + " is no plain dense tensor");
   trace.tensor_inputs.push_back({true, add_weight(kept, name)});
+  if (reads_by_address(trace.graph)) kept_whole_.insert(trace.tensor_inputs.back().index);
+}
+
+void Draft::add_trace(format::Trace trace) {
+  trace.conforms = trace.conforms && !shares_arguments(trace);
+  if (trace.conforms) std::erase_if(trace.graph.checks, std::mem_fn(&ir::Check::is_for_layout));
+  model.traces.push_back(trace);
+  if (auto dense = trace.conforms ? for_dense_arguments(std::move(trace)) : std::nullopt)
+    model.traces.push_back(std::move(*dense));
+}
+
+std::pair<intptr_t, intptr_t> Draft::span_of(size_t weight) const {
+  const at::Tensor& tensor = tensors_[weight];
+  if (tensor.numel() == 0) return {};
+  if (!kept_whole_.contains(weight)) return aten::span_of(tensor);
+  const auto start = reinterpret_cast<intptr_t>(tensor.storage().data());
+  return {start, start + tensor.storage().nbytes()};
 }
 
 std::vector<const std::byte*> Draft::lay_out() {
   std::vector<std::pair<std::pair<intptr_t, intptr_t>, size_t>> spans;
-  for (size_t i = 0; i < tensors_.size(); ++i) {
-    spans.emplace_back(
-        tensors_[i].numel() > 0 ? aten::span_of(tensors_[i]) : std::pair<intptr_t, intptr_t>(), i);
-  }
+  for (size_t i = 0; i < tensors_.size(); ++i) spans.emplace_back(span_of(i), i);
   std::ranges::sort(spans);
   // In the order of the weights and not of their addresses, so that equal models give equal files.
   struct Block {
@@ -102,7 +145,8 @@ std::vector<const std::byte*> Draft::lay_out() {
   for (const auto& [span, i] : spans) {
     if (blocks.empty() || span.first >= blocks.back().end) blocks.push_back({span.first});
     blocks.back().end = std::max(blocks.back().end, span.second);
-    places[i] = {blocks.size() - 1, span.first - blocks.back().begin};
+    const intptr_t first = span.first != 0 ? aten::span_of(tensors_[i]).first : 0;
+    places[i] = {blocks.size() - 1, first - blocks.back().begin};
   }
   std::vector<const std::byte*> contents;
   uint64_t end = 0;

@@ -28,16 +28,21 @@ class Draft {
   void add_weight_input(format::Trace& trace, const at::Tensor& tensor, const std::string& name,
                         const std::string& where);
 
+  /// Once it is whole. If its strides need not be eager's, it serves more calls than it has so far.
+  void add_trace(format::Trace trace);
+
   void write(const std::filesystem::path& path);
 
   format::Model model;
 
  private:
+  [[nodiscard]] std::pair<intptr_t, intptr_t> span_of(size_t weight) const;
   /// Gives weights that overlap one storage, and returns where the contents of each storage are.
   std::vector<const std::byte*> lay_out();
 
   Tensors tensors_;  // by weight
   std::unordered_map<const c10::TensorImpl*, size_t> positions_;
+  std::unordered_set<size_t> kept_whole_;  // with all of their storage
 };
 
 }  // namespace pliant::saved

@@ -41,7 +41,7 @@ class Model::Search {
     for (const Replay& replay : model_.replays_) {
       if (serves(replay, false)) return std::move(served_);
     }
-    for (const Replay* replay : may_conform_) {
+    for (const Replay* replay : may_convert_) {
       if (serves(*replay, true)) return std::move(served_);
     }
     fail(misses_.empty() ? describe_guard() : describe_misses());
@@ -56,8 +56,9 @@ class Model::Search {
 
   std::string describe_guard() {
     if (furthest_guard_ == kWrongMode) {
-      return "the mode should be (" + format::mode_of(nearest_->autocast, nearest_->default_dtype) +
-             "), and is (" + format::mode_of(autocast_, default_dtype_) + ")";
+      const auto autograd = nearest_->autograd ? std::optional(autograd_) : std::nullopt;
+      return "the mode should be (" + mode_of(*nearest_) + "), and is (" +
+             format::mode_of(autocast_, default_dtype_, autograd) + ")";
     }
     std::ignore = match(stored_, *nearest_, call_, served_.found);
     return describe_mismatch(stored_, *nearest_, call_, served_.found, furthest_guard_);
@@ -74,9 +75,10 @@ class Model::Search {
     return ir::join(reasons, "\nFor another trace, ");
   }
 
-  bool serves(const Replay& replay, bool conforms) {
+  bool serves(const Replay& replay, bool converts) {
     const format::Trace& trace = replay.trace;
-    const bool has_mode = trace.autocast == autocast_ && trace.default_dtype == default_dtype_;
+    const bool has_mode = trace.autocast == autocast_ && trace.default_dtype == default_dtype_ &&
+                          trace.autograd.value_or(autograd_) == autograd_;
     if (const auto failed = has_mode ? match(stored_, trace, call_, served_.found) : kWrongMode) {
       if (nearest_ == nullptr || *failed > furthest_guard_) {
         nearest_ = &trace;
@@ -85,21 +87,38 @@ class Model::Search {
       return false;
     }
     require_no_gradient(trace);
+    if (trace.autograd && !have_kinds_of(trace)) return false;
     if (!findings_.empty() && replay.branches.are_ruled_out_by(findings_)) return false;
 
-    Replay::Attempt attempt{conforms};
+    Replay::Attempt attempt{converts};
     served_.trace = &trace;
     const std::optional<Miss> miss = replay.run(served_.found, call_, attempt, served_.results);
     if (!miss) return true;
     if (miss->cause == Miss::Cause::Raised) std::rethrow_exception(miss->error);
     if (miss->is_error()) fail(replay.describe(*miss, attempt, stored_));
     const bool has_worked = replay.branches.learn(*miss, attempt.frame, findings_);
-    if (has_worked || conforms) {
+    if (converts || miss->cause != Miss::Cause::Input || miss->fit != runtime::Fit::WrongType) {
       misses_.emplace_back(has_worked, replay.describe(*miss, attempt, stored_));
     } else {
-      may_conform_.push_back(&replay);
+      may_convert_.push_back(&replay);
     }
     return false;
+  }
+
+  bool have_kinds_of(const format::Trace& trace) {
+    return std::ranges::all_of(trace.tensor_inputs, [&](const format::TensorInput& input) {
+      if (input.is_weight) return true;
+      const at::Tensor& given = served_.found[input.index].tensor;
+      if (given.requires_grad() == input.requires_grad &&
+          given.is_inference() == input.is_inference)
+        return true;
+      misses_.emplace_back(
+          false,
+          c10::str(stored_.home, ": it asks about autograd, so ", trace.sources[input.index].name,
+                   " should have requires_grad=", format::to_string(input.requires_grad),
+                   " and is_inference()=", format::to_string(input.is_inference)));
+      return false;
+    });
   }
 
   void require_no_gradient(const format::Trace& trace) const {
@@ -117,10 +136,11 @@ class Model::Search {
   Call& call_;
   ir::Autocast autocast_ = aten::autocast_of(ir::Device::Cpu);
   ir::DType default_dtype_ = aten::from_torch(c10::get_default_dtype_as_scalartype()).value();
+  format::Autograd autograd_{at::GradMode::is_enabled(), c10::InferenceMode::is_enabled()};
   transaction::JournalScope journal_;
   Served served_{};
   runtime::Findings findings_;
-  std::vector<const Replay*> may_conform_;
+  std::vector<const Replay*> may_convert_;
   std::vector<std::pair<bool, std::string>> misses_;  // whether the plan had done work, and why
   const format::Trace* nearest_ = nullptr;
   int furthest_guard_ = kWrongMode;
@@ -152,9 +172,9 @@ explain::Report Model::report() const {
     }
     std::vector<explain::Report::Section> sections = explain::sections_of(replay.executable);
     sections.insert(sections.begin(), {"guards", guards});
-    report.traces.push_back({c10::str("trace ", report.traces.size() + 1, " (",
-                                      format::mode_of(trace.autocast, trace.default_dtype), ")"),
-                             std::move(sections)});
+    report.traces.push_back(
+        {c10::str("trace ", report.traces.size() + 1, " (", mode_of(trace), ")"),
+         std::move(sections)});
   }
   return report;
 }

@@ -1,8 +1,6 @@
 #include "saved/replay.h"
 
-#include "aten/aliasing.h"
 #include "aten/arguments.h"
-#include "aten/keys.h"
 #include "aten/operators.h"
 #include "aten/tensors.h"
 #include "explain/misses.h"
@@ -46,6 +44,7 @@ void look_up(ir::Library& call) {
 runtime::Trace for_runtime(const format::Trace& stored) {
   runtime::Trace trace{
       .joint = {stored.graph, stored.graph.nodes.size(), stored.graph.scope->symbols().size()},
+      .conforms = stored.conforms,
       .number_results = stored.numbers};
   for (ir::Node& node : trace.joint.graph.nodes) {
     if (auto* call = std::get_if<ir::Library>(&node.op)) look_up(*call);
@@ -77,24 +76,18 @@ at::Tensor as_ordinary(const at::Tensor& x) {
 
 bool is_index(at::ScalarType type) { return type == at::kInt || type == at::kLong; }
 
-/// A copy that an input of the graph takes, if the tensor is none and there can be one.
-at::Tensor conformed(const at::Tensor& x, const ir::Value& input, bool counts_tokens) {
-  ir::Packing packing = input.packing;
-  const auto shares = [](ir::Spacing spacing) {
-    return spacing == ir::Spacing::Repeated || spacing == ir::Spacing::Overlapping;
-  };
-  if (x.dim() != std::ssize(input.sizes) || std::ranges::any_of(packing.spacing, shares)) return x;
-  for (ir::Expr& gap : packing.gaps) gap = gap.hint();
-  Dims strides;
-  for (const ir::Expr stride : layout_of(packing, {x.sizes().begin(), x.sizes().end()}).strides)
-    strides.push_back(stride.hint());
-  const at::ScalarType wanted = aten::to_torch(input.dtype);
-  const bool converts = counts_tokens && is_index(wanted) && is_index(x.scalar_type());
-  const at::ScalarType type = converts ? wanted : x.scalar_type();
-  if (x.strides().equals(strides) && type == x.scalar_type()) return x;
-  const aten::BelowAutograd below;
-  const at::Tensor copy = at::empty_strided(x.sizes(), strides, at::dtype(type)).copy_(x);
-  return type == x.scalar_type() || copy.to(x.scalar_type()).equal(x) ? as_ordinary(copy) : x;
+/// Whether a graph only passes int32 on to other types, so that int64 would give it the same.
+bool never_computes_in_int32(const ir::Graph& graph) {
+  const auto is_narrow = [&](ir::ValueId id) { return graph[id].dtype == ir::DType::I32; };
+  return std::ranges::none_of(graph.outputs, is_narrow) &&
+         std::ranges::all_of(graph.nodes, [&](const ir::Node& node) {
+           const auto* map = node.as<ir::Map>();
+           const auto* reduce = node.as<ir::Reduce>();
+           const bool picks = (map != nullptr && info(map->op).signature == ir::Signature::Move) ||
+                              (reduce != nullptr && reduce->op == ir::PointOp::Max);
+           return picks || node.is<ir::Input, ir::Fill, ir::View, ir::Reshape, ir::Gather>() ||
+                  std::ranges::none_of(node.results, is_narrow);
+         });
 }
 
 int64_t bits_of(const format::Literal& number) {
@@ -115,62 +108,50 @@ at::Tensor ordinary_tensor(c10::Storage storage, at::ScalarType type, at::IntArr
 
 Replay::Replay(const format::Trace& trace, const Tensors& weights,
                const runtime::CompileOptions& options)
-    : trace(trace), executable(for_runtime(trace), options), branches(executable.forward()) {
-  for (const auto [is_weight, index] : trace.tensor_inputs) {
-    if (!is_weight) arguments_.push_back(weights_.size());
-    weights_.push_back(is_weight ? &weights[index] : nullptr);
+    : trace(trace),
+      executable(for_runtime(trace), options),
+      branches(executable.forward()),
+      may_narrow_(never_computes_in_int32(trace.graph)) {
+  for (const format::TensorInput& input : trace.tensor_inputs) {
+    if (!input.is_weight) arguments_.push_back(weights_.size());
+    weights_.push_back(input.is_weight ? &weights[input.index] : nullptr);
   }
-  for (const format::Store& store : trace.stores) written_.push_back(store.input);
-  shows_strides_ = std::ranges::any_of(trace.graph.nodes, ir::draws_random_numbers) ||
-                   std::ranges::any_of(trace.graph.values, &ir::Value::is_alias);
 }
 
-void Replay::conform(Attempt& attempt) const {
-  const auto is_foreign = [](const at::Tensor& x) { return x.key_set() != ordinary_keys(); };
-  if (std::ranges::any_of(attempt.arguments, is_foreign)) return;
-  if (!written_.empty() && aten::find_overlap(attempt.inputs, written_)) return;  // a copy hides it
-  const std::vector<ir::ValueId> ids = trace.graph.inputs();
-  for (size_t i = 0; i < arguments_.size(); ++i) {
-    const Route route = trace.sources[trace.tensor_inputs[arguments_[i]].index].route;
-    const bool counts_tokens = route == Route::Offsets || route == Route::Lengths;
-    if (counts_tokens || !shows_strides_)
-      attempt.arguments[i] =
-          conformed(attempt.arguments[i], trace.graph[ids[arguments_[i]]], counts_tokens);
-  }
+at::Tensor Replay::with_type_of(size_t input, const at::Tensor& given) const {
+  const Route route = trace.sources[trace.tensor_inputs[input].index].route;
+  const at::ScalarType type = aten::to_torch(trace.graph[trace.graph.inputs()[input]].dtype);
+  if ((route != Route::Offsets && route != Route::Lengths) || given.key_set() != ordinary_keys() ||
+      !is_index(given.scalar_type()) || !is_index(type) || (type == at::kInt && !may_narrow_) ||
+      std::ranges::count(trace.stores, input, &format::Store::input) > 0)
+    return given;
+  const at::Tensor converted = given.to(type);
+  return converted.to(given.scalar_type()).equal(given) ? as_ordinary(converted) : given;
 }
 
 std::optional<runtime::Miss> Replay::run(const Sources& found, Call& call, Attempt& attempt,
                                          runtime::Results& results) const {
-  const auto given = [&](size_t input) -> const at::Tensor& {
-    return found[trace.tensor_inputs[input].index].tensor;
-  };
   attempt.inputs.assign(weights_.begin(), weights_.end());
   attempt.arguments.reserve(arguments_.size());
-  for (const size_t i : arguments_)
-    attempt.inputs[i] = &attempt.arguments.emplace_back(as_ordinary(given(i)));
-  if (attempt.conforms) conform(attempt);
+  for (const size_t i : arguments_) {
+    at::Tensor& given =
+        attempt.arguments.emplace_back(as_ordinary(found[trace.tensor_inputs[i].index].tensor));
+    if (attempt.converts) given = with_type_of(i, given);
+    attempt.inputs[i] = &given;
+  }
   Dims numbers;
   for (const format::NumberInput& input : trace.number_inputs)
     numbers.push_back(input.source ? bits_of(*found[*input.source].literal) : input.bits);
 
   attempt.frame.before_long_work = [&call] { call.before_long_work(); };
   const auto done = c10::make_scope_exit([&call] { call.after_work(); });
-  if (auto miss = executable.run(attempt.inputs, numbers, attempt.frame, results)) return miss;
-  for (const size_t i : written_) {
-    if (weights_[i] != nullptr || attempt.inputs[i]->is_alias_of(given(i))) continue;
-    const at::NoGradGuard no_grad;
-    as_ordinary(given(i)).copy_(*attempt.inputs[i]);
-  }
-  return std::nullopt;
+  return executable.run(attempt.inputs, numbers, attempt.frame, results);
 }
 
 std::string Replay::describe(const runtime::Miss& miss, const Attempt& attempt,
                              const format::Model& model) const {
-  std::string name;
-  if (miss.input >= 0) {
-    const auto [is_weight, index] = trace.tensor_inputs[miss.input];
-    name = is_weight ? model.weights[index].name : trace.sources[index].name;
-  }
+  const std::string name =
+      miss.input >= 0 ? name_of(trace.tensor_inputs[miss.input], trace, model) : "";
   const auto [where, text] =
       explain::describe_miss(executable, miss, attempt.inputs, attempt.frame, name);
   std::string lead;

@@ -20,8 +20,7 @@ class Replay {
 
   /// One run of the plan, on what the guards have found.
   struct Attempt {
-    /// Whether arguments may be copied, to get the strides and the type of offsets that it takes.
-    bool conforms = false;
+    bool converts = false;  // the offsets of jagged tensors, to the type that it takes
     c10::SmallVector<at::Tensor, 4> arguments;
     c10::SmallVector<const at::Tensor*, 8> inputs;
     runtime::Frame frame;
@@ -37,12 +36,11 @@ class Replay {
   const runtime::Branches branches;
 
  private:
-  void conform(Attempt& attempt) const;
+  [[nodiscard]] at::Tensor with_type_of(size_t input, const at::Tensor& given) const;
 
+  bool may_narrow_;
   std::vector<const at::Tensor*> weights_;  // by input; null for an argument
   std::vector<size_t> arguments_;           // the other inputs
-  std::vector<size_t> written_;
-  bool shows_strides_;  // in its values, as dropout and `as_strided` do
 };
 
 }  // namespace pliant::saved

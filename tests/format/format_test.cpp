@@ -90,6 +90,15 @@ TEST_F(Format, AnInputNeedsItsGuard) {
   expect_invalid("no guard");
 }
 
+TEST_F(Format, AttentionHasTheRanksThatPassesExpect) {
+  ir::Graph& graph = model.traces[0].graph;
+  const auto attends = [](const ir::Node& node) {
+    return node.is<ir::Library>() && callee_of(node)->groups_heads;
+  };
+  std::ranges::find_if(graph.nodes, attends)->operands[1] = graph.inputs()[0];
+  expect_invalid("pliant::_attention: wrong ranks");
+}
+
 TEST_F(Format, AResultHasABoundedDepth) {
   std::vector<Part>& parts = model.traces[0].parts;
   while (parts.size() < 2 * kMaxNesting)

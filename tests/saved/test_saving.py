@@ -89,6 +89,21 @@ def test_weights_are_mapped_once_and_only_as_far_as_they_are_read(file):
     assert str(file) not in Path("/proc/self/maps").read_text()
 
 
+def test_as_strided_finds_all_of_a_weights_storage():
+    part = torch.arange(10.0)[4:6]
+    model = reloaded(traced(lambda x: x + part.as_strided((3,), (4,), 0)))
+    assert model(torch.zeros(1, 3)).tolist() == [[0, 4, 8]]
+
+
+def test_a_form_of_call_that_has_lost_its_traces_is_pointed_out():
+    module = Scaled()
+    compiled = traced(module)
+    module.eval()
+    compiled(x=randn(2, 3))
+    with pytest.warns(UserWarning, match="leaves out a trace.*training should be True"):
+        assert reloaded(compiled)(x=randn(5, 3)).shape == (5, 3)
+
+
 def test_every_way_of_compiling_a_module_is_saved():
     class Decorated(nn.Linear):
         @pliant.compile
@@ -236,13 +251,16 @@ def test_what_has_no_place_in_a_file_is_refused(fn, argument, what):
         reloaded(traced(fn, argument))
 
 
-def test_what_only_the_backward_or_a_warning_of_an_op_needs_is_no_obstacle():
+def test_what_only_the_backward_or_a_warning_of_torchs_needs_is_no_obstacle():
     class Halved(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x / 2)
         backward = staticmethod(lambda ctx, gradient: gradient / 2)
 
     model = reloaded(traced(lambda x: Halved.apply(x).std(0), randn(4, 3, grad=True)))
     assert_same(model(x := randn(9, 2)), (x / 2).std(0))
+    with pytest.warns(UserWarning, match="Implicit dimension"):
+        compiled = traced(nn.Softmax())
+    assert_same(reloaded(compiled)(x), x.softmax(1))
 
 
 def test_nothing_to_save(file):

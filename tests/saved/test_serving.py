@@ -97,7 +97,7 @@ def test_a_process_with_other_vectors_and_none_of_the_python_serves(tmp_path, cp
         for batch, want in torch.load("answers.pt"):
             got = model(**dict(reversed(batch.items())))
             torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
-            assert got.pooler_output is got[1] and got.attentions is None
+            assert got.pooler_output is got[1:][0] and got.attentions is None
         assert "transformers" not in sys.modules"""
     environment = os.environ | {"_PLIANT_TEST_CPU": cpu}
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
@@ -160,6 +160,7 @@ def test_each_branch_that_was_seen_is_served_and_another_is_named():
         ((randn(2, 4), 1.0), {"mode": "sum"}, r"eager would raise.*x.size\(1\) is 4"),
         ((randn(2, 3), 1), {"mode": "sum"}, "scale should be a float, and is 1"),
         ((randn(2, 3), 1.0), {"mode": "max"}, "mode should be 'sum', and is 'max'"),
+        ((randn(2, 3), 1.0), {"mode": "\udce9"}, "mode should be 'sum'"),
         (([1.0], 1.0), {"mode": "sum"}, "x should be a tensor, and is a list"),
         ((jagged(1, 2), 1.0), {"mode": "sum"}, "x should be a tensor, and is a jagged tensor"),
         ((randn(2, 3).to_sparse(), 1.0), {"mode": "sum"}, "x should be a plain dense tensor"),
@@ -216,18 +217,78 @@ def test_an_invalid_index_raises_and_leaves_the_arguments_alone():
         loaded(torch.linalg.inv, [torch.eye(3)])(torch.zeros(2, 2))
 
 
-@pytest.mark.parametrize("captured", [lambda x: x, torch.t, lambda x: x[:, 1:]])
-def test_any_strides_are_served_and_written(captured):
+@pytest.mark.parametrize(
+    "captured", [lambda x: x, torch.t, lambda x: x[:, 1:], lambda x: x[:1].expand(5, 6)]
+)
+def test_any_strides_are_served(captured):
     def scaled(x, y):
-        x *= 2
-        return x, x + y
+        return x, (x * y).cumsum(1).flatten()
 
     model = loaded(scaled, [captured(randn(5, 6)), captured(randn(5, 6))])
-    for x in (randn(3, 4), randn(4, 3).t(), randn(6, 9)[::2, 1::2], randn(1, 4), randn(3, 1)):
-        serves(model, scaled, [x, randn(x.size(1)).expand(x.shape)])
+    for x in (randn(3, 4), randn(4, 3).t(), randn(6, 9)[::2, 1::2], randn(1, 4), randn(0, 4)):
+        serves(model, scaled, [x, randn(4).expand(x.shape)])
         assert model(x, x.clone())[0] is x
+
+
+def test_a_size_that_decides_only_strides_needs_no_trace():
+    def rotated(q, c):
+        return q.transpose(1, 2) * c[:, None]
+
+    model = loaded(rotated, [randn(4, 9, 2, 8), randn(1, 9, 8)])
+    serves(model, rotated, *([randn(n, m, 2, 8), randn(1, m, 8)] for n in (1, 3) for m in (1, 5)))
+    network = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=2), nn.Flatten())
+    model = loaded(network, [randn(2, 3, 5, 6).contiguous(memory_format=torch.channels_last)])
+    serves(model, network, [randn(1, 3, 1, 1)], [randn(3, 3, 1, 4)], [randn(0, 3, 2, 2)])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x + 1).reshape(-1).neg_(),
+        lambda x: x.as_strided((2,), (1,)) + 0,
+        lambda x: x * x.is_contiguous(),
+        lambda x: x.to(memory_format=torch.contiguous_format) + 0,
+        lambda x: x.contiguous(),
+        lambda x: x[0],
+        lambda x: x.add_(1),
+        F.dropout,
+    ],
+)
+def test_other_strides_are_refused_where_they_would_show(fn):
+    model = loaded(fn, [randn(3, 4)])
+    assert model(randn(5, 2)).shape == fn(randn(5, 2)).shape
+    with pytest.raises(pliant.GuardError, match="stride"):
+        model(randn(4, 3).t())
+
+
+def test_written_arguments_may_not_overlap():
+    model = loaded(lambda x, y: x.add_(1) + y, [randn(3), randn(3)])
     with pytest.raises(pliant.GuardError, match="share no memory"):
-        model(x := randn(4, 4)[::2], x)
+        model(x := randn(4), x)
+
+
+def test_grad_mode_is_guarded_where_it_shows():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder, x = nn.TransformerEncoder(layer, 1).eval(), randn(2, 3, 8)
+    padding = torch.tensor([[False, False, True], [False] * 3])
+    for fn in (lambda x: encoder(x, None, padding), lambda x: x * torch.is_grad_enabled()):
+        compiled = pliant.compile(fn, fullgraph=True)
+        with torch.enable_grad():
+            with_gradients = compiled(x).detach()
+        with pytest.raises(pliant.GuardError, match=r"grad mode.*, and is .*no_grad"):
+            reloaded(compiled)(x)
+        without = compiled(x)
+        model = reloaded(compiled)
+        assert not torch.allclose(with_gradients, without)
+        assert_same([model(x), torch.enable_grad()(model)(x)], [without, with_gradients])
+    with pytest.raises(pliant.GuardError, match="x should have requires_grad=False"):
+        loaded(lambda x: x * x.requires_grad, [x])(randn(2, 3, 8, grad=True))
+
+
+def test_offsets_are_not_narrowed_where_that_would_show():
+    model = loaded(lambda x: x.offsets() * 2**30, [jagged(1, 2, dtype=torch.int32)])
+    with pytest.raises(pliant.GuardError, match="should be int32"):
+        model(jagged(2, 3))
 
 
 def test_numpy_scalars_are_numbers():
@@ -238,6 +299,8 @@ def test_numpy_scalars_are_numbers():
     assert_same(model(x := randn(7), np.int32(2), np.float32(3)), shifted(x, 2, 3.0))
     narrow = loaded(shifted, [randn(5), np.int64(1), np.float64(0.1)])
     serves(narrow, shifted, [randn(7), np.int64(3), np.float64(0.3)])
+    with pytest.raises(pliant.GuardError, match=r"n should be a numpy.int64"):
+        narrow(x, 3, 0.3)
 
 
 @pytest.mark.parametrize("traced", [torch.int32, torch.int64])
@@ -298,8 +361,8 @@ def test_structures_of_arguments_and_results():
     assert repr(got[2][1:]) == "[torch.Size([5]), None, -0.0]"
     with pytest.raises(pliant.GuardError, match="should be of length 2, and is of length 3"):
         model(*arguments(5, parts=3))
-    with pytest.raises(pliant.GuardError, match="point should be a Point, and is a tuple"):
-        model(given[0], tuple(given[1]), given[2])
+    with pytest.raises(pliant.GuardError, match=r"a Point\(x, y\), and is a Point\(y, x\)"):
+        model(given[0], collections.namedtuple("Point", "y x")(*given[1]), given[2])
 
 
 def test_identity_of_arguments_is_guarded():

@@ -60,6 +60,7 @@ def may_drop_padding(encoder: nn.TransformerEncoder, src: Tensor) -> bool:
         tensors += [part.weight, part.bias]
     if torch.overrides.has_torch_function(tensors):
         return False
+    _C.needs_grad_mode()
     return not (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 

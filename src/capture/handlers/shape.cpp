@@ -57,15 +57,18 @@ Stack reshape_to(OpCall& call, const Sizes& wanted) {
                           return guess.reasons.emplace_back(condition).hint() != 0;
                         }).has_value();
   if (!call.facts.in_backward()) {
-    const bool looks_alike = call.facts.guard(gives_contiguous(call.facts, window, sizes));
+    const bool looks_alike = call.facts.guard_layout(gives_contiguous(call.facts, window, sizes));
     if (guess.eager_aliases && (!looks_alike || !call.recorder.assumptions().reshapes_copy))
       return {x.view_symint(shape)};
-    for (const Expr reason : looks_alike ? Sizes() : guess.reasons) call.facts.guard(reason);
+    for (const Expr reason : looks_alike ? Sizes() : guess.reasons) call.facts.guard_layout(reason);
   }
   return {note_copy(call, at::_unsafe_view_symint(x.clone(at::MemoryFormat::Contiguous), shape),
                     std::move(guess),
                     [&](const at::Tensor& example) { return example.view(hints_of(sizes)); })};
 }
+
+Stack reshape_by_list(OpCall& call) { return reshape_to(call, call.numbers(1)); }
+Stack reshape_as(OpCall& call) { return reshape_to(call, call.value(1).sizes()); }
 
 Stack flatten(OpCall& call) {
   Sizes sizes = call.value(0).sizes();
@@ -125,6 +128,15 @@ Stack contiguous(OpCall& call) {
                     std::identity())};
 }
 
+/// For a handler that gives a view or a copy, as the strides allow.
+template <Stack (*kHandler)(OpCall&)>
+Stack by_strides(OpCall& call) {
+  Stack results = kHandler(call);
+  for (const at::Tensor& x : {call.tensor(0), results[0].toTensor()})
+    Traced::of(x)->window().memory->is_reshaped = true;
+  return results;
+}
+
 Stack chunk(OpCall& call) {
   const Sizes sizes = call.value(0).sizes();
   const int64_t most = call[1].toInt();
@@ -165,12 +177,12 @@ Stack copy_of_view(OpCall& call) {
 
 void add_shape_handlers(Handlers& handlers) {
   auto& table = handlers.pure;
-  table["reshape"] = [](OpCall& call) { return reshape_to(call, call.numbers(1)); };
-  table["reshape_as"] = [](OpCall& call) { return reshape_to(call, call.value(1).sizes()); };
-  table["flatten.using_ints"] = flatten;
+  table["reshape"] = by_strides<reshape_by_list>;
+  table["reshape_as"] = by_strides<reshape_as>;
+  table["flatten.using_ints"] = by_strides<flatten>;
   table["expand"] = expand;
   table["broadcast_tensors"] = broadcast_tensors;
-  table["contiguous"] = contiguous;
+  table["contiguous"] = by_strides<contiguous>;
   table["is_same_size"] = [](OpCall& call) -> Stack {
     const Sizes sizes = call.value(0).sizes();
     return {call.facts.guard_equal(sizes, call.value(1).sizes())};

@@ -13,15 +13,26 @@ Sizes Facts::simplify(Sizes list) const {
   return list;
 }
 
-bool Facts::guard(Expr condition) {
+ir::Check* Facts::find_check(Expr condition) {
+  const auto checks = std::views::reverse(graph_.checks);
+  const auto it = std::ranges::find(checks, condition, &ir::Check::condition);
+  return it != checks.end() ? &*it : nullptr;
+}
+
+bool Facts::guard(Expr condition, bool is_for_layout) {
   condition = simplify(condition);
   const bool holds = condition.hint() != 0;
   if (!holds) condition = !condition;
-  if (condition.is_constant() || !guarded_.insert(condition).second) return holds;
+  if (condition.is_constant()) return holds;
+  if (const auto [known, is_new] = guarded_.try_emplace(condition, is_for_layout); !is_new) {
+    if (is_for_layout || !std::exchange(known->second, false)) return holds;
+    if (ir::Check* check = find_check(condition)) check->is_for_layout = false;
+    return holds;
+  }
   if (!can_guard(condition))
     throw Refusal("the backward depends on whether " + to_string(condition));
   branched_on_data_ |= !is_known_on_entry(condition);
-  graph_.checks.push_back({condition, Kind::Branch, where_()});
+  graph_.checks.push_back({condition, Kind::Branch, where_(), false, is_for_layout});
   return holds;
 }
 
@@ -52,10 +63,7 @@ Expr Facts::specialize(Expr e) {
   }
   const Expr same = eq(simplify(e), value);
   guard(same);
-  const auto checks = std::views::reverse(graph_.checks);
-  const auto check =
-      same.is_constant() ? checks.end() : std::ranges::find(checks, same, &ir::Check::condition);
-  if (check != checks.end()) check->is_assumed = true;
+  if (ir::Check* check = same.is_constant() ? nullptr : find_check(same)) check->is_assumed = true;
   graph_.scope->assume(same);
   return value;
 }

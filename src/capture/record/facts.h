@@ -2,7 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <unordered_set>
+#include <unordered_map>
 #include <utility>
 
 #include "ir/graph.h"
@@ -39,7 +39,9 @@ class Facts {
 
   /// Whether the condition holds in this call. Later calls must agree to use this trace. Nothing is
   /// learnt, so that both sides of a branch that changes nothing give the same graph.
-  bool guard(Expr condition);
+  bool guard(Expr condition) { return guard(condition, false); }
+  /// Likewise, for a condition that decides only the strides of a result.
+  bool guard_layout(Expr condition) { return guard(condition, true); }
   /// Likewise, up to the first pair that differs.
   bool guard_equal(const Sizes& a, const Sizes& b) {
     return std::ranges::equal(a, b, [&](Expr x, Expr y) { return guard(eq(x, y)); });
@@ -75,9 +77,12 @@ class Facts {
   bool is_distributed = false;
 
  private:
+  bool guard(Expr condition, bool is_for_layout);
+  ir::Check* find_check(Expr condition);
+
   ir::Graph& graph_;
   std::function<std::string()> where_;
-  std::unordered_set<Expr> guarded_;
+  std::unordered_map<Expr, bool> guarded_;  // with whether it is only for layout
   bool branched_on_data_ = false;
   std::optional<size_t> forward_symbols_;
 };

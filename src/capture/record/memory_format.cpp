@@ -34,8 +34,8 @@ bool guard_memory_format(const Traced& tensor) {
   if (ambiguous == Expr::boolean(false)) return false;
   UnitStrides& history = tensor.recorder()->builder().unit_strides();
   if (!history[window.unit_strides].is_row_major) {
-    if (!facts.guard(ambiguous)) return false;
-    facts.guard(eq(product(window.sizes), 0));
+    if (!facts.guard_layout(ambiguous)) return false;
+    facts.guard_layout(eq(product(window.sizes), 0));
   }
   history.guard(facts, window.unit_strides);
   return true;

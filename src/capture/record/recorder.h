@@ -85,6 +85,7 @@ class Recorder {
   std::exception_ptr failure;
   /// Whether that came from running an op for real, so that eager fails there too.
   bool eager_fails = false;
+  bool aliases_by_strides = false;  // as in runtime::Trace
 
  private:
   const Frontend& frontend_;

@@ -26,6 +26,7 @@ struct Memory {
   /// A view that a library call made counts as a memory of its own. No write may reach either.
   bool aliases = false;
   bool has_opaque_alias = false;
+  bool is_reshaped = false;  // so that strides decide which tensors share it
   /// If it is a copy where eager has a view that no plan can make: what that is, for messages.
   const char* imitates = nullptr;
 };

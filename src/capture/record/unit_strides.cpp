@@ -10,7 +10,7 @@ int UnitStrides::add(Step step) {
 
 void UnitStrides::guard(Facts& facts, int step) {
   const auto guard_sizes = [&](const Step& of) {
-    for (const Expr size : of.sizes) facts.guard(eq(size, 1));
+    for (const Expr size : of.sizes) facts.guard_layout(eq(size, 1));
   };
   for (std::vector<int> pending = {step}; !pending.empty();) {
     const int next = pending.back();
@@ -18,7 +18,7 @@ void UnitStrides::guard(Facts& facts, int step) {
     if (is_guarded_[next]) continue;
     is_guarded_[next] = true;
     const Step& at = steps_[next];
-    for (const Expr condition : at.conditions) facts.guard(condition);
+    for (const Expr condition : at.conditions) facts.guard_layout(condition);
     pending.insert(pending.end(), at.sources.begin(), at.sources.end());
     if (at.is_row_major) continue;
     guard_sizes(at);

@@ -27,6 +27,7 @@ void prepare_write(Recorder& recorder, const Traced& target) {
         "a checkpoint writes to an older tensor, which eager would do again in the backward");
   settle_aliases(recorder, memory);
   memory.written = true;
+  recorder.aliases_by_strides |= memory.is_reshaped;
 }
 
 void record_write(Recorder& recorder, Traced& target, Val value) {

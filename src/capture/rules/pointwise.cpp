@@ -89,7 +89,8 @@ class Operands {
   void guard_broadcasting(const Sizes& own, Sizes& strides) const {
     for (size_t d = 0, i = sizes_.size() - own.size(); d < own.size(); ++d, ++i) {
       const Expr expanded = ne(sizes_[i], 1) && ir::is_broadcast(strides[i]);
-      if (!call.facts.guard(eq(own[d], sizes_[i])) || call.facts.guard(expanded)) strides[i] = 0;
+      if (!call.facts.guard_layout(eq(own[d], sizes_[i])) || call.facts.guard_layout(expanded))
+        strides[i] = 0;
     }
   }
 

@@ -136,6 +136,11 @@ object run_checkpoint(NativeCall& call) {
 }  // namespace
 
 void add_autograd_models(Models& models) {
+  // For a shim whose values, and not only whose path, depend on that.
+  models["pliant._C.needs_grad_mode"] = [](NativeCall& call) -> object {
+    call.state.asked.of_autograd = true;
+    return py::none();
+  };
   models["Function.apply"] = models["torch._C._FunctionBase.apply"] = apply_function;
   models["torch._C._FunctionBase.name"] = just_run;
   models["torch._C._FunctionBase.register_hook"] = [](NativeCall& call) {

@@ -56,9 +56,10 @@ void raise_if_error(PythonState& state, handle message, handle category,
   throw py::error_already_set();
 }
 
-/// Has a warning issued from the line that is this many calls out. That of an op has a condition.
+/// Has a warning issued from the line that is this many calls out. One of torch's own has a
+/// condition.
 void defer_warning(Observer& observer, handle message, handle category, size_t outwards,
-                   std::optional<Expr> of_op = std::nullopt) {
+                   std::optional<Expr> torchs = std::nullopt) {
   static const handle replay = import_name("pliant._shims.output", "warn_from");
   py::tuple place = py::make_tuple(py::none(), 0, py::none());
   size_t inside = 0;
@@ -68,7 +69,7 @@ void defer_warning(Observer& observer, handle message, handle category, size_t o
   pin(observer.state(), replay);
   const py::tuple arguments = py::make_tuple(message, category, outwards + 1 - inside) + place;
   WriteLog& writes = observer.state().writes;
-  of_op ? writes.defer_if(*of_op, replay, arguments) : writes.defer(replay, arguments);
+  torchs ? writes.defer_if(*torchs, replay, arguments) : writes.defer(replay, arguments);
 }
 
 object warn(NativeCall& call) {
@@ -84,7 +85,9 @@ object warn(NativeCall& call) {
       PyType_IsSubtype(as_type(category), as_type(PyExc_Warning)) == 0)
     refuse(call);
   raise_if_error(call.state, message, category, call.observer.frame(outwards));
-  defer_warning(call.observer, message, category, outwards);
+  defer_warning(
+      call.observer, message, category, outwards,
+      call.observer.is_inside_torch() ? std::optional(Expr::boolean(true)) : std::nullopt);
   return py::none();
 }
 

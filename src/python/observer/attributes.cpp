@@ -1,6 +1,7 @@
 #include "python/observer/attributes.h"
 
 #include "python/effects/user_backwards.h"
+#include "python/observer/observer.h"
 #include "python/state/adopt.h"
 #include "python/state/exposure.h"
 #include "python/state/gradients.h"
@@ -123,6 +124,11 @@ void read_tensor_property(PythonState& state, handle tensor, handle name) {
                              "shape",    "dtype", "layout", "device", "ndim", "nbytes",
                              "itemsize", "real",  "imag"};
   const std::string property = text(name);
+  if ((property == "requires_grad" || property == "grad_fn" || property == "is_leaf") &&
+      !Observer::current()->is_inside_torch()) {
+    state.asked.of_autograd |= !state.inputs.real_tensor(tensor) ||
+                               state.sources[state.inputs.source_of(tensor)].is_under_argument;
+  }
   if (property == "grad_fn" && state.inputs.real_tensor(tensor) &&
       history_of(state, tensor).is_leaf && !THPVariable_Unpack(tensor.ptr()).grad_fn())
     return;

@@ -17,7 +17,25 @@ using capture::Refusal;
 
 py::tuple prepend(handle first, const py::tuple& rest) { return py::make_tuple(first) + rest; }
 
+void note_question(const NativeCall& call) {
+  if (!call.owner.starts_with("torch")) return;
+  // Torch returns a contiguous tensor as it is, with no op for a handler to see.
+  if (call.name == "contiguous" && is_tensor(call[0])) {
+    if (const capture::Traced* traced = capture::Traced::of(THPVariable_Unpack(call[0].ptr())))
+      traced->window().memory->is_reshaped = true;
+  }
+  if (call.observer.is_inside_torch()) return;
+  const auto is_one_of = [&](std::initializer_list<std::string_view> names) {
+    return std::ranges::count(names, call.name) > 0;
+  };
+  Questions& asked = call.state.asked;
+  asked.of_strides |= is_one_of({"stride", "is_contiguous", "storage_offset"}) ||
+                      (call.name == "to" && call.keywords.contains("memory_format"));
+  asked.of_autograd |= is_one_of({"is_grad_enabled", "is_inference_mode_enabled", "is_inference"});
+}
+
 object run_model(NativeCall call) {
+  note_question(call);
   const Models& models = substitutes.models();
   auto it = models.find(call.owner + "." + call.name);
   if (it == models.end()) it = models.find(call.owner + ".*");

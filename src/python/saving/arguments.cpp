@@ -99,6 +99,10 @@ size_t SavedArguments::source_for(int guard) {
     case Route::Itself: return source_for(source.parent);
     case Route::Element: return from(source.parent, SavedRoute::Element, int64_t{source.index});
     case Route::Attributes: return from(source.parent, SavedRoute::Attributes);
+    case Route::Field:
+      throw saved::Unsavable(guards_.label(guard).where,
+                             "it reads " + guards_.label(guard).name +
+                                 " from a slot, a slice or a function, which is no plain data");
     case Route::Query:  // from one of NumPy's scalars to its number
       if (const handle type = guards_.expectation(source.parent).value;
           guards_.expectation(source.parent).kind == Kind::Exactly &&
@@ -207,7 +211,6 @@ void SavedArguments::translate(int guard) {
     case Kind::Exactly:
       if (value.is(nested_tensor_class())) return expect(guard, saved, Expects::Jagged);
       if (!is_numpy_scalar(as_type(value))) break;
-      if (class_name == "numpy.int64" || class_name == "numpy.float64") return;  // as plain ones
       return expect(guard, saved, Expects::Class, {class_name});
     case Kind::Instance:
       refuse_if_comparable(guard);

@@ -39,7 +39,7 @@ class LoadedCall final : public saved::Call {
   Found look_at(Handle given) override {
     const handle value = object_at(given);
     PyObject* const raw = value.ptr();
-    Found found{given, given, type_of(value)->tp_name};
+    Found found{given, given, signature_of(type_of(value))};
     if (THPVariable_CheckExact(raw)) {
       found.tensor = THPVariable_Unpack(raw);
     } else if (PyList_Check(raw) || PyTuple_Check(raw) || PyDict_Check(raw)) {

@@ -33,7 +33,7 @@ class ResultWriter {
     return parts_[step] = part;
   }
 
-  /// It lets three kinds pass: the warning of an op, a write that changes nothing, and a jagged
+  /// It lets three kinds pass: a warning of torch's, a write that changes nothing, and a jagged
   /// argument's note of its lengths.
   void carry(const Effects::Lasting& effect) {
     static const handle measure = import_name("pliant._jagged.results", "cache_extremes");

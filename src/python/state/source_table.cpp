@@ -87,7 +87,7 @@ int SourceTable::add(Source source, Expectation expectation, handle value, std::
   Label label{std::move(name), frontend_.where(), std::move(expected)};
   if (place.is_under_argument &&
       (expectation.kind == Kind::Instance || expectation.kind == Kind::Exactly))
-    label.class_name = type_of(value)->tp_name;
+    label.class_name = signature_of(type_of(value));
   places_.push_back(std::move(place));
   return guards_.add(std::move(source), std::move(expectation), std::move(label));
 }

@@ -30,6 +30,12 @@ class History {
   std::unordered_map<uint64_t, std::pair<int64_t, bool>> seen_;
 };
 
+/// What the program itself has asked about. A saved model guards these only if it has.
+struct Questions {
+  bool of_strides = false;
+  bool of_autograd = false;  // grad mode, inference mode, and what they make of a tensor
+};
+
 struct PythonState {
   struct Settings {
     bool dynamic;  // whether sizes and numbers may be symbolic without a mark
@@ -44,7 +50,8 @@ struct PythonState {
   WriteLog writes{*this};
   ObjectTable objects{sources};
   py::dict has_python_kernel;  // by operator, since it takes a search through all kernels
-  object lock;                 // that each run must hold, or null
+  Questions asked;
+  object lock;  // that each run must hold, or null
 };
 
 }  // namespace pliant::python

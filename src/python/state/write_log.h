@@ -57,7 +57,7 @@ class WriteLog {
 
   /// Has a function called after each run, when the other changes have been replayed.
   void defer(handle function, const py::tuple& arguments);
-  /// Likewise for the warning of one of torch's ops, after the runs in which the condition holds.
+  /// Likewise for a warning of torch's own, after the runs in which the condition holds.
   void defer_if(shape::Expr condition, handle function, const py::tuple& arguments);
 
   [[nodiscard]] std::vector<Change> changes();

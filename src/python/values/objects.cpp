@@ -289,6 +289,18 @@ object tuple_of(PyTypeObject* type, std::span<const object> items) {
   return tuple;
 }
 
+std::string signature_of(PyTypeObject* type) {
+  const bool is_tuple = PyType_HasFeature(type, Py_TPFLAGS_TUPLE_SUBCLASS);
+  const handle fields = is_tuple ? lookup(type, "_fields") : handle();
+  if (!fields || !PyTuple_CheckExact(fields.ptr())) return type->tp_name;
+  std::string text;
+  for (const object& field : keys_of(fields)) {
+    if (PyUnicode_CheckExact(field.ptr()))
+      text += (text.empty() ? "" : ", ") + field.cast<std::string>();
+  }
+  return c10::str(type->tp_name, "(", text, ")");
+}
+
 std::string describe(handle value) {
   constexpr size_t kLongest = 60;
   if (!value) return "absent";

@@ -142,6 +142,9 @@ PyObject* raising_in_python(const Action& action) {
   return nullptr;
 }
 
+/// Its name, and for a named tuple its fields too: `Point(x, y)`. It runs none of the user's code.
+std::string signature_of(PyTypeObject* type);
+
 /// A few words for a message. It runs none of the user's code.
 std::string describe(handle value);
 
