@@ -32,11 +32,14 @@ def steps() -> Iterator[str]:
     yield "kernels"
     yield pliant._C.describe_cpu()
     yield "a test"
-    compiled = pliant.compile(lambda x: (x @ x.T).relu().sum(0), fullgraph=True)
-    for rows in (3, 5):
-        x = torch.randn(rows, 4)
-        torch.testing.assert_close(compiled(x), (x @ x.T).relu().sum(0))
-    yield "compiled once, and matches eager"
+
+    def scores(x: torch.Tensor) -> torch.Tensor:
+        return (x @ x.T).relu().sum(0)
+
+    compiled = pliant.compile(scores, fullgraph=True)
+    for x in (torch.randn(3, 4), torch.randn(5, 4)):
+        torch.testing.assert_close(compiled(x), scores(x))
+    yield "a compiled function matches eager"
 
 
 def built_for() -> Iterator[str]:

@@ -41,7 +41,13 @@ bool are_elements_read(const format::Trace& trace, size_t input, ir::ValueId id)
 
 /// As `as_strided` does, which may reach any part of a tensor's storage.
 bool reads_by_address(const ir::Graph& graph) {
-  return std::ranges::any_of(graph.values, &ir::Value::is_alias);
+  const auto by_name = [](const ir::Node& node) {
+    const std::string name =
+        node.is<ir::Library>() ? callee_of(node)->as<ir::Operator>()->name : "";
+    return name.starts_with("aten::as_strided") || name.starts_with("aten::resize");
+  };
+  return std::ranges::any_of(graph.values, &ir::Value::is_alias) ||
+         std::ranges::any_of(graph.nodes, by_name);
 }
 
 /// The same trace for dense arguments, if it has others and nothing else mentions their gaps.

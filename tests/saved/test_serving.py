@@ -246,6 +246,7 @@ def test_a_size_that_decides_only_strides_needs_no_trace():
     [
         lambda x: (x + 1).reshape(-1).neg_(),
         lambda x: x.as_strided((2,), (1,)) + 0,
+        lambda x: torch.as_strided_copy(x, (2,), (1,)),
         lambda x: x * x.is_contiguous(),
         lambda x: x.to(memory_format=torch.contiguous_format) + 0,
         lambda x: x.contiguous(),

@@ -130,7 +130,8 @@ void record_max_pool(OpCall& call) {
 void record_batch_norm(OpCall& call) {
   enum : uint8_t { kWeight = 1, kBias, kMean, kVariance, kTraining, kMomentum, kEpsilon };
   const Val input = call.value(0);
-  if (call[kTraining].toBool() || input.is_on_gpu() || !call.has(kMean) || !call.has(kVariance))
+  if (call[kTraining].toBool() || input.is_on_gpu() || input.rank() < 2 || !call.has(kMean) ||
+      !call.has(kVariance))
     throw Decline();
   if (input.rank() < 4) require_usual_order(input);
   const ir::Order order = result_order(call, 1);

@@ -89,6 +89,13 @@ def test_a_short_time_transform_and_back():
     check(fn, (randn(2, 40),), (randn(3, 57),), tolerance=1e-4)
 
 
+@torch.no_grad()
+def test_batch_norm_of_an_empty_vector_has_no_channels():
+    compiled = pliant.compile(torch.nn.functional.batch_norm)
+    for _ in range(2):
+        assert compiled(*torch.ones(3, 0)).shape == (0,)
+
+
 def test_a_cumulative_average_in_batch_norm():
     model = nn.BatchNorm1d(4, momentum=None)
     plain, compiled = copy.deepcopy(model), pliant.compile(model, fullgraph=True)
