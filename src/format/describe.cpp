@@ -109,7 +109,7 @@ class TraceText {
                         part(x.operands[i]));
       }
     }
-    const std::string inside = ir::join(items);
+    std::string inside = ir::join(items);
     switch (x.kind) {
       case PartKind::Literal: return to_string(x.keys[0]);
       case PartKind::Tensor: return output(trace_.tensors[x.index]);

@@ -107,27 +107,45 @@ TEST_F(Load, ErrorsNameTheirCause) {
   EXPECT_THROW(load(file.string() + ".absent"), std::filesystem::filesystem_error);
 }
 
-TEST_F(Load, AChangedFileWithTheRightChecksumLoadsOrIsRefused) {
+class ChangedFile : public Load {
+ protected:
+  ChangedFile() { whole << std::ifstream(file, std::ios::binary).rdbuf(); }
+  ~ChangedFile() override { std::filesystem::remove(scratch); }
+
+  /// With the right checksum.
+  void load_from(std::string bytes) const {
+    const uint64_t checksum = XXH3_64bits(&bytes[16], bytes.size() - 16);
+    std::memcpy(&bytes[8], &checksum, sizeof checksum);
+    std::ofstream(scratch, std::ios::binary) << bytes;
+    load(scratch);
+  }
+
   std::stringstream whole;
-  whole << std::ifstream(file, std::ios::binary).rdbuf();
-  const auto scratch = std::filesystem::temp_directory_path() / c10::str("pliant-load-", getpid());
+  const std::filesystem::path scratch =
+      std::filesystem::temp_directory_path() / c10::str("pliant-load-", getpid());
+};
+
+TEST_F(ChangedFile, AnOperatorThatThisProcessLacksIsNamed) {
+  std::string bytes = whole.str();
+  bytes.replace(bytes.find("aten::sort"), 4, "mine");
+  EXPECT_THAT([&] { load_from(bytes); },
+              ThrowsMessage<LoadError>(HasSubstr("needs the operator mine::sort")));
+}
+
+TEST_F(ChangedFile, LoadsOrIsRefused) {
   const int rounds = std::getenv("PLIANT_TEST_ALL") != nullptr ? 20'000 : 200;
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): so that a failure repeats
   int refused = 0;
   for (int round = 0; round < rounds; ++round) {
     std::string bytes = whole.str();
     bytes[16 + random() % (bytes.size() - 16)] += static_cast<char>(round % 2 == 0 ? 1 : random());
-    const uint64_t checksum = XXH3_64bits(&bytes[16], bytes.size() - 16);
-    std::memcpy(&bytes[8], &checksum, sizeof checksum);
-    std::ofstream(scratch, std::ios::binary) << bytes;
     try {
-      load(scratch);
+      load_from(bytes);
     } catch (const LoadError& error) {
       EXPECT_THAT(error.what(), HasSubstr(scratch.string()));
       ++refused;
     }
   }
-  std::filesystem::remove(scratch);
   EXPECT_GT(refused, rounds / 2);
   EXPECT_LT(refused, rounds);
 }
