@@ -81,7 +81,7 @@ TEST_F(Load, TakesAndGivesJaggedBatches) {
 
 TEST_F(Load, WritesToItsArgumentsAndFollowsTheirBranches) {
   for (const auto& [start, sign] : {std::pair(4, "positive"), {-9, "negative"}}) {
-    const Tensor x = wave({3, 2}).t();
+    const Tensor x = wave({2, 3});
     const c10::impl::GenericDict batch(c10::StringType::get(), c10::AnyType::get());
     batch.insert("x", x);
     batch.insert("bounds", c10::ivalue::Tuple::create(start, 0));
