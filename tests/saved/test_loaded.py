@@ -147,7 +147,7 @@ def test_each_branch_that_was_seen_is_served_and_another_is_named():
     line = steps.__code__.co_firstlineno + 3
     with pytest.raises(pliant.GuardError, match=rf"(?s)model.pliant.*:{line}: .*x.size\(0\) is 2"):
         model(torch.ones(2))
-    with pytest.raises(pliant.GuardError, match=rf"test_serving.py:{line - 2}: .* should hold"):
+    with pytest.raises(pliant.GuardError, match=rf"test_loaded.py:{line - 2}: .* should hold"):
         loaded(steps, [torch.full((3,), 5.0)])(torch.ones(3))
 
 
@@ -319,7 +319,7 @@ def test_jagged_batches_with_any_offsets(traced):
             assert tokens.offsets() is x.offsets() and tokens.shape[1] == x.shape[1]
             assert_same(tokens.values(), linear(x.values()).relu())
             assert_same(list(sums), [row.sum(0) for row in rows])
-    with pytest.raises(RuntimeError, match=r"test_serving.py"):
+    with pytest.raises(RuntimeError, match=r"test_loaded.py"):
         model(nested_tensor_from_jagged(randn(3, 4), torch.tensor([0, 9])))
 
 
